@@ -1,0 +1,42 @@
+# Everything that building, running and testing on CPUs needs. `./dev` installs it.
+name: ballast
+channels: [conda-forge, nodefaults]
+dependencies:
+  # Libraries
+  - libtorch=2.13.0=cpu_mkl*
+  - libgrpc=1.83
+  - libprotobuf=7.35
+  - libabseil=20260526
+  - prometheus-cpp=1.3
+  - libsqlite=3
+  - sqlitecpp=3.3
+  - cli11=2.7
+  - yaml-cpp=0.8
+  - nlohmann_json=3.12
+  - xxhash=0.8
+  - cpp-httplib=0.43
+  # Toolchain
+  - gxx_linux-64=15
+  - clangxx=22
+  - compiler-rt=22
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - mold=2
+  # Data preparation
+  - python=3.11
+  - numpy=2
+  - transformers=5.17
+  - jinja2=3
+  - polars=1
+  # Tests and linters
+  - pytorch=2.13.0
+  - peft=0.18
+  - gtest=1.17
+  - grpcurl=1.9
+  - pytest=9
+  - pytest-xdist=3
+  - clang-tools=22
+  - ruff=0.16
+  - mypy=2.3
+  - buf=1.66
