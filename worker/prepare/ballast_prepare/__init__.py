@@ -1,0 +1,1 @@
+"""Users' files and tokenizers in, flat token files out. docs/data.md is the reference."""
