@@ -147,4 +147,4 @@ class _Builder:
         percent = 100 * (self._done_bytes + file.bytes_read()) // self._total_bytes
         done = "" if file.format == "parquet" else f"{percent}%, "
         tokens = sum(part.writer.tokens for part in self._parts)
-        self._reporter.progress(f"{verb} {file.path.name}: {done}{tokens:,} tokens")
+        self._reporter.progress(f"{verb} {file.path.name}: {done}{tokens:,} tokens so far")

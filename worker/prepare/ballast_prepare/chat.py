@@ -167,7 +167,7 @@ class ChatEncoder:
             return None
         anchor = max(shared, key=lambda index: prompt_marks[index])
         lead_in, at = prompt[prompt_marks[anchor] :], marks[anchor]
-        common = os.path.commonprefix([lead_in, text[at : at + len(lead_in)]])  # noqa: RUF071
+        common = os.path.commonprefix([lead_in, text[at : at + len(lead_in)]])
         if common != lead_in:
             # The prompt opens something, such as <think>, that this turn does not have. A
             # match that ends inside a word or tag is chance.
@@ -208,4 +208,4 @@ def _content_start(message: Json, text: str, end: int | None) -> int:
     if end is None:
         raise BadRowError("a tool call has no turn before it.")
     content = message["content"].strip()[::-1]
-    return end - len(os.path.commonprefix([content, text[:end][::-1]]))  # noqa: RUF071
+    return end - len(os.path.commonprefix([content, text[:end][::-1]]))

@@ -93,7 +93,7 @@ class FileColumns:
             missing = [name for name in shape.required if self._sources.get(name) not in present]
             if 0 < len(missing) < len(shape.required):
                 return (
-                    f'there is no "{missing[0]}" for a {shape.name} row; {found}. '
+                    f'there is no "{missing[0]}" for {shape.name} rows; {found}. '
                     "If it has another name, give that in data.columns."
                 )
         return (

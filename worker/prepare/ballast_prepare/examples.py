@@ -174,5 +174,5 @@ def _integers(name: str, cell: object, vocabulary: int | None) -> Ids:
 
 
 def _show(value: object) -> str:
-    text = json.dumps(value, default=repr)
+    text = json.dumps(value, default=repr, ensure_ascii=False)
     return text if len(text) <= 60 else text[:57] + "..."

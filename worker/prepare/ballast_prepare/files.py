@@ -55,7 +55,8 @@ class DataFile:
         with self._open_raw() as raw:
             while block := raw.read(BLOCK):
                 content.update(block)
-                reporter.progress(f"Reading {self.path.name}: {raw.tell() / 1e6:,.0f} MB")
+                percent = 100 * raw.tell() // max(self.size, raw.tell())
+                reporter.progress(f"Reading {self.path.name}: {percent}%")
         return self.format, self.gzipped, content.hexdigest()
 
     def check_unchanged(self) -> None:

@@ -14,6 +14,8 @@ from .reports import Json
 MAX_LINES_ABOVE_HEADER = 20
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
+# A lone column has none, and spreadsheets that use semicolons leave its commas unquoted.
+_NO_DELIMITER = "\uffff"
 
 
 @dataclass
@@ -66,7 +68,7 @@ def read_table(
                 if _filled(cells) and not (repeat and _same_names(cells, repeat)):
                     if len(cells) < len(names) or _filled(cells[len(names) :]):
                         raise BadRowError(
-                            f"the row has {len(cells)} cells, but the header has {len(names)}. "
+                            f"the header has {len(names)} cells, but this row has {len(cells)}. "
                             f"Put quotes around a cell that holds {header.delimiter!r} "
                             "or a line break."
                         )
@@ -122,7 +124,9 @@ def _find_header(
                     raise file.error(line, str(error)) from None
                 if above:
                     note(line, "this is the header; the lines above it were passed over.")
-                return _Header(line, delimiter, names)
+                return _Header(line, delimiter if delimiter in text else _NO_DELIMITER, names)
+        if text.startswith("```"):
+            raise file.error(line, "this is a Markdown code fence. Remove it and its closing one.")
         if text.strip(delimiters + " \n"):
             above.append((line, text))
     if not above:

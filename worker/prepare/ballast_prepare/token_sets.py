@@ -72,12 +72,12 @@ def prepare(
 
     contents = [file.fingerprint(reporter) for file in files]
     entry, facts = cache.get(f"tokens-{digest(contents, held_out, settings.fingerprint())}", make)
-    if field == "data.train":
-        for known in facts["unused_columns"]:
-            raise InvalidInputError(
-                f"data.columns.{known}: no file of data.train has a column named "
-                f'"{settings.columns.renames[known]}".'
-            )
+    if field == "data.train" and facts["unused_columns"]:
+        known = facts["unused_columns"][0]
+        raise InvalidInputError(
+            f"data.columns.{known}: no file of data.train has a column named "
+            f'"{settings.columns.renames[known]}".'
+        )
 
     # The entry knows files only by position, since the same content may have other names.
     warnings = facts["warnings"] + _summarize_notes(facts["notes"], files)
