@@ -71,7 +71,7 @@ class FileColumns:
         return normal(name) in self._sources.values()
 
     def fits(self, names: list[str]) -> bool:
-        return bool(self._shapes_of(self._known(dict.fromkeys(names, ""))))
+        return bool(self._shapes_of(self._known(dict.fromkeys(map(normal, names), ""))))
 
     def select(self, row: Json) -> tuple[list[Shape], Json]:
         """The shapes that fit, best first, and the cells under Ballast's names, less nulls."""

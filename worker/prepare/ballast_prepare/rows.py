@@ -24,11 +24,9 @@ class RowReader:
         self.renamed: set[str] = set()
 
     def __iter__(self) -> Iterator[tuple[int, Shape, Json]]:
-        """Yields each row's line, shape and cells. Rows with nothing in them are blank lines."""
+        """Yields each row's line, shape and cells."""
         columns = None
         for line, row in self._raw_rows():
-            if all(value is None for value in row.values()):
-                continue
             columns = columns or self._columns.for_file(row)
             try:
                 shapes, cells = columns.select(row)
