@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.29)
+project(ballast VERSION 0.1.0 LANGUAGES CXX)
+
+option(BALLAST_CUDA "Build only ballast-trainer, against a LibTorch with CUDA and NCCL" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The programs find each other by lying side by side.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+# The arithmetic is LibTorch's; -O3 on our own code would only slow the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Werror)
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  # Lets ccache reuse what was compiled with a precompiled header.
+  add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+endif()
+include_directories(${PROJECT_SOURCE_DIR})
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+find_package(LibTorch REQUIRED)
+if(NOT BALLAST_CUDA)
+  find_package(gRPC CONFIG REQUIRED)
+  find_package(CLI11 CONFIG REQUIRED)
+endif()
+
+add_subdirectory(proto)
+add_subdirectory(common)
+add_subdirectory(worker/trainer)
+if(NOT BALLAST_CUDA)
+  add_subdirectory(worker/agent)
+  add_subdirectory(server)
+  add_subdirectory(client/cli)
+  add_subdirectory(tests)
+
+  find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+  configure_file(cmake/ballast-prepare.in bin/ballast-prepare @ONLY)
+  add_custom_target(programs DEPENDS ballast ballast-server ballast-agent ballast-plan ballast-trainer)
+endif()

@@ -1,0 +1,18 @@
+add_library(ballast_common STATIC
+  checksum.cc files.cc line_channel.cc machine.cc manifest.cc process.cc
+  proto_json.cc spec.cc suggest.cc units.cc)
+target_link_libraries(ballast_common PUBLIC
+  ballast_messages absl::cord absl::flat_hash_map absl::statusor absl::str_format absl::strings
+  absl::time nlohmann_json::nlohmann_json ${XXHASH_LIBRARY} Threads::Threads)
+
+if(NOT BALLAST_CUDA)
+  add_library(ballast_rpc STATIC command_line.cc rpc.cc)
+  target_link_libraries(ballast_rpc PUBLIC ballast_common ballast_services CLI11::CLI11)
+  # CLI11_COMPILE: its definitions are compiled once, in command_line.cc.
+  target_compile_definitions(ballast_rpc PUBLIC BALLAST_VERSION="${PROJECT_VERSION}" CLI11_COMPILE)
+  # The server, the agent and the CLI reuse this.
+  target_precompile_headers(ballast_rpc PRIVATE
+    <filesystem> <absl/status/statusor.h> <absl/strings/str_format.h>
+    <google/protobuf/generated_message_reflection.h> <google/protobuf/map_field.h>
+    <google/protobuf/message.h> <grpcpp/grpcpp.h>)
+endif()

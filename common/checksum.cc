@@ -1,0 +1,62 @@
+#include "common/checksum.h"
+
+#include <fcntl.h>
+#include <xxhash.h>
+
+#include "absl/strings/str_format.h"
+
+namespace ballast {
+
+Checksummer::Checksummer() : state_(XXH3_createState(), XXH3_freeState) {
+  XXH3_64bits_reset(state_.get());
+}
+
+void Checksummer::Add(std::string_view data) {
+  XXH3_64bits_update(state_.get(), data.data(), data.size());
+}
+
+std::string Checksummer::Finish() const {
+  return absl::StrFormat("xxh3:%016x", XXH3_64bits_digest(state_.get()));
+}
+
+std::string Checksum(std::string_view data) {
+  Checksummer sum;
+  sum.Add(data);
+  return sum.Finish();
+}
+
+uint64_t StableHash(std::string_view data, uint64_t seed) {
+  return XXH3_64bits_withSeed(data.data(), data.size(), seed);
+}
+
+absl::StatusOr<v1::FileRecord> RecordFile(const Path& folder, const std::string& name) {
+  constexpr int64_t kChunkBytes = 1 << 20;
+  ASSIGN_OR_RETURN(const File file, File::Open(folder / name, O_RDONLY));
+  Checksummer sum;
+  for (int64_t offset = 0; offset < file.size(); offset += kChunkBytes) {
+    ASSIGN_OR_RETURN(const std::string chunk, file.ReadUpTo(offset, kChunkBytes));
+    sum.Add(chunk);
+  }
+  v1::FileRecord record;
+  record.set_path(name);
+  record.set_bytes(file.size());
+  record.set_checksum(sum.Finish());
+  return record;
+}
+
+absl::Status VerifyFile(const Path& folder, const v1::FileRecord& record) {
+  const std::string path = folder / record.path();
+  const absl::StatusOr<v1::FileRecord> found = RecordFile(folder, record.path());
+  if (absl::IsNotFound(found.status())) return absl::DataLossError(path + " is missing.");
+  RETURN_IF_ERROR(found.status());
+  if (found->bytes() != record.bytes()) {
+    return absl::DataLossError(
+        absl::StrCat(path, " has ", found->bytes(), " bytes instead of ", record.bytes(), "."));
+  }
+  if (found->checksum() != record.checksum()) {
+    return absl::DataLossError(path + " does not match its checksum.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

@@ -1,0 +1,36 @@
+// Checksums, written "xxh3:" and sixteen hexadecimal digits.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "ballast/v1/records.pb.h"
+#include "common/files.h"
+
+struct XXH3_state_s;
+
+namespace ballast {
+
+// The checksum of data that arrives in pieces.
+class Checksummer {
+ public:
+  Checksummer();
+  void Add(std::string_view data);
+  std::string Finish() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+};
+
+std::string Checksum(std::string_view data);
+
+// The same on every machine and in every release, unlike std::hash.
+uint64_t StableHash(std::string_view data, uint64_t seed);
+
+// Reads `folder`/`name` whole.
+absl::StatusOr<v1::FileRecord> RecordFile(const Path& folder, const std::string& name);
+// DATA_LOSS if the file is missing or differs from its record.
+absl::Status VerifyFile(const Path& folder, const v1::FileRecord& record);
+
+}  // namespace ballast

@@ -1,0 +1,22 @@
+// What this machine has to train with.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "ballast/v1/records.pb.h"
+
+namespace ballast {
+
+// The cores that this process may use, and at least 2.
+int DefaultCpuSlots();
+
+// Physical memory, or the lowest limit among this process's control groups.
+int64_t MachineMemoryBytes();
+
+// The GPUs that the trainer's build can use. Where there is a driver it asks
+// the trainer, which takes seconds.
+absl::StatusOr<std::vector<v1::Gpu>> FindGpus();
+
+}  // namespace ballast

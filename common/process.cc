@@ -1,0 +1,97 @@
+#include "common/process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+namespace ballast {
+
+absl::StatusOr<pid_t> Spawn(const Command& command) {
+  // Everything is allocated before the fork: another thread may hold malloc's lock.
+  std::vector<char*> arguments;
+  arguments.reserve(command.arguments.size() + 1);
+  for (const std::string& argument : command.arguments) {
+    arguments.push_back(const_cast<char*>(argument.c_str()));
+  }
+  arguments.push_back(nullptr);
+  const std::string complaint = absl::StrCat("Cannot run ", command.arguments.front(), "\n");
+  // Sources are moved out of the way first, since one may be another's target.
+  constexpr int kAboveTargets = 16;
+  std::vector<std::pair<int, Fd>> moves;
+  for (const auto& [target, source] : command.descriptors) {
+    moves.emplace_back(target, Fd(fcntl(source, F_DUPFD_CLOEXEC, kAboveTargets)));
+    if (!moves.back().second.valid()) return Errno("dup");
+  }
+
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) return Errno("fork");
+  if (pid > 0) return pid;
+
+  if (command.own_session) setsid();
+  if (command.parent_death_signal != 0) {
+    prctl(PR_SET_PDEATHSIG, command.parent_death_signal);
+    if (getppid() != parent) _exit(127);  // It died before we asked to be told.
+  }
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  for (const auto& [target, source] : moves) dup2(source.get(), target);
+  // What we were handed ourselves, a caller's pipe for one, must not stay open in a daemon.
+  const int first_unused = std::max(3, moves.empty() ? 0 : moves.back().first + 1);
+  closefrom(first_unused);
+  execv(arguments.front(), arguments.data());
+  std::ignore = write(STDERR_FILENO, complaint.data(), complaint.size());
+  _exit(127);
+}
+
+int WaitFor(pid_t pid) {
+  int status = 0;
+  TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
+  return status;
+}
+
+std::string DescribeExit(int exit_code, int signal) {
+  if (signal == 0) return absl::StrCat("exited with status ", exit_code);
+  const char* name = sigabbrev_np(signal);
+  return name != nullptr ? absl::StrCat("was killed by SIG", name)
+                         : absl::StrCat("was killed by signal ", signal);
+}
+
+std::string DescribeExit(int wait_status) {
+  return DescribeExit(WEXITSTATUS(wait_status),
+                      WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0);
+}
+
+Path SiblingProgram(std::string_view name) {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path() / name;
+}
+
+Path TrainerProgram() {
+  const char* chosen = std::getenv("BALLAST_TRAINER");
+  return chosen != nullptr ? Path(chosen) : SiblingProgram("ballast-trainer");
+}
+
+Signals::Signals(std::initializer_list<int> numbers) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int number : numbers) sigaddset(&set, number);
+  pthread_sigmask(SIG_BLOCK, &set, nullptr);
+  fd_ = Fd(signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK));
+}
+
+int Signals::Wait(absl::Duration timeout) const {
+  pollfd wanted{.fd = fd(), .events = POLLIN, .revents = 0};
+  const timespec limit = absl::ToTimespec(timeout);
+  ppoll(&wanted, 1, &limit, nullptr);
+  signalfd_siginfo info{};
+  return read(fd(), &info, sizeof info) == sizeof info ? static_cast<int>(info.ssi_signo) : 0;
+}
+
+}  // namespace ballast

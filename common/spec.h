@@ -1,0 +1,35 @@
+// The job spec's defaults and checks, and what follows from a spec alone.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "ballast/v1/manifest.pb.h"
+#include "ballast/v1/spec.pb.h"
+
+namespace ballast {
+
+inline constexpr int64_t kMaxSpecBytes = 256 << 10;
+// Far beyond any useful scale, and safely inside fp32's range both ways.
+inline constexpr double kMaxLossScale = 0x1p64;
+
+// Fills in defaults, then checks every field. An error's message begins with
+// the path of the field, such as "training.steps".
+absl::Status CompleteSpec(v1::JobSpec& spec);
+
+// Refuses, by name, a change that would make saved state mean something else.
+absl::Status CheckResumable(const v1::JobSpec& before, const v1::JobSpec& after);
+
+// Whether the run is over, given the number of training rows.
+bool IsFinished(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state);
+// The step at which the run ends if no more batches are skipped.
+int64_t TotalSteps(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state);
+
+// resources.memory_per_rank of a complete spec; 0 for no limit.
+int64_t MemoryLimitBytes(const v1::JobSpec& spec);
+
+inline bool HasValidation(const v1::JobSpec& spec) {
+  return spec.data().validation_size() > 0 || spec.data().has_validation_fraction();
+}
+
+}  // namespace ballast
