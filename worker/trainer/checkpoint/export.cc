@@ -1,0 +1,147 @@
+#include "worker/trainer/checkpoint/export.h"
+
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "absl/cleanup/cleanup.h"
+#include "worker/trainer/checkpoint/reader.h"
+#include "worker/trainer/format/scalar_type.h"
+#include "worker/trainer/model/initial_weights.h"
+#include "worker/trainer/model/lora.h"
+
+namespace ballast {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Exporter {
+ public:
+  Exporter(const CheckpointReader& checkpoint, const Model& model, const WeightFiles& base,
+           DType type)
+      : checkpoint_(checkpoint),
+        model_(model),
+        initial_(model, base, checkpoint.manifest().spec().training().seed()),
+        type_(type) {}
+
+  // Writes either the adapters, or all the other parameters with the adapters merged in.
+  absl::Status Write(const Path& path, bool adapters) const {
+    std::vector<TensorInfo> infos;
+    for (const Parameter& parameter : model_.parameters) {
+      if (parameter.is_adapter() != adapters) continue;
+      infos.push_back({.name = absl::StrCat(adapters ? kPeftPrefix : "", parameter.name),
+                       .type = type_,
+                       .shape = parameter.shape});
+    }
+    ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(path, infos));
+    for (size_t index = 0; index < model_.parameters.size(); ++index) {
+      if (model_.parameters[index].is_adapter() != adapters) continue;
+      ASSIGN_OR_RETURN(const at::Tensor exact, Merged(index));
+      const at::Tensor rounded = exact.to(ToScalarType(type_));
+      if (type_ == DType::kF16 && rounded.isinf().any().item<bool>()) {
+        return Invalid(model_.parameters[index].name,
+                       " has values beyond fp16's range. Export as bf16 or fp32.");
+      }
+      RETURN_IF_ERROR(writer.Append(rounded.data_ptr(), rounded.numel() * rounded.element_size()));
+    }
+    return writer.Finish().status();
+  }
+
+ private:
+  absl::StatusOr<at::Tensor> Read(const Parameter& parameter) const {
+    const at::Tensor values = at::empty({parameter.elements()});
+    RETURN_IF_ERROR(parameter.trainable
+                        ? checkpoint_.Read(StateName(kWeightsKind, parameter.name), DType::kF32, 0,
+                                           values.numel(), values.data_ptr())
+                        : initial_.Fill(parameter, 0, values));
+    return values.view(parameter.shape);
+  }
+
+  // A layer's two adapter matrices follow it in the table.
+  absl::StatusOr<at::Tensor> Merged(size_t index) const {
+    const std::vector<Parameter>& all = model_.parameters;
+    ASSIGN_OR_RETURN(at::Tensor weight, Read(all[index]));
+    if (!model_.lora || index + 2 >= all.size() || all[index + 1].role != Parameter::Role::kLoraA) {
+      return weight;
+    }
+    ASSIGN_OR_RETURN(const at::Tensor down, Read(all[index + 1]));
+    ASSIGN_OR_RETURN(const at::Tensor up, Read(all[index + 2]));
+    const at::Tensor change = at::mm(up, down);
+    return weight.add_(model_.config.gpt2 ? change.t() : change, model_.lora->scale());
+  }
+
+  const CheckpointReader& checkpoint_;
+  const Model& model_;
+  InitialWeights initial_;
+  DType type_;
+};
+
+// transformers loads the weights in the type that the config names.
+std::string ConfigFor(const std::string& original, DType type) {
+  constexpr std::array kNames = {"float32", "float16", "bfloat16"};
+  auto config = nlohmann::ordered_json::parse(original);
+  config["dtype"] = config["torch_dtype"] = kNames.at(static_cast<size_t>(type));
+  return config.dump(2) + "\n";
+}
+
+absl::Status CopyInto(const Path& folder, const Path& file) {
+  constexpr int64_t kMaxBytes = int64_t{1} << 30;
+  ASSIGN_OR_RETURN(const std::string content, ReadFile(file, kMaxBytes));
+  return PublishFile(folder / file.filename(), content);
+}
+
+absl::Status WriteFolder(const ExportRequest& request, const Path& folder) {
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(request.checkpoint));
+  RETURN_IF_ERROR(checkpoint.Verify(0, 1));
+  const v1::ModelSpec& spec = checkpoint.manifest().spec().model();
+  const v1::Plan& plan = checkpoint.manifest().plan();
+  ASSIGN_OR_RETURN(Model model, DescribeModel(spec, plan.model()));
+  const DType type = DTypeOfPrecision(request.precision);
+
+  WeightFiles base;
+  if (model.lora && request.merge) {
+    v1::ModelSource source = plan.model();
+    source.clear_adapter_files();  // Training has replaced what they hold.
+    RETURN_IF_ERROR(VerifyWeightFiles(source, 0, 1));
+    ASSIGN_OR_RETURN(base, WeightFiles::Open(source, model));
+  }
+  const Exporter exporter(checkpoint, model, base, type);
+  RETURN_IF_ERROR(MakeFolders(folder));
+  if (model.lora && !request.merge) {
+    RETURN_IF_ERROR(PublishFile(folder / "adapter_config.json",
+                                PeftConfig(model, *model.lora, spec, plan.model())));
+    RETURN_IF_ERROR(exporter.Write(folder / "adapter_model.safetensors", true));
+  } else {
+    RETURN_IF_ERROR(
+        PublishFile(folder / "config.json", ConfigFor(plan.model().config_json(), type)));
+    RETURN_IF_ERROR(exporter.Write(folder / "model.safetensors", false));
+    const Path generation = Path(plan.model().folder()) / "generation_config.json";
+    if (Exists(generation)) RETURN_IF_ERROR(CopyInto(folder, generation));
+  }
+  if (plan.tokenizer_folder().empty()) return absl::OkStatus();
+  std::error_code error;
+  for (const fs::directory_entry& file : fs::directory_iterator(plan.tokenizer_folder(), error)) {
+    if (file.is_regular_file()) RETURN_IF_ERROR(CopyInto(folder, file.path()));
+  }
+  if (error)
+    return Invalid("The job's tokenizer, ", plan.tokenizer_folder(), ": ", error.message());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Export(const ExportRequest& request) {
+  std::error_code error;
+  Path folder = fs::weakly_canonical(fs::absolute(request.folder), error);
+  if (!folder.has_filename()) folder = folder.parent_path();
+  if (Exists(folder) && !(fs::is_directory(folder, error) && fs::is_empty(folder, error))) {
+    return Invalid(folder.native(), " exists and is not an empty folder. Choose another.");
+  }
+  const Path draft = absl::StrCat(folder.native(), ".draft-", getpid());
+  const absl::Cleanup tidy = [&] { fs::remove_all(draft, error); };
+  RETURN_IF_ERROR(WriteFolder(request, draft));
+  if (rename(draft.c_str(), folder.c_str()) != 0) return Errno(folder.native());
+  return SyncFolder(folder.parent_path());
+}
+
+}  // namespace ballast

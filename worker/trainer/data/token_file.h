@@ -1,0 +1,48 @@
+// Reads the token files that ballast-prepare writes (docs/data.md).
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ballast/v1/plan.pb.h"
+#include "common/files.h"
+
+namespace ballast {
+
+inline constexpr int kTokenFormatVersion = 1;
+inline constexpr int32_t kIgnoredLabel = -100;
+
+// Rows are read on demand, so memory does not grow with the data. Whatever the
+// files hold, a row that is returned is within the bounds that its TokenSet states.
+class TokenFile {
+ public:
+  // One entry of the .rows file.
+  struct Extent {
+    int64_t start = 0;
+    int64_t length = 0;
+    int64_t targets = 0;
+  };
+  struct Row {
+    std::vector<int32_t> ids;
+    // Unshifted: the token at i - 1 predicts labels[i].
+    std::vector<int32_t> labels;
+  };
+
+  static absl::StatusOr<TokenFile> Open(const v1::TokenSet& set);
+
+  int64_t rows() const { return set_.rows(); }
+  absl::StatusOr<Extent> Locate(int64_t row) const;
+  absl::StatusOr<Row> Read(const Extent& extent) const;
+
+ private:
+  TokenFile(v1::TokenSet set, File rows, File ids)
+      : set_(std::move(set)), rows_(std::move(rows)), ids_(std::move(ids)) {}
+
+  v1::TokenSet set_;
+  File rows_;
+  File ids_;
+  std::optional<File> labels_;
+};
+
+}  // namespace ballast

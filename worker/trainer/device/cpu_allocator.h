@@ -1,0 +1,13 @@
+// The CPU twin of CUDA's memory statistics and memory fraction.
+#pragma once
+
+#include <cstdint>
+
+namespace ballast {
+
+// From now on CPU tensors are counted, and one that would take the total past
+// `limit_bytes` throws c10::OutOfMemoryError. 0 is no limit.
+void CountCpuTensors(int64_t limit_bytes);
+int64_t PeakCpuTensorBytes();
+
+}  // namespace ballast

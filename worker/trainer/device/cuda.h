@@ -1,0 +1,30 @@
+// Everything that needs CUDA's headers. The build picks cuda.cc or no_cuda.cc.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "ballast/v1/records.pb.h"
+#include "worker/trainer/torch.h"
+
+namespace ballast {
+
+struct CudaDevice {
+  int64_t memory_bytes = 0;
+  bool has_bf16 = false;
+};
+
+// Empty where there is no driver or no GPU.
+std::vector<v1::Gpu> ListGpus();
+
+// Makes it this process's device, and limits its tensors if `limit_bytes` is not 0.
+absl::StatusOr<CudaDevice> OpenCuda(c10::DeviceIndex index, int64_t limit_bytes);
+
+// These need a device that OpenCuda has opened.
+int64_t PeakCudaTensorBytes(c10::DeviceIndex index);
+c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store,
+                                                  int rank, int ranks, const std::string& address,
+                                                  std::chrono::milliseconds timeout);
+
+}  // namespace ballast

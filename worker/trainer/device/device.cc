@@ -1,0 +1,52 @@
+#include "worker/trainer/device/device.h"
+
+#include <malloc.h>
+
+#include <cstdlib>
+
+#include "common/spec.h"
+#include "common/status.h"
+#include "worker/trainer/device/cpu_allocator.h"
+#include "worker/trainer/device/cuda.h"
+
+namespace ballast {
+
+absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
+  const v1::JobSpec& spec = start.assignment().spec();
+  at::set_num_threads(spec.resources().threads_per_rank());
+  Device device{at::Device(start.device())};
+  if (device.device_.is_cpu()) {
+    // Every step frees and allocates the same sizes; returning them to the kernel costs page
+    // faults.
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
+    CountCpuTensors(MemoryLimitBytes(spec));
+    device.memory_bytes_ = start.slot_memory_bytes();
+    return device;
+  }
+
+  if (spec.training().deterministic()) {
+    // cuBLAS reads this when it starts, and is repeatable only with a fixed workspace.
+    setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  }
+  ASSIGN_OR_RETURN(const CudaDevice cuda, OpenCuda(device.device_.index(), MemoryLimitBytes(spec)));
+  if (spec.training().precision() == "bf16" && !cuda.has_bf16) {
+    return Invalid("training.precision is bf16, which this GPU lacks. Use fp16.");
+  }
+  device.memory_bytes_ = cuda.memory_bytes;
+  if (cuda.has_bf16) device.wide_type_ = at::kBFloat16;
+  return device;
+}
+
+int64_t Device::PeakTensorBytes() const {
+  return device_.is_cpu() ? PeakCpuTensorBytes() : PeakCudaTensorBytes(device_.index());
+}
+
+void Device::Seed(uint64_t seed) const {
+  at::Generator generator = at::globalContext().defaultGenerator(device_);
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
+}  // namespace ballast

@@ -1,0 +1,23 @@
+#include "common/status.h"
+#include "worker/trainer/device/cuda.h"
+
+namespace ballast {
+
+std::vector<v1::Gpu> ListGpus() { return {}; }
+
+absl::StatusOr<CudaDevice> OpenCuda(c10::DeviceIndex /*index*/, int64_t /*limit_bytes*/) {
+  return Invalid(
+      "This ballast-trainer was built without CUDA. Build it with BALLAST_BACKEND=cuda, or set "
+      "resources.device to cpu.");
+}
+
+int64_t PeakCudaTensorBytes(c10::DeviceIndex /*index*/) { return 0; }
+
+c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                                  int /*rank*/, int /*ranks*/,
+                                                  const std::string& /*address*/,
+                                                  std::chrono::milliseconds /*timeout*/) {
+  return {};
+}
+
+}  // namespace ballast

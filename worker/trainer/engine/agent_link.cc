@@ -1,0 +1,57 @@
+#include "worker/trainer/engine/agent_link.h"
+
+#include "common/log.h"
+
+namespace ballast {
+
+using Got = LineChannel::Got;
+
+absl::StatusOr<v1::RankCommand::Start> AgentLink::AwaitStart() {
+  v1::RankCommand command;
+  RETURN_IF_ERROR(channel_.Receive(command).status());
+  if (!command.has_start())
+    return Invalid("Ranks are started by ballast-agent. Use `ballast run`.");
+  leader_ = command.start().rank() == 0;
+  return command.start();
+}
+
+bool AgentLink::StopRequested() {
+  for (v1::RankCommand command; channel_.Poll(command).value_or(Got::kClosed) == Got::kMessage;) {
+    stop_ = stop_ || command.stop();
+  }
+  return stop_;
+}
+
+void AgentLink::AwaitClose() {
+  for (v1::RankCommand command; channel_.Receive(command).value_or(Got::kClosed) != Got::kClosed;) {
+  }
+}
+
+void AgentLink::Announce(const v1::RankReport& report) {
+  if (leader_) Send(report);
+}
+
+void AgentLink::Announce(const v1::Event& event) {
+  if (leader_) Log(event.message());
+  v1::RankReport report;
+  *report.mutable_event() = event;
+  Announce(report);
+}
+
+void AgentLink::Warn(int step, const std::string& message) {
+  v1::Event event;
+  event.set_kind(v1::Event::WARNING);
+  event.set_step(step);
+  event.set_message(message);
+  Announce(event);
+}
+
+void AgentLink::ReportPeak(int64_t bytes) {
+  if (bytes <= peak_bytes_) return;
+  peak_bytes_ = bytes;
+  v1::RankReport report;
+  report.set_peak_memory_bytes(bytes);
+  Send(report);
+}
+
+}  // namespace ballast

@@ -1,0 +1,180 @@
+#include "worker/trainer/engine/stepper.h"
+
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "common/checksum.h"
+#include "common/spec.h"
+#include "common/units.h"
+#include "worker/trainer/engine/failure.h"
+#include "worker/trainer/format/scalar_type.h"
+#include "worker/trainer/optim/scaler.h"
+#include "worker/trainer/optim/schedule.h"
+
+namespace ballast {
+namespace {
+
+using Kind = Verdict::Kind;
+
+Buckets MakeBuckets(const Model& model, Collectives& ranks, at::Device device) {
+  Buckets buckets;
+  for (BucketLayout& layout : LayOutBuckets(model, ranks.size())) {
+    buckets.emplace_back(model, std::move(layout), ranks, device);
+  }
+  return buckets;
+}
+
+std::string_view NameOf(at::ScalarType type) {
+  if (type == at::kFloat) return "fp32";
+  return type == at::kHalf ? "fp16" : "bf16";
+}
+
+}  // namespace
+
+Stepper::Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout,
+                 Collectives& ranks, const Device& device)
+    : model_(model),
+      spec_(spec),
+      ranks_(ranks),
+      device_(device),
+      type_(ToScalarType(DTypeOfPrecision(spec.training().precision()))),
+      micro_batch_(layout.micro_batch_size()),
+      buckets_(MakeBuckets(model, ranks, device.get())),
+      optimizer_(model, buckets_, spec.optimizer(), device.get()),
+      passes_(model, buckets_, layout, ranks, device) {}
+
+absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState& state) {
+  const BatchOrder order{.rows = data.rows(),
+                         .batch_size = spec_.training().batch_size(),
+                         .shuffle = spec_.data().shuffle(),
+                         .seed = spec_.training().seed()};
+  ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, order.BatchAfter(state.rows_seen())));
+  ASSIGN_OR_RETURN(const Tries tries, TryUntilSettled(batch, state));
+  const v1::Scaler scaler = ScalerAfter(tries, state);
+  StepOutcome outcome{.row = {}, .events = Describe(tries, state, scaler)};
+
+  if (tries.skipped) {
+    state.set_skipped_steps(state.skipped_steps() + 1);
+  } else {
+    // Skipped batches are counted in, so that they do not stretch the schedule of an epoch.
+    const int64_t planned = TotalSteps(spec_, data.rows(), state) +
+                            (spec_.training().has_epochs() ? state.skipped_steps() : 0);
+    v1::Step& row = outcome.row.emplace();
+    row.set_step(state.step() + 1);
+    row.set_loss(tries.last.loss);
+    row.set_grad_norm(tries.last.gradient_norm / tries.scale);
+    row.set_learning_rate(LearningRate(spec_.optimizer(), state.step(), planned));
+    row.set_loss_scale(tries.scale);
+    row.set_target_tokens(batch.targets);
+    const double limit = spec_.optimizer().max_grad_norm();
+    const double clip = limit > 0 ? std::min(1.0, limit / (row.grad_norm() + 1e-6)) : 1;
+    optimizer_.Update(row.step(), row.learning_rate(), clip / tries.scale);
+    state.set_step(row.step());
+    state.set_target_tokens(state.target_tokens() + batch.targets);
+    state.set_widened_steps(state.widened_steps() + (tries.widened ? 1 : 0));
+  }
+  *state.mutable_scaler() = scaler;
+  state.set_overflows(state.overflows() + tries.overflows);
+  state.set_rows_seen(state.rows_seen() + std::ssize(batch.rows));
+  return outcome;
+}
+
+absl::StatusOr<Stepper::Tries> Stepper::TryUntilSettled(const Batch& batch,
+                                                        const v1::TrainState& state) {
+  Tries tries;
+  tries.scale = state.scaler().scale();
+  while (true) {
+    PassOptions options = Options(tries.widened);
+    options.loss_scale = tries.scale;
+    options.dropout_seed = StableHash(absl::StrCat(state.rows_seen()), spec_.training().seed());
+    ASSIGN_OR_RETURN(const PassResult mine, passes_.Run(batch, options));
+    tries.last = Judge(model_, buckets_, batch, options.type, mine, ranks_);
+    if (tries.overflows == 0) tries.first = tries.last;
+    if (tries.last.kind == Kind::kFinite) return tries;
+    if (options.type != at::kHalf) {
+      return Failure(v1::Attempt::DIVERGED, "Step ", state.step() + 1,
+                     " diverged: ", tries.last.where, " is not finite in ", NameOf(options.type),
+                     ". No weight was changed. A lower optimizer.learning_rate may help.");
+    }
+    ++tries.overflows;
+    const std::optional<double> lower = LowerScale(spec_.loss_scale(), tries.scale);
+    tries.widened = tries.last.kind == Kind::kBadForward || !lower;
+    tries.skipped = !tries.widened && spec_.loss_scale().on_overflow() == "skip";
+    if (tries.skipped) return tries;
+    tries.scale = tries.widened ? 1 : lower.value_or(1);
+  }
+}
+
+v1::Scaler Stepper::ScalerAfter(const Tries& tries, const v1::TrainState& state) const {
+  // An overflow in the forward pass says nothing about the scale.
+  if (type_ != at::kHalf || tries.first.kind == Kind::kBadForward) return state.scaler();
+  // The initial scale is only a guess, so step 1 adopts the one that worked.
+  if (state.step() == 0 && tries.overflows > 0 && !tries.widened && !tries.skipped) {
+    v1::Scaler adopted;
+    adopted.set_scale(tries.scale);
+    return adopted;
+  }
+  return NextScaler(spec_.loss_scale(), state.scaler(), tries.overflows > 0);
+}
+
+std::vector<v1::Event> Stepper::Describe(const Tries& tries, const v1::TrainState& before,
+                                         const v1::Scaler& after) const {
+  std::vector<v1::Event> events;
+  if (tries.overflows == 0) return events;
+  const int step = before.step() + 1;
+  const auto add = [&](v1::Event::Kind kind, const std::string& message) {
+    v1::Event& event = events.emplace_back();
+    event.set_kind(kind);
+    event.set_step(step);
+    event.set_message(message);
+  };
+  std::string story = absl::StrFormat("Step %d overflowed fp16 at scale %.15g, first in %s.", step,
+                                      before.scaler().scale(), tries.first.where);
+  if (!tries.widened && !tries.skipped) {
+    absl::StrAppendFormat(&story, " The batch fit at %.15g after %s.", tries.scale,
+                          Count(tries.overflows, "replay"));
+  }
+  add(v1::Event::OVERFLOWED,
+      absl::StrFormat("%s The lasting scale is %.15g.", story, after.scale()));
+  if (tries.skipped) {
+    add(v1::Event::BATCH_SKIPPED, absl::StrCat("A batch was dropped before step ", step,
+                                               ", as loss_scale.on_overflow is skip (",
+                                               before.skipped_steps() + 1, " so far)."));
+  }
+  if (tries.widened) {
+    add(v1::Event::STEP_WIDENED,
+        absl::StrCat("No scale could help step ", step, ", so it was redone in ",
+                     NameOf(device_.wide_type()), "."));
+  }
+  return events;
+}
+
+PassOptions Stepper::Options(bool widened) const {
+  PassOptions options;
+  options.type = widened ? device_.wide_type() : type_;
+  // Activations twice as wide must still fit.
+  options.micro_batch =
+      widened && options.type == at::kFloat ? CeilDiv(micro_batch_, 2) : micro_batch_;
+  return options;
+}
+
+absl::StatusOr<double> Stepper::Evaluate(const TokenFile& data) {
+  const BatchOrder order{.rows = data.rows(), .batch_size = spec_.training().batch_size()};
+  double loss_sum = 0;
+  int64_t targets = 0;
+  for (int64_t seen = 0; seen < data.rows(); seen += order.batch_size) {
+    ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, order.BatchAfter(seen)));
+    double sum = 0;
+    for (const bool widened : {false, true}) {
+      ASSIGN_OR_RETURN(const PassResult mine, passes_.Run(batch, Options(widened)));
+      sum = 0;
+      for (const auto& theirs : ranks_.Exchange({mine.loss_sum})) sum += theirs[0];
+      if (std::isfinite(sum) || type_ != at::kHalf) break;
+    }
+    loss_sum += sum;
+    targets += batch.targets;
+  }
+  return loss_sum / static_cast<double>(targets);
+}
+
+}  // namespace ballast

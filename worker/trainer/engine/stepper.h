@@ -1,0 +1,66 @@
+// A step is a transaction: every rank applies the whole update, or none does.
+// Unscaling, clipping and updating cannot be called apart, so they cannot be
+// repeated or misordered.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ballast/v1/manifest.pb.h"
+#include "worker/trainer/data/batch_order.h"
+#include "worker/trainer/engine/verdict.h"
+#include "worker/trainer/optim/adamw.h"
+
+namespace ballast {
+
+struct StepOutcome {
+  // Absent if the batch was skipped. The caller fills in its times and attempt.
+  std::optional<v1::Step> row;
+  std::vector<v1::Event> events;
+};
+
+// Owns a rank's share of the model. All that it does is collective.
+class Stepper {
+ public:
+  Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout, Collectives& ranks,
+          const Device& device);
+
+  const Buckets& buckets() const { return buckets_; }
+  const std::vector<StateTensor>& state() const { return optimizer_.state(); }
+
+  // Trains on the batch that follows `state`, and advances `state`. On an error
+  // neither it nor any weight has changed.
+  absl::StatusOr<StepOutcome> Step(const TokenFile& data, v1::TrainState& state);
+
+  // The mean loss over all of `data`. It leaves no trace on training.
+  absl::StatusOr<double> Evaluate(const TokenFile& data);
+
+ private:
+  // The tries at one batch.
+  struct Tries {
+    Verdict first;
+    Verdict last;
+    double scale = 1;
+    int overflows = 0;
+    bool widened = false;
+    bool skipped = false;
+  };
+
+  absl::StatusOr<Tries> TryUntilSettled(const Batch& batch, const v1::TrainState& state);
+  v1::Scaler ScalerAfter(const Tries& tries, const v1::TrainState& state) const;
+  std::vector<v1::Event> Describe(const Tries& tries, const v1::TrainState& before,
+                                  const v1::Scaler& after) const;
+  PassOptions Options(bool widened) const;
+
+  const Model& model_;
+  const v1::JobSpec& spec_;
+  Collectives& ranks_;
+  const Device& device_;
+  at::ScalarType type_;
+  int64_t micro_batch_;
+  Buckets buckets_;
+  AdamW optimizer_;
+  Passes passes_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,46 @@
+// ballast-trainer: the one program that links LibTorch. The other programs run it.
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "ballast/v1/rank.pb.h"
+#include "common/proto_json.h"
+#include "worker/trainer/checkpoint/export.h"
+#include "worker/trainer/device/cuda.h"
+#include "worker/trainer/engine/rank.h"
+
+namespace {
+
+int Run(const std::vector<std::string>& words) {
+  const std::string command = words.empty() ? "" : words.front();
+  if (command == "rank") ballast::RunRank();
+  if (command == "devices") {
+    ballast::v1::DeviceList list;
+    for (const ballast::v1::Gpu& gpu : ballast::ListGpus()) *list.add_gpus() = gpu;
+    std::cout << ballast::ToJson(list) << '\n';
+    return 0;
+  }
+  if (command == "export" && words.size() == 5) {
+    const absl::Status status = ballast::Export({.checkpoint = words[1],
+                                                 .folder = words[2],
+                                                 .precision = words[3],
+                                                 .merge = words[4] == "merged"});
+    if (status.ok()) return 0;
+    std::cerr << status.message() << '\n';
+    return absl::IsInvalidArgument(status) ? 2 : 1;
+  }
+  std::cerr << "ballast-trainer is run by `ballast` and ballast-agent, as one of:\n"
+               "  rank\n  devices\n  export CHECKPOINT FOLDER fp32|bf16|fp16 merged|plain\n";
+  return 2;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return Run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

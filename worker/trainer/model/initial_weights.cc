@@ -1,0 +1,47 @@
+#include "worker/trainer/model/initial_weights.h"
+
+#include <cmath>
+
+#include "common/checksum.h"
+#include "worker/trainer/format/scalar_type.h"
+
+namespace ballast {
+
+absl::StatusOr<at::Tensor> InitialWeights::Chunk(const Parameter& parameter, int64_t chunk) const {
+  const int64_t begin = chunk * kChunkElements;
+  const int64_t count = std::min(kChunkElements, parameter.elements() - begin);
+  if (const WeightFiles::Location* location = files_.Find(parameter.name)) {
+    at::Tensor values = at::empty({count}, ToScalarType(location->entry->type));
+    RETURN_IF_ERROR(location->file->Read(*location->entry, begin, count, values.data_ptr()));
+    return values;
+  }
+
+  using Role = Parameter::Role;
+  if (parameter.role == Role::kNorm) return at::ones({count});
+  if (parameter.role == Role::kBias || parameter.role == Role::kLoraB) return at::zeros({count});
+  const at::Generator generator =
+      at::detail::createCPUGenerator(StableHash(absl::StrCat(parameter.name, "/", chunk), seed_));
+  if (parameter.role == Role::kLoraA) {
+    const double bound = 1 / std::sqrt(parameter.shape.back());  // PEFT's choice.
+    return at::empty({count}).uniform_(-bound, bound, generator);
+  }
+  double deviation = model_.config.init_deviation;
+  // GPT-2 shrinks the layers that write to the residual stream.
+  if (parameter.name.ends_with(".c_proj.weight")) deviation /= std::sqrt(2 * model_.config.layers);
+  return at::empty({count}).normal_(0, deviation, generator);
+}
+
+absl::Status InitialWeights::Fill(const Parameter& parameter, int64_t begin,
+                                  const at::Tensor& out) const {
+  for (int64_t done = 0; done < out.numel();) {
+    ASSIGN_OR_RETURN(const at::Tensor chunk, Chunk(parameter, (begin + done) / kChunkElements));
+    const int64_t skip = (begin + done) % kChunkElements;
+    const int64_t count = std::min(chunk.numel() - skip, out.numel() - done);
+    // Through the stored type, so that an export sees the values that the ranks had.
+    out.narrow(0, done, count).copy_(chunk.narrow(0, skip, count).to(ToScalarType(parameter.type)));
+    done += count;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "worker/trainer/model/weight_files.h"
+#include "worker/trainer/torch.h"
+
+namespace ballast {
+
+// The values that parameters have at step 0: from their files, or random ones
+// that depend on the seed and the parameter's name alone.
+class InitialWeights {
+ public:
+  InitialWeights(const Model& model, const WeightFiles& files, int32_t seed)
+      : model_(model), files_(files), seed_(seed) {}
+
+  // Fills the one-dimensional `out`, of any type and on any device, with the
+  // flattened parameter from element `begin`.
+  absl::Status Fill(const Parameter& parameter, int64_t begin, const at::Tensor& out) const;
+
+ private:
+  // Elements from chunk * kChunkElements.
+  absl::StatusOr<at::Tensor> Chunk(const Parameter& parameter, int64_t chunk) const;
+
+  const Model& model_;
+  const WeightFiles& files_;
+  int32_t seed_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,53 @@
+#include "worker/trainer/optim/schedule.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "common/status.h"
+
+namespace ballast {
+namespace {
+
+double WarmupSteps(const v1::OptimizerSpec& spec, int64_t total) {
+  return std::max<double>(spec.warmup_steps(),
+                          std::ceil(spec.warmup_ratio() * static_cast<double>(total)));
+}
+
+double Cosine(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
+
+double Factor(const v1::OptimizerSpec& spec, double done, double warmup, double total) {
+  const auto above_floor = [&](double height) {
+    return std::lerp(spec.min_learning_rate_ratio(), 1.0, height);
+  };
+  if (spec.schedule() == "warmup_stable_decay") {
+    // In transformers this one alone warms up from the floor and not from 0.
+    if (done < warmup) return above_floor(done / warmup);
+    const double decay_start = total - spec.decay_steps();
+    return above_floor(Cosine(std::max(0.0, done - decay_start) / spec.decay_steps()));
+  }
+  if (done < warmup) return done / warmup;
+  const double progress = (done - warmup) / std::max(1.0, total - warmup);
+  if (spec.schedule() == "linear") return above_floor(1 - progress);
+  if (spec.schedule() == "cosine") return above_floor(Cosine(progress));
+  if (spec.schedule() == "cosine_with_restarts") {
+    return above_floor(Cosine(std::fmod(spec.cycles() * progress, 1.0)));
+  }
+  return 1;
+}
+
+}  // namespace
+
+double LearningRate(const v1::OptimizerSpec& spec, int64_t done, int64_t total) {
+  return spec.learning_rate() * Factor(spec, static_cast<double>(done), WarmupSteps(spec, total),
+                                       static_cast<double>(total));
+}
+
+absl::Status CheckSchedule(const v1::OptimizerSpec& spec, int64_t total) {
+  const auto warmup = static_cast<int64_t>(WarmupSteps(spec, total));
+  if (!spec.has_decay_steps() || warmup + spec.decay_steps() <= total) return absl::OkStatus();
+  return Invalid("optimizer.decay_steps is ", spec.decay_steps(), ", which with ", warmup,
+                 " of warm-up is more than the job's ", total, " steps.");
+}
+
+}  // namespace ballast

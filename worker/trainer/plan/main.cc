@@ -1,0 +1,47 @@
+// ballast-plan: reads a PlanRequest from the socket on descriptor 3, and answers
+// with PlanReports. Agents run it to prepare a job, and so does `ballast check`.
+#include <iostream>
+
+#include "common/line_channel.h"
+#include "common/proto_json.h"
+#include "worker/trainer/plan/planner.h"
+
+namespace ballast {
+namespace {
+
+absl::Status Answer(LineChannel& channel) {
+  v1::PlanRequest request;
+  ASSIGN_OR_RETURN(const LineChannel::Got got, channel.Receive(request));
+  if (got != LineChannel::Got::kMessage) {
+    return absl::UnavailableError("ballast-plan is run by ballast-agent and `ballast check`.");
+  }
+  v1::PlanReport report;
+  const auto progress = [&](const std::string& text) {
+    v1::PlanReport update;
+    update.set_progress(text);
+    channel.Send(update).IgnoreError();
+  };
+  ASSIGN_OR_RETURN(*report.mutable_plan(), MakePlan(request, progress));
+  if (request.check_only()) {
+    const v1::Plan plan = report.plan();
+    ASSIGN_OR_RETURN(*report.mutable_check(), CheckPlan(request.spec(), plan));
+  }
+  return channel.Send(report);
+}
+
+}  // namespace
+}  // namespace ballast
+
+int main() {
+  ballast::LineChannel channel{ballast::Fd(ballast::kChannelFd)};
+  const absl::Status status = ballast::Answer(channel);
+  if (status.ok()) return 0;
+  if (!absl::IsInvalidArgument(status)) {
+    std::cerr << status.message() << '\n';
+    return 1;
+  }
+  ballast::v1::PlanReport report;
+  report.set_invalid(ballast::AsUtf8(status.message()));
+  channel.Send(report).IgnoreError();
+  return 2;
+}

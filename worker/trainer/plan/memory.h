@@ -1,0 +1,30 @@
+// Predicts a rank's peak tensor memory, and chooses a layout from it. The terms
+// follow what engine/passes.cc and model/network.cc keep alive; a test holds
+// the sum to the allocator's count.
+#pragma once
+
+#include <cstdint>
+
+#include "ballast/v1/plan.pb.h"
+#include "worker/trainer/model/model.h"
+
+namespace ballast {
+
+// For a micro-batch of the plan's longest rows.
+int64_t EstimatePeakBytes(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
+                          const v1::Layout& layout);
+
+// Of all shards together.
+int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec);
+
+// What a rank's tensors may plan to take of a GPU, or of a CPU slot's share of
+// memory, with `device_bytes`; 0 if that is unknown and the spec sets no limit.
+int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes);
+
+// What the spec fixes, and for the rest the fastest that fits in the budget:
+// `optimizer` sharding if it can, then the largest micro-batch. If nothing fits,
+// the smallest.
+v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
+                        const std::string& device, int64_t budget_bytes);
+
+}  // namespace ballast

@@ -1,0 +1,44 @@
+#include "worker/trainer/sharding/shard_layout.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "common/units.h"
+
+namespace ballast {
+
+std::vector<Piece> BucketLayout::PiecesOf(int rank) const {
+  const int64_t shard_begin = rank * shard_elements;
+  std::vector<Piece> pieces;
+  for (const Member& member : members) {
+    const int64_t begin = std::max(member.offset, shard_begin);
+    const int64_t end = std::min(member.offset + member.elements, shard_begin + shard_elements);
+    if (begin >= end) continue;
+    pieces.push_back({.parameter = member.parameter,
+                      .begin = begin - member.offset,
+                      .count = end - begin,
+                      .offset = begin - shard_begin});
+  }
+  return pieces;
+}
+
+std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks) {
+  std::map<std::tuple<int, bool, DType>, BucketLayout> by_kind;
+  for (int index = 0; const Parameter& parameter : model.parameters) {
+    BucketLayout& bucket = by_kind[{parameter.unit, parameter.trainable, parameter.type}];
+    bucket.members.push_back(
+        {.parameter = index++, .offset = bucket.full_elements, .elements = parameter.elements()});
+    bucket.full_elements += CeilDiv(parameter.elements(), kBlock) * kBlock;
+  }
+  std::vector<BucketLayout> buckets;
+  for (auto& [kind, bucket] : by_kind) {
+    std::tie(bucket.unit, bucket.trainable, bucket.type) = kind;
+    bucket.shard_elements = CeilDiv(bucket.full_elements / kBlock, ranks) * kBlock;
+    bucket.full_elements = bucket.shard_elements * ranks;
+    buckets.push_back(std::move(bucket));
+  }
+  return buckets;
+}
+
+}  // namespace ballast

@@ -1,0 +1,57 @@
+// How parameters are laid out in flat buffers and dealt to ranks.
+//
+// Every parameter starts on a block boundary and every rank owns a run of whole
+// blocks, so a block never straddles two parameters or two ranks, and covers
+// the same elements at every rank count.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "worker/trainer/model/model.h"
+
+namespace ballast {
+
+inline constexpr int64_t kBlock = 256;
+
+// The part of one parameter that one rank owns.
+struct Piece {
+  // An index into Model::parameters.
+  int parameter = 0;
+  // Within the flattened parameter. A multiple of kBlock.
+  int64_t begin = 0;
+  int64_t count = 0;
+  // Within the rank's shard.
+  int64_t offset = 0;
+};
+
+// The parameters of one unit that share a type and are all trainable or all frozen.
+struct BucketLayout {
+  struct Member {
+    int parameter = 0;
+    int64_t offset = 0;
+    int64_t elements = 0;
+  };
+
+  int unit = 0;
+  bool trainable = false;
+  DType type = DType::kF32;
+  std::vector<Member> members;
+  // The same on every rank; the last ranks' may be partly or wholly padding.
+  int64_t shard_elements = 0;
+  int64_t full_elements = 0;
+
+  std::vector<Piece> PiecesOf(int rank) const;
+};
+
+// In order of unit.
+std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks);
+
+// Whether `stage`, the forward pass of that unit, needs the bucket's weights.
+// A tied head borrows the embedding's.
+inline bool StageUses(const Model& model, int stage, const BucketLayout& bucket) {
+  return bucket.unit == stage ||
+         (model.config.tied && stage == model.head_unit() && bucket.unit == 0);
+}
+
+}  // namespace ballast
