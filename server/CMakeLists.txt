@@ -1,0 +1,23 @@
+find_package(SQLiteCpp CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
+
+# The logic, which tests drive with a clock of their own.
+add_library(ballast_server_logic STATIC
+  core/cluster.cc core/core.cc core/lifecycle.cc core/queue.cc core/reports.cc core/requests.cc
+  core/sweep.cc
+  metrics/metrics.cc
+  recovery/diagnosis.cc recovery/policy.cc recovery/retention.cc
+  scheduler/scheduler.cc
+  store/database.cc store/store.cc)
+target_link_libraries(ballast_server_logic PUBLIC ballast_rpc SQLiteCpp prometheus-cpp::core)
+
+add_executable(ballast-server
+  main.cc api/agent_service.cc api/auth.cc api/coordinator_service.cc web/http_server.cc)
+target_include_directories(ballast-server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
+target_link_libraries(ballast-server PRIVATE
+  ballast_server_logic gRPC::grpc++_reflection OpenSSL::Crypto)
+
+target_precompile_headers(ballast_server_logic REUSE_FROM ballast_rpc)
+target_precompile_headers(ballast-server REUSE_FROM ballast_rpc)

@@ -1,0 +1,129 @@
+// Lifecycle: what users ask of a job.
+#include <limits>
+
+#include "common/spec.h"
+#include "common/status.h"
+#include "common/units.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "server/core/lifecycle.h"
+
+namespace ballast {
+namespace {
+
+using google::protobuf::util::MessageDifferencer;
+using v1::Job;
+
+absl::Status NotNow(const Job& job, std::string_view consequence) {
+  return absl::FailedPreconditionError(
+      absl::StrCat(job.id(), " is ", Job::State_Name(job.state()), ", so ", consequence, "."));
+}
+
+// Otherwise the layout is kept, since another would round differently.
+bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
+  const auto shape = [](const v1::JobSpec& spec) {
+    v1::JobSpec part;
+    *part.mutable_resources() = spec.resources();
+    *part.mutable_training() = spec.training();
+    part.mutable_training()->clear_steps();
+    part.mutable_training()->clear_epochs();
+    part.mutable_training()->clear_evaluate_every();
+    return part;
+  };
+  return !MessageDifferencer::Equals(shape(before), shape(after));
+}
+
+absl::Status CheckLength(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& saved) {
+  const v1::TrainingSpec& training = spec.training();
+  if (training.has_steps() && training.steps() < saved.step()) {
+    return Invalid("training.steps is ", training.steps(), ", but the job has done ", saved.step(),
+                   ". It is the total, not the number to add.");
+  }
+  if (training.has_epochs() && training.epochs() < CeilDiv(saved.rows_seen(), rows)) {
+    return Invalid("training.epochs is ", training.epochs(), ", but the job has reached epoch ",
+                   CeilDiv(saved.rows_seen(), rows), ". It is the total, not the number to add.");
+  }
+  if (TotalSteps(spec, rows, saved) > std::numeric_limits<int32_t>::max()) {
+    return Invalid("training.epochs makes more steps than the limit of 2^31 - 1.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void Lifecycle::Submit() {
+  *job_.mutable_create_time() = *record_.mutable_queue_time() = ToProto(now_);
+  SetState(Job::QUEUED, "Waiting for an agent to connect.");
+  Note(v1::Event::STATE_CHANGED, absl::StrCat("Submitted by ", job_.user(), "."));
+}
+
+absl::Status Lifecycle::Pause() {
+  if (job_.state() == Job::PAUSED) return absl::OkStatus();
+  if (IsStopped(job_.state())) return NotNow(job_, "it cannot be paused");
+  if (record_.running().order() == v1::Task::KILL) {
+    return absl::FailedPreconditionError(absl::StrCat(job_.id(), " is being cancelled."));
+  }
+  if (record_.has_running()) {
+    Order(v1::Task::STOP, "Saving, to pause.");
+  } else {
+    Rewind();
+    SetState(Job::PAUSED, absl::StrCat("It was paused at step ", job_.step(), "."));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lifecycle::Cancel() {
+  if (job_.state() == Job::CANCELLED) return absl::OkStatus();
+  if (job_.has_end_time()) return NotNow(job_, "it cannot be cancelled");
+  if (record_.has_running()) {
+    Order(v1::Task::KILL, "Cancelling.");
+  } else {
+    SetState(Job::CANCELLED, absl::StrCat("It was cancelled at step ", job_.step(), "."));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lifecycle::Resume(v1::JobSpec spec) {
+  if (!IsStopped(job_.state())) return NotNow(job_, "there is nothing to resume");
+  RETURN_IF_ERROR(CompleteSpec(spec));
+  RETURN_IF_ERROR(CheckResumable(job_.spec(), spec));
+  std::vector<StoredCheckpoint> checkpoints = store_.ListCheckpoints(job_.id());
+  const std::optional<StoredCheckpoint> newest = NewestCheckpoint();
+  if (!newest && !checkpoints.empty()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "Every checkpoint of ", job_.id(), " is damaged. Submit a new job to start over."));
+  }
+  if (newest) {
+    const int64_t rows = record_.plan().train().rows();
+    RETURN_IF_ERROR(CheckLength(spec, rows, newest->state));
+    if (job_.state() == Job::SUCCEEDED && IsFinished(spec, rows, record_.state())) {
+      return NotNow(job_, "it goes on only if training.steps or training.epochs is raised");
+    }
+  }
+
+  // The validation files are the only part of `data` that may differ.
+  if (record_.has_plan() && !MessageDifferencer::Equals(job_.spec().data(), spec.data())) {
+    record_.set_plan_outdated(true);
+    // Losses on other data cannot compete for keep_best.
+    for (StoredCheckpoint& stored : checkpoints) {
+      stored.checkpoint.clear_validation_loss();
+      store_.PutCheckpoint(job_.id(), stored);
+    }
+  }
+  if (NeedsNewLayout(job_.spec(), spec)) {
+    const bool same_device = job_.spec().resources().device() == spec.resources().device();
+    const std::string device = same_device ? record_.layout().device() : "";
+    record_.clear_layout();
+    record_.mutable_layout()->set_device(device);
+  }
+  job_.set_name(spec.name());
+  *job_.mutable_spec() = std::move(spec);
+  Rewind();
+  record_.set_fruitless_restarts(0);
+  record_.clear_not_before();
+  *record_.mutable_queue_time() = ToProto(now_);
+  SetState(Job::QUEUED, "Waiting for an agent to connect.");
+  Note(v1::Event::STATE_CHANGED, absl::StrCat("Resumed from step ", job_.step(), "."));
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

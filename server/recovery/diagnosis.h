@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "ballast/v1/agent.pb.h"
+
+namespace ballast {
+
+struct Diagnosis {
+  v1::Attempt::Cause cause = v1::Attempt::CAUSE_UNSPECIFIED;
+  std::optional<int> culprit_rank;
+  // Shown to the operator word for word.
+  std::string detail;
+};
+
+// Picks the first cause of an attempt's end, and not its echoes on the other
+// ranks. `order` is what the server had asked for, and `step` the last step that
+// was reported. Pure.
+Diagnosis Diagnose(const v1::Report::Ended& ended, v1::Task::Order order, int step);
+
+}  // namespace ballast

@@ -1,0 +1,147 @@
+#include "server/store/database.h"
+
+#include <sys/vfs.h>
+
+#include <algorithm>
+#include <array>
+
+namespace ballast {
+namespace {
+
+constexpr int kBusyTimeoutMs = 5000;
+constexpr int kApplicationId = 0x42616c6c;  // "Ball"
+
+// Times are microseconds since 1970. Blobs are protobuf messages, named in the comments.
+constexpr std::array kMigrations = {
+    R"sql(
+CREATE TABLE jobs (
+  sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+  id TEXT NOT NULL UNIQUE,
+  request_id TEXT UNIQUE,
+  name TEXT NOT NULL,
+  user TEXT NOT NULL,
+  state TEXT NOT NULL,
+  create_time INTEGER NOT NULL,
+  end_time INTEGER,
+  record BLOB NOT NULL  -- JobRecord
+) STRICT;
+CREATE INDEX jobs_by_state ON jobs (state);
+CREATE INDEX jobs_by_name ON jobs (name);
+CREATE INDEX jobs_by_end ON jobs (end_time);
+
+CREATE TABLE attempts (
+  job_id TEXT NOT NULL,
+  number INTEGER NOT NULL,
+  cause TEXT,
+  record BLOB NOT NULL,  -- Attempt
+  PRIMARY KEY (job_id, number)
+) STRICT;
+
+CREATE TABLE steps (
+  job_id TEXT NOT NULL,
+  step INTEGER NOT NULL,
+  attempt INTEGER NOT NULL,
+  loss REAL NOT NULL,
+  grad_norm REAL NOT NULL,
+  learning_rate REAL NOT NULL,
+  loss_scale REAL NOT NULL,
+  overflows INTEGER NOT NULL,
+  target_tokens INTEGER NOT NULL,
+  seconds REAL NOT NULL,
+  end_time INTEGER NOT NULL,
+  validation_loss REAL,
+  PRIMARY KEY (job_id, step)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE events (
+  job_id TEXT NOT NULL,
+  number INTEGER NOT NULL,
+  time INTEGER NOT NULL,
+  kind TEXT NOT NULL,
+  attempt INTEGER NOT NULL,
+  step INTEGER NOT NULL,
+  message TEXT NOT NULL,
+  PRIMARY KEY (job_id, number)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE checkpoints (
+  sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+  job_id TEXT NOT NULL,
+  path TEXT NOT NULL UNIQUE,
+  step INTEGER NOT NULL,
+  state TEXT NOT NULL,
+  record BLOB NOT NULL,  -- Checkpoint
+  train_state BLOB NOT NULL  -- TrainState
+) STRICT;
+CREATE INDEX checkpoints_by_job ON checkpoints (job_id);
+
+CREATE TABLE nodes (
+  name TEXT PRIMARY KEY,
+  record BLOB NOT NULL  -- NodeRecord
+) STRICT;
+)sql",
+};
+
+// The write-ahead log needs memory that is shared through the file, which these cannot give.
+bool OnNetworkFilesystem(const Path& folder) {
+  // NFS, SMB, CIFS, SMB2, Lustre, GPFS, Ceph, BeeGFS, AFS.
+  constexpr std::array<uint32_t, 9> kMagic = {0x6969,     0x517b,     0xff534d42,
+                                              0xfe534d42, 0x0bd00bd0, 0x47504653,
+                                              0x00c36400, 0x19830326, 0x5346414f};
+  struct statfs info{};
+  return statfs(folder.c_str(), &info) == 0 &&
+         std::ranges::find(kMagic, static_cast<uint32_t>(info.f_type)) != kMagic.end();
+}
+
+absl::Status Migrate(SQLite::Database& db, const Path& path,
+                     std::span<const char* const> migrations) {
+  const bool empty = db.execAndGet("SELECT count(*) FROM sqlite_schema").getInt() == 0;
+  if (!empty && db.execAndGet("PRAGMA application_id").getInt() != kApplicationId) {
+    return Invalid(path.native(), " is some other program's database.");
+  }
+  const int version = db.execAndGet("PRAGMA user_version").getInt();
+  const int newest = static_cast<int>(migrations.size());
+  if (version > newest) {
+    return Invalid(path.native(), " has schema ", version, ", and this release knows up to ",
+                   newest, ". Upgrade Ballast.");
+  }
+  db.exec("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL");
+  if (version == newest) return absl::OkStatus();
+  if (!empty) {
+    db.backup(absl::StrCat(path.native(), ".v", version, ".backup").c_str(),
+              SQLite::Database::Save);
+  }
+  SQLite::Transaction transaction(db);
+  for (const char* migration : migrations.subspan(version)) db.exec(migration);
+  db.exec(
+      absl::StrCat("PRAGMA application_id = ", kApplicationId, "; PRAGMA user_version = ", newest));
+  transaction.commit();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::span<const char* const> Migrations() { return kMigrations; }
+
+absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenWriter(
+    const Path& path, std::span<const char* const> migrations) try {
+  if (OnNetworkFilesystem(path.parent_path())) {
+    return Invalid(path.native(),
+                   " is on a network filesystem, where SQLite is not safe. Point BALLAST_HOME or "
+                   "--database at a local disk; --storage may stay shared.");
+  }
+  auto db = std::make_unique<SQLite::Database>(
+      path.native(), SQLite::OPEN_READWRITE | SQLite::OPEN_CREATE, kBusyTimeoutMs);
+  RETURN_IF_ERROR(Migrate(*db, path, migrations));
+  return db;
+} catch (const SQLite::Exception& error) {
+  return absl::UnavailableError(absl::StrCat(path.native(), ": ", error.what()));
+}
+
+absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenReader(const Path& path) try {
+  return std::make_unique<SQLite::Database>(path.native(), SQLite::OPEN_READONLY, kBusyTimeoutMs);
+} catch (const SQLite::Exception& error) {
+  return absl::UnavailableError(absl::StrCat(path.native(), ": ", error.what()));
+}
+
+}  // namespace ballast

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <SQLiteCpp/SQLiteCpp.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "ballast/v1/coordinator.pb.h"
+#include "ballast/v1/store.pb.h"
+
+namespace ballast {
+
+struct StoredCheckpoint {
+  // Rises with each commit.
+  int64_t sequence = 0;
+  v1::Checkpoint checkpoint;
+  v1::TrainState state;
+};
+
+// Every query that the server makes, on one connection and for one thread at a
+// time. The caller opens the transaction and catches SQLite::Exception.
+class Store {
+ public:
+  explicit Store(std::unique_ptr<SQLite::Database> db) : db_(std::move(db)) {}
+
+  SQLite::Database& database() { return *db_; }
+
+  void InsertJob(const v1::JobRecord& record, const std::string& request_id);
+  // The attempts in `record` are saved apart, with PutAttempt.
+  void UpdateJob(const v1::JobRecord& record);
+  void PutAttempt(const std::string& job_id, const v1::Attempt& attempt);
+  std::optional<v1::JobRecord> FindJob(const std::string& id);
+  std::optional<v1::JobRecord> FindRequest(const std::string& request_id);
+  // Those that have not ended, or did so after `since`.
+  std::vector<v1::JobRecord> RecentJobs(absl::Time since);
+  // Newest first, each with its sequence number, from just before `before`.
+  std::vector<std::pair<int64_t, v1::Job>> ListJobs(const v1::ListJobsRequest& filter,
+                                                    int64_t before, int limit);
+  // By the state's name.
+  std::map<std::string, int64_t> CountJobs();
+
+  void PutStep(const std::string& job_id, const v1::Step& step);
+  // Returns the seconds that the deleted steps had taken.
+  double DeleteStepsAfter(const std::string& job_id, int step);
+  std::vector<v1::Step> ListSteps(const std::string& job_id, int64_t after, int limit);
+
+  void AddEvent(const std::string& job_id, const v1::Event& event);
+  std::vector<v1::Event> ListEvents(const std::string& job_id, int64_t after, int limit);
+
+  // Replaces the row of the same path, which keeps its place.
+  void PutCheckpoint(const std::string& job_id, const StoredCheckpoint& stored);
+  void DeleteCheckpoint(const std::string& path);
+  // Oldest first. A limit of -1 is none.
+  std::vector<StoredCheckpoint> ListCheckpoints(const std::string& job_id, int64_t after = 0,
+                                                int limit = -1);
+
+  void PutNode(const v1::NodeRecord& record);
+  std::vector<v1::NodeRecord> ListNodes();
+
+ private:
+  // A cached statement with `values` bound in order.
+  template <typename... Values>
+  SQLite::Statement& Query(const std::string& sql, const Values&... values);
+  std::vector<v1::JobRecord> ReadJobs(SQLite::Statement& query);
+  v1::JobRecord ReadJob(const SQLite::Column& blob);
+
+  std::unique_ptr<SQLite::Database> db_;
+  std::map<std::string, SQLite::Statement> statements_;
+};
+
+}  // namespace ballast

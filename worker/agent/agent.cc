@@ -1,0 +1,91 @@
+#include "worker/agent/agent.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <set>
+
+#include "common/log.h"
+
+namespace ballast {
+namespace {
+
+// How long a leaving agent waits for the server to take its last reports.
+constexpr absl::Duration kFarewell = absl::Seconds(10);
+
+}  // namespace
+
+absl::Status Agent::Run(const Signals& signals) {
+  absl::Time give_up = absl::InfiniteFuture();
+  while (true) {
+    AwaitWork(signals, give_up);
+    while (const int signal = signals.Wait(absl::ZeroDuration())) {
+      if (signal != SIGCHLD) Leave();
+    }
+    if (std::optional<v1::Orders> orders = link_.TakeOrders()) orders_ = *std::move(orders);
+    RETURN_IF_ERROR(link_.refusal());
+    const absl::Time now = absl::Now();
+    for (auto& [key, group] : groups_) group.Service(now);
+    Reconcile();
+
+    const bool idle =
+        std::ranges::all_of(groups_, [](auto& entry) { return entry.second.ended(); });
+    if (!leaving_ || !idle) continue;
+    give_up = std::min(give_up, now + kFarewell);
+    if (link_.AllAcknowledged() || now >= give_up) return absl::OkStatus();
+  }
+}
+
+void Agent::Reconcile() {
+  std::set<Key> wanted;
+  for (const v1::Task& task : orders_.tasks()) wanted.emplace(task.job_id(), task.number());
+  std::erase_if(groups_,
+                [&](auto& entry) { return entry.second.ended() && !wanted.contains(entry.first); });
+  // The server has given up on these, and may have handed their slots on.
+  bool strays = false;
+  for (auto& [key, group] : groups_) {
+    if (wanted.contains(key)) continue;
+    group.Kill();
+    strays = true;
+  }
+
+  for (const v1::Task& task : orders_.tasks()) {
+    const Key key(task.job_id(), task.number());
+    if (strays && !groups_.contains(key)) continue;
+    const auto [entry, is_new] = groups_.try_emplace(
+        key, task, [this](v1::Report report) { link_.Send(std::move(report)); });
+    ProcessGroup& group = entry->second;
+    if (is_new && task.order() == v1::Task::RUN && !leaving_) {
+      Log("Starting ", task.job_id(), ": ",
+          task.has_train() ? absl::StrCat("attempt ", task.train().attempt()) : "preparation", ".");
+      group.Start(node_);
+    }
+    if (task.order() == v1::Task::STOP) group.Stop();
+    if (task.order() == v1::Task::KILL) group.Kill();
+    if (is_new) group.Service(absl::Now());  // If nothing started, nothing would wake us for it.
+  }
+}
+
+void Agent::Leave() {
+  const bool again = std::exchange(leaving_, true);
+  Log(again ? "Killing all jobs." : "Saving all jobs, then leaving.");
+  link_.AnnounceLeaving();
+  for (auto& [key, group] : groups_) again ? group.Kill() : group.Stop();
+}
+
+void Agent::AwaitWork(const Signals& signals, absl::Time deadline) const {
+  std::vector<pollfd> watched;
+  const auto watch = [&](int fd) { watched.push_back({.fd = fd, .events = POLLIN, .revents = 0}); };
+  watch(signals.fd());
+  watch(link_.fd());
+  for (const auto& [key, group] : groups_) {
+    if (group.ended()) continue;
+    std::ranges::for_each(group.descriptors(), watch);
+    deadline = std::min(deadline, group.deadline());
+  }
+  const timespec limit =
+      absl::ToTimespec(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(1)));
+  ppoll(watched.data(), watched.size(), &limit, nullptr);
+}
+
+}  // namespace ballast

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "common/process.h"
+#include "worker/agent/process_group.h"
+#include "worker/agent/server_link.h"
+
+namespace ballast {
+
+// Makes what runs on this node match the server's orders. It decides nothing
+// about recovery: it reports facts. It runs on the main thread, because its
+// children die with the thread that started them.
+class Agent {
+ public:
+  Agent(ServerLink& link, NodeFacts node) : link_(link), node_(std::move(node)) {}
+
+  // Until SIGTERM or SIGINT: then jobs save and stop. A second signal kills them.
+  // `signals` must include SIGCHLD.
+  absl::Status Run(const Signals& signals);
+
+ private:
+  // The job's id and the task's number.
+  using Key = std::pair<std::string, int>;
+
+  void Reconcile();
+  void Leave();
+  void AwaitWork(const Signals& signals, absl::Time deadline) const;
+
+  ServerLink& link_;
+  NodeFacts node_;
+  v1::Orders orders_;
+  // Ended ones stay while the orders name them, so that none runs twice.
+  std::map<Key, ProcessGroup> groups_;
+  bool leaving_ = false;
+};
+
+}  // namespace ballast

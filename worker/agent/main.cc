@@ -1,0 +1,85 @@
+// ballast-agent: offers a node's GPUs and CPU slots, and starts and watches ranks.
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <set>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "common/command_line.h"
+#include "common/log.h"
+#include "common/machine.h"
+#include "common/rpc.h"
+#include "common/units.h"
+#include "worker/agent/agent.h"
+
+namespace ballast {
+namespace {
+
+struct Flags {
+  std::string server;
+  std::string token_file;
+  std::string name;
+  std::string address = "127.0.0.1";
+  std::string gpus = "all";
+  int cpu_slots = DefaultCpuSlots();
+};
+
+absl::StatusOr<std::vector<v1::Gpu>> ChooseGpus(const std::string& choice) {
+  if (choice == "none") return std::vector<v1::Gpu>();
+  ASSIGN_OR_RETURN(const std::vector<v1::Gpu> found, FindGpus());
+  if (choice == "all") return found;
+  std::vector<v1::Gpu> chosen;
+  std::set<int> seen;
+  for (const std::string_view word : absl::StrSplit(choice, ',')) {
+    int index = 0;
+    if (!absl::SimpleAtoi(word, &index) || index < 0 || index >= std::ssize(found)) {
+      return Invalid("--gpus names \"", word, "\", but this node has ",
+                     Count(std::ssize(found), "GPU"), ". Use all, none, or numbers from 0.");
+    }
+    if (seen.insert(index).second) chosen.push_back(found[index]);
+  }
+  return chosen;
+}
+
+absl::Status Serve(const Flags& flags, const Signals& signals) {
+  ASSIGN_OR_RETURN(const std::string token, ReadTokenFile(flags.token_file));
+  ASSIGN_OR_RETURN(const std::vector<v1::Gpu> gpus, ChooseGpus(flags.gpus));
+  v1::Node node;
+  node.set_name(flags.name);
+  node.set_address(flags.address);
+  node.set_cpu_slots(flags.cpu_slots);
+  node.mutable_gpus()->Add(gpus.begin(), gpus.end());
+  node.set_memory_bytes(MachineMemoryBytes());
+  Log(flags.name, " offers ", Count(node.gpus_size(), "GPU"), " and ",
+      Count(flags.cpu_slots, "CPU slot"), ".");
+  ServerLink link(flags.server, token, node);
+  return Agent(link, {.address = flags.address,
+                      .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots)})
+      .Run(signals);
+}
+
+int Main(int argc, char** argv) {
+  const Signals signals({SIGTERM, SIGINT, SIGCHLD});
+  Flags flags;
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), HOST_NAME_MAX);
+  flags.name = host.data();
+  CLI::App app("Offers this node's GPUs and CPU slots to a Ballast server, and runs its ranks.");
+  app.add_option("--server", flags.server, "The server's gRPC HOST:PORT")->required();
+  app.add_option("--token-file", flags.token_file, "A file with the server's token")->required();
+  app.add_option("--name", flags.name, "This node's name")->capture_default_str();
+  app.add_option("--address", flags.address, "Where ranks listen for each other")
+      ->capture_default_str();
+  app.add_option("--gpus", flags.gpus, "all, none, or numbers such as 0,2")->capture_default_str();
+  app.add_option("--cpu-slots", flags.cpu_slots, "How many CPU ranks may run at once")
+      ->check(CLI::Range(0, 65536))
+      ->capture_default_str();
+  return RunService(app, argc, argv, [&] { return Serve(flags, signals); });
+}
+
+}  // namespace
+}  // namespace ballast
+
+int main(int argc, char** argv) { return ballast::Guard(ballast::Main, argc, argv); }
