@@ -1,0 +1,74 @@
+// `ballast check`: prepares a job here, as an agent would, and says what it would do.
+#include "absl/strings/str_replace.h"
+#include "ballast/v1/plan.pb.h"
+#include "client/cli/commands.h"
+#include "client/cli/job_file.h"
+#include "client/cli/output.h"
+#include "common/job_folder.h"
+#include "common/line_channel.h"
+#include "common/process.h"
+#include "common/proto_json.h"
+#include "common/units.h"
+
+namespace ballast {
+namespace {
+
+absl::StatusOr<v1::CheckResult> Plan(const v1::PlanRequest& request) {
+  ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
+  ASSIGN_OR_RETURN(const pid_t pid, Spawn({.arguments = {SiblingProgram("ballast-plan")},
+                                           .descriptors = {{kChannelFd, ends.second.get()}}}));
+  ends.second = Fd();
+  ends.first.Send(request).IgnoreError();
+  v1::PlanReport report;
+  while (ends.first.Receive(report).value_or(LineChannel::Got::kClosed) ==
+             LineChannel::Got::kMessage &&
+         report.has_progress()) {
+    WriteLine(stderr, report.progress());
+  }
+  const int status = WaitFor(pid);
+  if (report.has_check()) return report.check();
+  if (report.has_invalid()) return Invalid(report.invalid());
+  return absl::InternalError(absl::StrCat("ballast-plan ", DescribeExit(status), "."));
+}
+
+std::string Describe(const v1::TokenSet& set) {
+  return absl::StrCat(Grouped(set.rows()), " rows, ", Grouped(set.tokens()), " tokens, ",
+                      Grouped(set.target_tokens()), " of them targets; the longest row has ",
+                      Grouped(set.longest_row()));
+}
+
+void PrintResult(const v1::CheckResult& result) {
+  Print(SpecAsYaml(result.spec()));
+  Print("Parameters  ", Grouped(result.parameters()), ", of which ",
+        Grouped(result.trainable_parameters()), " are trained");
+  Print("Training    ", Describe(result.train()));
+  if (result.has_validation()) Print("Validation  ", Describe(result.validation()));
+  Print("Steps       ", Grouped(result.total_steps()), ", of about ",
+        Grouped(result.tokens_per_step()), " tokens each");
+  const int64_t budget = result.memory_budget_bytes();
+  Print("Memory      about ", FormatBytes(result.memory_per_rank_bytes()), " per rank",
+        budget > 0 ? absl::StrCat(", of ", FormatBytes(budget)) : "");
+  Print("Checkpoint  ", FormatBytes(result.checkpoint_bytes()));
+  std::string sample;
+  for (const v1::SamplePiece& piece : result.sample()) {
+    absl::StrAppend(&sample, piece.target() ? "«" : "", piece.text(), piece.target() ? "»" : "");
+  }
+  Print("\nThe first row, with its targets in «»:\n  ",
+        absl::StrReplaceAll(sample, {{"\n", "\n  "}}));
+  for (const std::string& warning : result.warnings()) Print("\nWarning: ", warning);
+}
+
+}  // namespace
+
+absl::Status CheckJob(Client& /*client*/, const Arguments& arguments) {
+  v1::PlanRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
+  // The local server's cache, so that a run after the check finds its data ready.
+  request.set_cache_folder(CacheFolder(Home::Find().storage()));
+  request.set_check_only(true);
+  ASSIGN_OR_RETURN(const v1::CheckResult result, Plan(request));
+  arguments.json ? Print(ToJson(result)) : PrintResult(result);
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

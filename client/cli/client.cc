@@ -1,0 +1,130 @@
+#include "client/cli/client.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+
+#include <nlohmann/json.hpp>
+
+#include "absl/time/clock.h"
+#include "common/process.h"
+
+namespace ballast {
+namespace {
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
+// For a server that has never answered, and for one that has and may be restarting.
+constexpr absl::Duration kFirstPatience = absl::Seconds(3);
+constexpr absl::Duration kPatience = absl::Seconds(30);
+constexpr absl::Duration kStartPatience = absl::Minutes(2);
+
+absl::StatusOr<pid_t> StartDetached(const Home& home) {
+  RETURN_IF_ERROR(MakeFolders(home.folder));
+  ASSIGN_OR_RETURN(const File log, File::Open(home.log(), O_WRONLY | O_CREAT | O_APPEND));
+  ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
+  return Spawn({.arguments = {SiblingProgram("ballast"), "up", "--idle-timeout", "10m"},
+                .descriptors = {{STDIN_FILENO, nothing.fd()},
+                                {STDOUT_FILENO, log.fd()},
+                                {STDERR_FILENO, log.fd()}},
+                .own_session = true,
+                .parent_death_signal = 0});
+}
+
+// Waits until Ballast is up in `home`, and returns its gRPC address.
+absl::StatusOr<std::string> AwaitEndpoint(const Home& home, bool may_start) {
+  pid_t started = 0;
+  for (const absl::Time limit = absl::Now() + kStartPatience; absl::Now() < limit;) {
+    const bool ours_ended = started != 0 && waitpid(started, nullptr, WNOHANG) != 0;
+    if (IsLocked(home.lock())) {
+      const auto endpoint =
+          nlohmann::json::parse(ReadFile(home.endpoint(), 4096).value_or(""), nullptr, false);
+      if (endpoint.contains("grpc")) return endpoint["grpc"].get<std::string>();
+    } else if (!may_start) {
+      return absl::UnavailableError(
+          "Ballast was stopped. Unfinished jobs go on when it next starts.");
+    } else if (ours_ended) {
+      break;
+    } else if (started == 0) {
+      ASSIGN_OR_RETURN(started, StartDetached(home));
+    }
+    absl::SleepFor(kPollInterval);
+  }
+  return absl::UnavailableError(absl::StrCat("Ballast did not start. ", home.log().native(),
+                                             " ends:\n", LastLines(home.log())));
+}
+
+}  // namespace
+
+Client::Client(std::string address, std::string token)
+    : address_(std::move(address)),
+      token_(std::move(token)),
+      stub_(v1::Coordinator::NewStub(OpenChannel(address_))) {}
+
+absl::Status Client::FindLocalServer() {
+  if (!home_) return absl::OkStatus();
+  // A watcher that started it again would undo `ballast down`.
+  absl::StatusOr<std::string> address = AwaitEndpoint(*home_, heard_ == absl::InfinitePast());
+  if (!address.ok()) return absl::UnavailableError(address.status().message());
+  address_ = *std::move(address);
+  ASSIGN_OR_RETURN(token_, ReadTokenFile(home_->token()));
+  stub_ = v1::Coordinator::NewStub(OpenChannel(address_));
+  return absl::OkStatus();
+}
+
+absl::Status Client::Retry(const std::function<grpc::Status(grpc::ClientContext&)>& call) {
+  if (stub_ == nullptr) RETURN_IF_ERROR(FindLocalServer());
+  absl::Time failing_since = absl::InfinitePast();
+  while (true) {
+    grpc::ClientContext context;
+    AddToken(context, token_);
+    const absl::Status status = FromGrpc(call(context));
+    // A server that shuts down cancels its streams.
+    if (!absl::IsUnavailable(status) && !absl::IsCancelled(status) &&
+        !absl::IsDeadlineExceeded(status)) {
+      heard_ = absl::Now();
+      return status;
+    }
+    if (heard_ >= failing_since) failing_since = absl::Now();
+    const bool expected = home_ || heard_ != absl::InfinitePast();
+    if (absl::Now() - failing_since > (expected ? kPatience : kFirstPatience)) {
+      return absl::UnavailableError(
+          absl::StrCat("No answer from the server at ", address_, ": ", status.message()));
+    }
+    absl::SleepFor(5 * kPollInterval);
+    RETURN_IF_ERROR(FindLocalServer());
+  }
+}
+
+absl::StatusOr<v1::Job> Client::GetJob(const std::string& id) {
+  v1::GetJobRequest request;
+  request.set_id(id);
+  return Call(&Stub::GetJob, request);
+}
+
+absl::StatusOr<v1::Job> Client::Watch(
+    const std::string& id, const std::function<void(const v1::WatchJobResponse&)>& take) {
+  v1::WatchJobRequest request;
+  request.set_id(id);
+  v1::Job job;
+  RETURN_IF_ERROR(Retry([&](grpc::ClientContext& context) {
+    const auto stream = stub_->WatchJob(&context, request);
+    for (v1::WatchJobResponse update; stream->Read(&update);) {
+      heard_ = absl::Now();
+      if (!update.events().empty()) request.set_after_event(update.events().rbegin()->number());
+      job = update.job();
+      take(update);
+    }
+    return stream->Finish();
+  }));
+  return job;
+}
+
+absl::StatusOr<v1::Server> Client::Probe() {
+  grpc::ClientContext context;
+  AddToken(context, token_);
+  context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(1));
+  v1::Server server;
+  RETURN_IF_ERROR(FromGrpc(stub_->GetServer(&context, {}, &server)));
+  return server;
+}
+
+}  // namespace ballast

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "ballast/v1/coordinator.grpc.pb.h"
+#include "client/cli/home.h"
+#include "common/rpc.h"
+
+namespace ballast {
+
+// The CLI's connection. A server that is restarting is waited for; one that stays
+// away is UNAVAILABLE. For one thread at a time, but it can be copied.
+class Client {
+ public:
+  using Stub = v1::Coordinator::Stub;
+  template <typename Request, typename Response>
+  using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
+
+  Client(std::string address, std::string token);
+  // This user's local Ballast. The first call starts it if it is not running.
+  explicit Client(Home home) : home_(std::move(home)) {}
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request) {
+    Response response;
+    RETURN_IF_ERROR(Retry([&](grpc::ClientContext& context) {
+      context.set_deadline(std::chrono::system_clock::now() + std::chrono::minutes(1));
+      return ((*stub_).*method)(&context, request, &response);
+    }));
+    return response;
+  }
+
+  // Gives each page to `take` until it returns false.
+  template <typename Request, typename Response, typename Take>
+  absl::Status List(Method<Request, Response> method, Request request, const Take& take) {
+    if (request.page_size() == 0) request.set_page_size(1000);
+    do {
+      ASSIGN_OR_RETURN(const Response page, Call(method, request));
+      request.set_page_token(take(page) ? page.next_page_token() : "");
+    } while (!request.page_token().empty());
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<v1::Job> GetJob(const std::string& id);
+  // Until the job ends or pauses, which is what it returns. No event is given twice.
+  absl::StatusOr<v1::Job> Watch(const std::string& id,
+                                const std::function<void(const v1::WatchJobResponse&)>& take);
+  // One quick try.
+  absl::StatusOr<v1::Server> Probe();
+
+ private:
+  absl::Status Retry(const std::function<grpc::Status(grpc::ClientContext&)>& call);
+  absl::Status FindLocalServer();
+
+  std::optional<Home> home_;
+  std::string address_;
+  std::string token_;
+  std::shared_ptr<Stub> stub_;
+  // When the server last answered.
+  absl::Time heard_ = absl::InfinitePast();
+};
+
+}  // namespace ballast

@@ -1,0 +1,48 @@
+// The commands of `ballast`. Each prints its own results. main turns an error
+// into a message and an exit status: ABORTED is a job that did not succeed.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cli/client.h"
+
+namespace ballast {
+
+// Every command's arguments and flags.
+struct Arguments {
+  std::string id;
+  std::string file;
+  std::vector<std::string> overrides;
+  bool json = false;
+
+  // jobs
+  std::string state;
+  std::string name;
+  std::optional<int> limit;
+  // logs
+  std::optional<int> rank;
+  std::optional<int> attempt;
+  bool follow = false;
+  // export
+  std::string folder;
+  std::optional<int> step;
+  bool best = false;
+  std::string dtype = "fp32";
+  bool merge = false;
+};
+
+using CommandFunction = absl::Status(Client& client, const Arguments& arguments);
+
+// job_commands.cc
+CommandFunction RunJob, SubmitJob, WaitForJob, WatchJob, PauseJob, ResumeJob, CancelJob;
+// list_commands.cc
+CommandFunction ListJobs, ListSteps, ListEvents, ListCheckpoints, ListNodes;
+// A file each.
+CommandFunction ShowJob, PrintLogs, CheckJob, ExportModel;
+
+// Oldest first.
+absl::StatusOr<std::vector<v1::Checkpoint>> FetchCheckpoints(Client& client, const std::string& id);
+
+}  // namespace ballast

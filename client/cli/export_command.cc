@@ -1,0 +1,62 @@
+// `ballast export`: chooses the checkpoint, and has ballast-trainer convert it here.
+#include <sys/wait.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "common/process.h"
+
+namespace ballast {
+namespace {
+
+absl::StatusOr<v1::Checkpoint> Choose(std::vector<v1::Checkpoint> all, const Arguments& arguments) {
+  std::erase_if(all, [](const auto& each) { return each.state() != v1::Checkpoint::COMMITTED; });
+  if (all.empty()) return Invalid(arguments.id, " has no checkpoint to export.");
+  if (arguments.best) {
+    std::erase_if(all, [](const auto& each) { return !each.has_validation_loss(); });
+    if (all.empty()) return Invalid("--best: no checkpoint of ", arguments.id, " was evaluated.");
+    return std::ranges::min(all, {}, &v1::Checkpoint::validation_loss);
+  }
+  const auto found =
+      std::ranges::find(all, arguments.step.value_or(all.back().step()), &v1::Checkpoint::step);
+  if (found != all.end()) return *found;
+  return Invalid(
+      "--step: ", arguments.id, " has checkpoints only of step ",
+      absl::StrJoin(all, ", ",
+                    [](std::string* out, const auto& each) { absl::StrAppend(out, each.step()); }),
+      ".");
+}
+
+}  // namespace
+
+absl::Status ExportModel(Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
+  const bool has_adapter = job.spec().model().has_lora() || job.spec().model().has_adapter();
+  if (arguments.merge && !has_adapter) {
+    return Invalid("--merge is for LoRA, and ", job.id(), " trained the whole model.");
+  }
+  ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, FetchCheckpoints(client, job.id()));
+  ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, Choose(all, arguments));
+  if (!Exists(checkpoint.path())) {
+    return Invalid(checkpoint.path(),
+                   " is not here. Export on a machine that sees the job's folder.");
+  }
+  ASSIGN_OR_RETURN(
+      const pid_t pid,
+      Spawn({.arguments = {TrainerProgram(), "export", checkpoint.path(), arguments.folder,
+                           arguments.dtype, arguments.merge ? "merged" : "plain"}}));
+  if (const int status = WaitFor(pid); status != 0) {
+    // It has said why, unless a signal ended it.
+    const std::string message = WIFEXITED(status)
+                                    ? "Nothing was exported."
+                                    : absl::StrCat("The export ", DescribeExit(status), ".");
+    return WEXITSTATUS(status) == 2 ? Invalid(message) : absl::InternalError(message);
+  }
+  Print("Wrote step ", checkpoint.step(), " of ", job.id(), " to ", arguments.folder, " in ",
+        arguments.dtype, has_adapter && !arguments.merge ? ", as a PEFT adapter." : ".");
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

@@ -1,0 +1,147 @@
+// The commands that start, follow and stop jobs.
+#include <unistd.h>
+
+#include <atomic>
+#include <thread>
+
+#include "client/cli/commands.h"
+#include "client/cli/job_file.h"
+#include "client/cli/output.h"
+#include "client/cli/progress.h"
+#include "common/process.h"
+#include "common/proto_json.h"
+#include "common/units.h"
+
+namespace ballast {
+namespace {
+
+using Stub = Client::Stub;
+using v1::Job;
+
+absl::StatusOr<Job> Submit(Client& client, const Arguments& arguments) {
+  v1::CreateJobRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
+  request.set_request_id(RandomHex(16));  // A retry cannot make a second job.
+  return client.Call(&Stub::CreateJob, request);
+}
+
+template <typename Request>
+absl::StatusOr<Job> Ask(Client& client, Client::Method<Request, Job> method,
+                        const std::string& id) {
+  Request request;
+  request.set_id(id);
+  return client.Call(method, request);
+}
+
+absl::StatusOr<Job> Await(Client& client, const std::string& id) {
+  return client.Watch(id, [](const v1::WatchJobResponse&) {});
+}
+
+std::string HowToContinue(const Job& job) {
+  return absl::StrCat("Continue with: ballast resume ", job.id());
+}
+
+absl::Status Outcome(const Job& job) {
+  if (job.state() == Job::SUCCEEDED) return absl::OkStatus();
+  const std::string advice = job.state() == Job::FAILED
+                                 ? absl::StrCat("The whole story: ballast show ", job.id())
+                                 : HowToContinue(job);
+  return absl::AbortedError(absl::StrCat(job.id(), " ", Job::State_Name(job.state()), ". ",
+                                         job.state_reason(), "\n", advice));
+}
+
+absl::Status Follow(Client& client, const std::string& id) {
+  Job job;
+  {
+    Progress progress;
+    ASSIGN_OR_RETURN(job, client.Watch(id, [&](const auto& update) { progress.Show(update); }));
+  }
+  RETURN_IF_ERROR(Outcome(job));
+  ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> checkpoints, FetchCheckpoints(client, id));
+  ASSIGN_OR_RETURN(const v1::Server server, client.Call(&Stub::GetServer, {}));
+  Print(id, " SUCCEEDED. ", job.state_reason(), " ", Count(job.overflows(), "overflow"), ", ",
+        Count(job.restarts(), "restart"), ".");
+  if (!checkpoints.empty()) Print("Model:    ", checkpoints.back().path());
+  Print("          `ballast export ", id, " FOLDER` writes it in Hugging Face's format.");
+  Print("Metrics:  http://", server.http_address(), "/metrics");
+  Print("History:  `ballast show ", id, "`, and `steps`, `events` or `logs` likewise.");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status RunJob(Client& client, const Arguments& arguments) {
+  const Signals interrupts({SIGINT});
+  ASSIGN_OR_RETURN(const Job job, Submit(client, arguments));
+  Print("Submitted ", job.name(), " as ", job.id(), ". Ctrl-C pauses it.");
+
+  std::atomic<bool> done = false;
+  std::thread listener([&, own = client]() mutable {
+    for (bool asked = false; !done;) {
+      if (interrupts.Wait(absl::Milliseconds(50)) == 0) continue;
+      if (std::exchange(asked, true)) {
+        WriteLine(stderr, absl::StrCat("\nIt pauses in the background. ", HowToContinue(job)));
+        _exit(1);
+      }
+      WriteLine(stderr, "\nPausing after this step. Ctrl-C again stops waiting for that.");
+      const absl::Status status = Ask(own, &Stub::PauseJob, job.id()).status();
+      if (!status.ok()) WriteLine(stderr, status.message());
+    }
+  });
+  const absl::Status status = Follow(client, job.id());
+  done = true;
+  listener.join();
+  return status;
+}
+
+absl::Status SubmitJob(Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Job job, Submit(client, arguments));
+  Print(job.id());
+  return absl::OkStatus();
+}
+
+absl::Status WaitForJob(Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Job job, Await(client, arguments.id));
+  if (arguments.json) Print(ToJson(job));
+  return Outcome(job);
+}
+
+absl::Status WatchJob(Client& client, const Arguments& arguments) {
+  if (!arguments.json) return Follow(client, arguments.id);
+  ASSIGN_OR_RETURN(const Job job, client.Watch(arguments.id, [](const auto& update) {
+    Print(ToJson(update.job()));
+  }));
+  return Outcome(job);
+}
+
+absl::Status PauseJob(Client& client, const Arguments& arguments) {
+  RETURN_IF_ERROR(Ask(client, &Stub::PauseJob, arguments.id).status());
+  ASSIGN_OR_RETURN(const Job job, Await(client, arguments.id));
+  if (job.state() == Job::PAUSED) {
+    Print(job.id(), " is paused at step ", job.step(), ". ", HowToContinue(job));
+    return absl::OkStatus();
+  }
+  if (job.state() == Job::SUCCEEDED) Print(job.id(), " reached its end before it could pause.");
+  return Outcome(job);
+}
+
+absl::Status ResumeJob(Client& client, const Arguments& arguments) {
+  v1::ResumeJobRequest request;
+  request.set_id(arguments.id);
+  if (!arguments.overrides.empty()) {
+    ASSIGN_OR_RETURN(const Job before, client.GetJob(arguments.id));
+    ASSIGN_OR_RETURN(*request.mutable_spec(), ChangeSpec(before.spec(), arguments.overrides));
+  }
+  ASSIGN_OR_RETURN(const Job job, client.Call(&Stub::ResumeJob, request));
+  Print(job.id(), " goes on from step ", job.step(), ". Follow it with: ballast watch ", job.id());
+  return absl::OkStatus();
+}
+
+absl::Status CancelJob(Client& client, const Arguments& arguments) {
+  RETURN_IF_ERROR(Ask(client, &Stub::CancelJob, arguments.id).status());
+  ASSIGN_OR_RETURN(const Job job, Await(client, arguments.id));
+  Print(job.id(), " ", Job::State_Name(job.state()), ". ", job.state_reason());
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

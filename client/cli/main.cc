@@ -1,0 +1,148 @@
+// ballast: the command line.
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/cli/supervisor.h"
+#include "common/command_line.h"
+
+namespace ballast {
+namespace {
+
+int ExitStatus(const absl::Status& status) {
+  switch (status.code()) {
+    case absl::StatusCode::kOk:
+      return 0;
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kNotFound:
+    case absl::StatusCode::kFailedPrecondition:
+    case absl::StatusCode::kUnauthenticated:
+      return 2;
+    case absl::StatusCode::kUnavailable:
+      return 3;
+    default:
+      return 1;
+  }
+}
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.require_subcommand(1);
+    app_.fallthrough();
+    app_.add_option("--server", server_,
+                    "Another server's HOST:PORT; its token goes in BALLAST_TOKEN")
+        ->envname("BALLAST_SERVER");
+    AddJobCommands();
+    AddReadingCommands();
+    AddServiceCommands();
+  }
+
+  int Run(int argc, char** argv) {
+    if (argc == 1) {
+      WriteLine(stderr, app_.help());
+      return 2;
+    }
+    if (const std::optional<int> done = ParseFlags(app_, argc, argv)) return *done;
+    const absl::Status status = action_();
+    if (!status.ok()) WriteLine(stderr, status.message());
+    return ExitStatus(status);
+  }
+
+ private:
+  // What a command takes.
+  enum Takes : uint8_t { kFile = 1, kId = 2, kSet = 4, kJson = 8 };
+
+  CLI::App& Add(const char* name, const char* help, std::function<absl::Status()> action) {
+    return *app_.add_subcommand(name, help)->callback([this, action = std::move(action)] {
+      action_ = action;
+    });
+  }
+
+  CLI::App& Add(const char* name, const char* help, CommandFunction* function, int takes) {
+    CLI::App& command = Add(name, help, [this, function] {
+      const char* token = std::getenv("BALLAST_TOKEN");
+      Client client = server_.empty() ? Client(Home::Find())
+                                      : Client(server_, std::string(absl::StripAsciiWhitespace(
+                                                            token == nullptr ? "" : token)));
+      return function(client, arguments_);
+    });
+    if ((takes & kFile) != 0)
+      command.add_option("FILE", arguments_.file, "The job file")->required();
+    if ((takes & kId) != 0) command.add_option("ID", arguments_.id, "The job's id")->required();
+    if ((takes & kSet) != 0) {
+      command.add_option("--set", arguments_.overrides, "path.to.field=VALUE; repeatable")
+          ->allow_extra_args(false);
+    }
+    if ((takes & kJson) != 0)
+      command.add_flag("--json", arguments_.json, "Print JSON, for scripts");
+    return command;
+  }
+
+  void AddJobCommands() {
+    Add("run", "Submit a job and follow it. Ctrl-C pauses it", RunJob, kFile | kSet);
+    Add("check", "Say what a job would do, and train nothing", CheckJob, kFile | kSet | kJson);
+    Add("submit", "Submit a job and print its id", SubmitJob, kFile | kSet);
+    Add("wait", "Wait until a job ends or pauses", WaitForJob, kId | kJson);
+    Add("watch", "Follow a job until it ends or pauses", WatchJob, kId | kJson);
+    Add("pause", "Save a job and free its slots", PauseJob, kId);
+    Add("resume", "Continue a stopped job from its newest checkpoint", ResumeJob, kId | kSet);
+    Add("cancel", "End a job now; its checkpoints stay", CancelJob, kId);
+    CLI::App& exporting =
+        Add("export", "Write a folder that transformers or PEFT loads", ExportModel, kId);
+    exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
+    CLI::Option* step = exporting.add_option("--step", arguments_.step, "Default: the newest");
+    exporting.add_flag("--best", arguments_.best, "The lowest validation loss")->excludes(step);
+    exporting.add_option("--dtype", arguments_.dtype, "The weights' type")
+        ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
+        ->capture_default_str();
+    exporting.add_flag("--merge", arguments_.merge, "For LoRA: the whole model, not the adapter");
+  }
+
+  void AddReadingCommands() {
+    CLI::App& jobs = Add("jobs", "List jobs, newest first", ListJobs, kJson);
+    jobs.add_option("--state", arguments_.state, "Only those in this state");
+    jobs.add_option("--name", arguments_.name, "Only those with this name");
+    jobs.add_option("--limit", arguments_.limit, "Default: 50, or all with --json")
+        ->check(CLI::PositiveNumber);
+    Add("show", "Describe a job, and why each attempt ended", ShowJob, kId | kJson);
+    Add("steps", "List a job's steps", ListSteps, kId | kJson);
+    Add("events", "List what happened to a job", ListEvents, kId | kJson);
+    Add("checkpoints", "List a job's checkpoints", ListCheckpoints, kId | kJson);
+    CLI::App& logs = Add("logs", "Print what a job's ranks wrote", PrintLogs, kId | kJson);
+    logs.add_option("--rank", arguments_.rank, "Only this rank's");
+    logs.add_option("--attempt", arguments_.attempt, "Only this attempt's");
+    logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends or pauses");
+    Add("nodes", "List nodes and their slots", ListNodes, kJson);
+  }
+
+  void AddServiceCommands() {
+    CLI::App& up = Add("up", "Run a server and an agent in the foreground",
+                       [this] { return Up(Home::Find(), up_); });
+    const CLI::Range ports(0, 65535);
+    up.add_option("--port", up_.port, "For gRPC; 0 picks a free one")->check(ports);
+    up.add_option("--http-port", up_.http_port, "For /metrics; 0 picks a free one")->check(ports);
+    up.add_option("--cpu-slots", up_.cpu_slots, "Default: the cores, and at least 2")
+        ->check(CLI::Range(0, 65536));
+    up.add_option("--storage", up_.storage, "Where jobs' folders go. Default: $BALLAST_HOME/jobs");
+    up.add_option("--idle-timeout", up_.idle_timeout, "Leave after this long with nothing to do");
+    Add("down", "Save all jobs and stop the local server and agent", [this] {
+      return server_.empty() ? Down(Home::Find())
+                             : Invalid("`down` stops only the local Ballast, not ", server_, ".");
+    });
+  }
+
+  CLI::App app_{"Trains models, and finishes the job whatever breaks on the way.", "ballast"};
+  std::string server_;
+  Arguments arguments_;
+  UpOptions up_;
+  std::function<absl::Status()> action_;
+};
+
+int Main(int argc, char** argv) { return CommandLine().Run(argc, argv); }
+
+}  // namespace
+}  // namespace ballast
+
+int main(int argc, char** argv) { return ballast::Guard(ballast::Main, argc, argv); }

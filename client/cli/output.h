@@ -1,0 +1,43 @@
+// Text for people.
+#pragma once
+
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "google/protobuf/timestamp.pb.h"
+
+namespace ballast {
+
+// Writes a line and flushes it. Control characters in users' text cannot steer
+// the terminal: but for line breaks and tabs, they come out escaped.
+void WriteLine(std::FILE* stream, std::string_view text);
+
+template <typename... Parts>
+void Print(const Parts&... parts) {
+  WriteLine(stdout, absl::StrCat(parts...));
+}
+
+// In the local time zone, to the second.
+std::string FormatTime(const google::protobuf::Timestamp& time);
+// "1,234,567".
+std::string Grouped(int64_t number);
+
+// Columns as wide as their widest cell so far. Rows print in batches, so a long
+// list needs no memory.
+class Table {
+ public:
+  explicit Table(std::vector<std::string> heading) : widths_(heading.size(), 0) {
+    Add(std::move(heading));
+  }
+
+  void Add(std::vector<std::string> cells);
+  void Flush();
+
+ private:
+  std::vector<size_t> widths_;
+  std::vector<std::vector<std::string>> rows_;
+};
+
+}  // namespace ballast

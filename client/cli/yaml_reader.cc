@@ -1,0 +1,217 @@
+#include "client/cli/yaml_reader.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <cmath>
+#include <limits>
+#include <ranges>
+#include <regex>
+#include <set>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "common/proto_json.h"
+#include "common/status.h"
+#include "common/suggest.h"
+
+namespace ballast {
+namespace {
+
+using google::protobuf::Descriptor;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::Reflection;
+
+std::string Join(std::string_view path, std::string_view key) {
+  return absl::StrCat(path, path.empty() ? "" : ".", key);
+}
+
+// The path of a field called `key` anywhere in `type`, or nothing.
+std::string FindAnywhere(const Descriptor& type, const std::string& key, const std::string& path) {
+  for (int i = 0; i < type.field_count(); ++i) {
+    const FieldDescriptor& field = *type.field(i);
+    std::string found = Join(path, field.name());
+    if (field.name() == key) return found;
+    if (field.message_type() == nullptr || field.is_map()) continue;
+    found = FindAnywhere(*field.message_type(), key, found);
+    if (!found.empty()) return found;
+  }
+  return "";
+}
+
+// YAML's own rules would make 2e-5 a string and 010 octal.
+std::optional<double> ParseNumber(const std::string& text) {
+  double number = 0;
+  if (!absl::SimpleAtod(absl::StrReplaceAll(text, {{"_", ""}}), &number) ||
+      !std::isfinite(number)) {
+    return std::nullopt;
+  }
+  return number;
+}
+
+class Reader {
+ public:
+  Reader(const Descriptor& root, std::string name, Origins& origins)
+      : root_(root), name_(std::move(name)), origins_(origins) {}
+
+  absl::Status ReadMessage(const YAML::Node& node, const std::string& path, Message& message) {
+    if (!node.IsMap()) {
+      return Error(node, path.empty() ? "The job" : path, " must be a set of `key: value` lines.");
+    }
+    std::set<std::string> seen;
+    for (const auto& entry : node) {
+      const std::string& key = entry.first.Scalar();
+      const std::string field_path = Join(path, key);
+      const FieldDescriptor* field = message.GetDescriptor()->FindFieldByName(key);
+      if (field == nullptr) {
+        return Error(entry.first, field_path, " is not a field. ", Advise(key, message));
+      }
+      if (!seen.insert(key).second) return Error(entry.first, field_path, " is set twice.");
+      origins_[field_path] = Where(entry.first);
+      RETURN_IF_ERROR(ReadField(entry.second, field_path, *field, message));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string Where(const YAML::Node& node) const {
+    return name_ == kOverride ? name_ : absl::StrCat(name_, ":", node.Mark().line + 1);
+  }
+
+  template <typename... Parts>
+  absl::Status Error(const YAML::Node& node, const Parts&... parts) const {
+    return Invalid(Where(node), ": ", parts...);
+  }
+
+  std::string Advise(const std::string& key, const Message& message) const {
+    std::vector<std::string> names;
+    const Descriptor& type = *message.GetDescriptor();
+    names.reserve(type.field_count());
+    for (int i = 0; i < type.field_count(); ++i) names.emplace_back(type.field(i)->name());
+    const std::string elsewhere = FindAnywhere(root_, key, "");
+    return elsewhere.empty() ? Suggest(key, names) : absl::StrCat("Did you mean ", elsewhere, "?");
+  }
+
+  absl::Status ReadField(const YAML::Node& node, const std::string& path,
+                         const FieldDescriptor& field, Message& message) {
+    const Reflection& reflection = *message.GetReflection();
+    // A section is merged into, so that an override keeps its neighbours.
+    if (node.IsNull() || (field.is_repeated() && !field.is_map())) {
+      reflection.ClearField(&message, &field);
+    }
+    if (node.IsNull()) return absl::OkStatus();
+    if (field.is_map()) return ReadMap(node, path, field, message);
+    if (field.message_type() != nullptr) {
+      return ReadMessage(node, path, *reflection.MutableMessage(&message, &field));
+    }
+    if (!field.is_repeated() || !node.IsSequence()) return ReadScalar(node, path, field, message);
+    for (const YAML::Node& item : node) RETURN_IF_ERROR(ReadScalar(item, path, field, message));
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadMap(const YAML::Node& node, const std::string& path,
+                       const FieldDescriptor& field, Message& message) {
+    if (!node.IsMap()) return Error(node, path, " must be a set of `key: value` lines.");
+    const Descriptor& pair = *field.message_type();
+    std::set<std::string> seen;
+    for (const auto& entry : node) {
+      const std::string key_path = Join(path, entry.first.Scalar());
+      if (!seen.insert(key_path).second) return Error(entry.first, key_path, " is set twice.");
+      Message& added = *message.GetReflection()->AddMessage(&message, &field);
+      RETURN_IF_ERROR(ReadScalar(entry.first, path, *pair.map_key(), added));
+      RETURN_IF_ERROR(ReadScalar(entry.second, key_path, *pair.map_value(), added));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadScalar(const YAML::Node& node, const std::string& path,
+                          const FieldDescriptor& field, Message& message) {
+    if (!node.IsScalar()) return Error(node, path, " must be a single value.");
+    const std::string& text = node.Scalar();
+    if (AsUtf8(text) != text || text.find('\0') != std::string::npos) {
+      return Error(node, path, " is not UTF-8 text. Save the file as UTF-8.");
+    }
+    const auto wrong = [&](std::string_view wanted) {
+      return Error(node, path, " is \"", text, "\"; it must be ", wanted, ".");
+    };
+    const auto store = [&](auto set, auto add, auto value) {
+      (message.GetReflection()->*(field.is_repeated() ? add : set))(&message, &field, value);
+      return absl::OkStatus();
+    };
+    if (field.cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+      using Setter = void (Reflection::*)(Message*, const FieldDescriptor*, std::string) const;
+      return store(static_cast<Setter>(&Reflection::SetString),
+                   static_cast<Setter>(&Reflection::AddString), text);
+    }
+    if (field.cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
+      bool flag = false;
+      if (!YAML::convert<bool>::decode(node, flag)) return wrong("true or false");
+      return store(&Reflection::SetBool, &Reflection::AddBool, flag);
+    }
+    const std::optional<double> number = ParseNumber(text);
+    if (field.cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
+      if (!number) return wrong("a number such as 0.5 or 2e-5");
+      return store(&Reflection::SetDouble, &Reflection::AddDouble, *number);
+    }
+    // In much of the world 1.000 is a thousand.
+    static const std::regex kGrouped(R"(\d{1,3}\.\d{3})");
+    if (!number || std::trunc(*number) != *number || std::regex_match(text, kGrouped) ||
+        std::abs(*number) > std::numeric_limits<int32_t>::max()) {
+      return wrong("a whole number below 2^31, with no separators");
+    }
+    return store(&Reflection::SetInt32, &Reflection::AddInt32, static_cast<int32_t>(*number));
+  }
+
+  const Descriptor& root_;
+  std::string name_;
+  Origins& origins_;
+};
+
+}  // namespace
+
+absl::Status ReadYaml(const std::string& text, const std::string& name, Message& message,
+                      Origins& origins) {
+  // yaml-cpp takes a tab before a key for part of the structure, and blames some other line.
+  for (int number = 1; const std::string_view line : absl::StrSplit(text, '\n')) {
+    const size_t start = line.find_first_not_of(" \t\r");
+    const bool is_json = text.find('{') < text.find(':');
+    if (!is_json && start != std::string::npos && line[start] != '#' && line.find('\t') < start) {
+      return Invalid(name, ":", number, ": YAML is indented with spaces, and this line has a tab.");
+    }
+    ++number;
+  }
+  try {
+    std::vector<YAML::Node> documents = YAML::LoadAll(text);
+    std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
+    if (documents.empty()) return Invalid(name, " is empty.");
+    if (documents.size() > 1) return Invalid(name, " holds several YAML documents; a job is one.");
+    return Reader(*message.GetDescriptor(), name, origins).ReadMessage(documents[0], "", message);
+  } catch (const YAML::Exception& error) {
+    return Invalid(name, ":", error.mark.line + 1, ": not valid YAML: ", error.msg, ".");
+  }
+}
+
+absl::Status ApplyOverride(const std::string& assignment, Message& message, Origins& origins) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos) {
+    return Invalid(kOverride, " ", assignment, ": write it as path.to.field=VALUE.");
+  }
+  const std::string value = assignment.substr(equals + 1);
+  const std::vector<std::string> keys = absl::StrSplit(assignment.substr(0, equals), '.');
+  try {
+    // Anything else is text as typed, so a glob's * and a name's # or : mean themselves.
+    const bool is_yaml = value.empty() || value == "null" || value.find_first_of("[{\"'") == 0;
+    YAML::Node node = is_yaml ? YAML::Load(value) : YAML::Node(value);
+    for (const std::string& key : keys | std::views::reverse) {
+      YAML::Node outer;
+      outer[key] = node;
+      node.reset(outer);
+    }
+    return Reader(*message.GetDescriptor(), kOverride, origins).ReadMessage(node, "", message);
+  } catch (const YAML::Exception& error) {
+    return Invalid(kOverride, " ", assignment, ": not valid YAML: ", error.msg, ".");
+  }
+}
+
+}  // namespace ballast
