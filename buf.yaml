@@ -2,6 +2,7 @@ version: v2
 modules:
   - path: proto
 lint:
+  ignore: [proto/grpc]
   use: [STANDARD, COMMENT_RPC, COMMENT_SERVICE]
   # These disagree with Google's API guidelines, which the API follows.
   except:

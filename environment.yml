@@ -27,6 +27,7 @@ dependencies:
   - python=3.11
   - numpy=2
   - transformers=5.17
+  - huggingface_hub=1.32
   - jinja2=3
   - polars=1
   # Tests and linters
@@ -34,6 +35,7 @@ dependencies:
   - peft=0.18
   - gtest=1.17
   - grpcurl=1.9
+  - prometheus=2.34
   - pytest=9
   - pytest-xdist=3
   - clang-tools=22

@@ -1,6 +1,6 @@
-# The quickstart on GPUs, over NCCL. With one GPU, add: --set resources.ranks=1
+# The quickstart on a GPU, over NCCL. To shard it over four, add: --set resources.ranks=4
 resources:
-  ranks: 2
+  ranks: 1
   device: cuda
 model:
   path: byte-llama

@@ -17,7 +17,9 @@ add_executable(ballast-server
   main.cc api/agent_service.cc api/auth.cc api/coordinator_service.cc web/http_server.cc)
 target_include_directories(ballast-server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 target_link_libraries(ballast-server PRIVATE
-  ballast_server_logic gRPC::grpc++_reflection OpenSSL::Crypto)
+  ballast_server_logic gRPC::grpc++_reflection OpenSSL::Crypto
+  # Nothing calls it: it registers itself for reflection.
+  $<LINK_LIBRARY:WHOLE_ARCHIVE,health_messages>)
 
 target_precompile_headers(ballast_server_logic REUSE_FROM ballast_rpc)
 target_precompile_headers(ballast-server REUSE_FROM ballast_rpc)

@@ -1,0 +1,23 @@
+find_package(GTest CONFIG REQUIRED)
+
+# What can be tested without processes. tests/e2e drives the real programs.
+add_executable(ballast-unit-tests
+  client/job_file_test.cc
+  common/spec_test.cc
+  server/cluster_test.cc server/database_test.cc server/decisions_test.cc
+  worker/logic_test.cc worker/readers_test.cc)
+target_link_libraries(ballast-unit-tests PRIVATE
+  ballast_job_file ballast_server_logic ballast_trainer_logic GTest::gmock_main)
+target_compile_options(ballast-unit-tests PRIVATE -O0)
+target_precompile_headers(ballast-unit-tests PRIVATE
+  <gmock/gmock.h> <absl/status/statusor.h> <google/protobuf/text_format.h>
+  <google/protobuf/map_field.h>)
+
+# The readers are compiled again, with coverage and sanitizers.
+add_executable(ballast-fuzz EXCLUDE_FROM_ALL
+  fuzz/readers_fuzzer.cc ../common/files.cc ../common/manifest.cc
+  ../worker/trainer/data/token_file.cc ../worker/trainer/format/safetensors.cc)
+target_link_libraries(ballast-fuzz PRIVATE ballast_common)
+set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_compile_options(ballast-fuzz PRIVATE -g -O1 ${sanitizers})
+target_link_options(ballast-fuzz PRIVATE ${sanitizers})

@@ -17,7 +17,7 @@ namespace {
 using v1::Event;
 using v1::Job;
 
-std::string DescribeStep(const Job& job, const v1::Step& step, double seconds_per_step) {
+std::string DescribeStep(const Job& job, const v1::Step& step, const v1::Step& earlier) {
   std::string text =
       absl::StrFormat("step %d/%d  loss %.4f", job.step(), job.total_steps(), step.loss());
   if (step.has_validation_loss()) {
@@ -29,8 +29,10 @@ std::string DescribeStep(const Job& job, const v1::Step& step, double seconds_pe
   absl::StrAppendFormat(&text, "  %s tokens/s",
                         Grouped(std::llround(static_cast<double>(step.target_tokens()) /
                                              std::max(step.seconds(), 1e-6))));
-  if (const int left = job.total_steps() - job.step(); left > 0) {
-    absl::StrAppend(&text, "  ", FormatSpan(absl::Seconds(seconds_per_step * left)), " left");
+  if (step.step() > earlier.step() && job.step() < job.total_steps()) {
+    const absl::Duration pace = (FromProto(step.end_time()) - FromProto(earlier.end_time())) /
+                                (step.step() - earlier.step());
+    absl::StrAppend(&text, "  ", FormatSpan(pace * (job.total_steps() - job.step())), " left");
   }
   return text;
 }
@@ -51,10 +53,8 @@ void Progress::Show(const v1::WatchJobResponse& update) {
                                  (job.state() == Job::RUNNING && job.state_reason().empty()));
   std::string status = job.state_reason();
   if (stepping) {
-    const double seconds = update.last_step().seconds();
-    seconds_per_step_ =
-        seconds_per_step_ == 0 ? seconds : std::lerp(seconds_per_step_, seconds, 0.1);
-    status = DescribeStep(job, update.last_step(), seconds_per_step_);
+    if (update.last_step().attempt() != first_step_.attempt()) first_step_ = update.last_step();
+    status = DescribeStep(job, update.last_step(), first_step_);
   }
   if (on_terminal_) {
     DrawBar(job, status);

@@ -27,8 +27,8 @@ class Progress {
   std::string last_status_;
   absl::Time last_line_ = absl::InfinitePast();
   absl::Time began_;
-  // A running mean, for the time left.
-  double seconds_per_step_ = 0;
+  // The first step seen of the present attempt. The pace is measured from it.
+  v1::Step first_step_;
 };
 
 }  // namespace ballast

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <set>
 
-#include "common/proto_json.h"
 #include "worker/trainer/model/lora.h"
 #include "worker/trainer/model/settings.h"
 
 namespace ballast {
 namespace {
 
+constexpr char kSingleFile[] = "model.safetensors";
+constexpr char kIndexFile[] = "model.safetensors.index.json";
 constexpr int64_t kMaxConfigBytes = 1 << 20;
 constexpr int64_t kMaxIndexBytes = 32 << 20;
 
@@ -23,33 +24,13 @@ absl::StatusOr<std::string> ReadConfig(const Path& path) {
   return text;
 }
 
-// The name of some file in `folder` with one of these extensions, or nothing.
-std::string FindByExtension(const Path& folder, const std::set<Path>& extensions) {
-  std::error_code ignored;
-  for (const auto& item : std::filesystem::directory_iterator(folder, ignored)) {
-    if (extensions.contains(item.path().extension()))
-      return AsUtf8(item.path().filename().native());
-  }
-  return "";
-}
-
-std::string FindPickle(const Path& folder) {
-  return FindByExtension(folder, {".bin", ".pt", ".pth", ".ckpt"});
-}
-
-absl::Status NoSafetensors(const Path& folder, std::string_view wanted, std::string_view advice) {
-  const std::string pickle = FindPickle(folder);
-  if (pickle.empty()) return Invalid(folder.native(), " has no ", wanted, ".", advice);
-  return Invalid(folder.native(), " has no ", wanted, ", and pickled weights such as ", pickle,
-                 " are never loaded. Convert them to safetensors.");
-}
-
 absl::StatusOr<std::set<std::string>> BaseFileNames(const Path& folder) {
-  if (Exists(folder / "model.safetensors")) return std::set<std::string>{"model.safetensors"};
-  const Path index_path = folder / "model.safetensors.index.json";
+  if (Exists(folder / kSingleFile)) return std::set<std::string>{kSingleFile};
+  const Path index_path = folder / kIndexFile;
   if (!Exists(index_path)) {
-    return NoSafetensors(folder, "model.safetensors",
-                         " To start from random weights, set model.init to random.");
+    return Invalid(
+        folder.native(),
+        " has no model.safetensors. To start from random weights, set model.init to random.");
   }
   ASSIGN_OR_RETURN(const std::string text, ReadFile(index_path, kMaxIndexBytes));
   const absl::StatusOr<Settings> index = Settings::Parse(text);
@@ -108,7 +89,7 @@ absl::Status ReadModelConfigs(v1::ModelSource& source) {
 }
 
 bool HasWeightFiles(const Path& folder) {
-  return !FindByExtension(folder, {".safetensors"}).empty() || !FindPickle(folder).empty();
+  return Exists(folder / kSingleFile) || Exists(folder / kIndexFile);
 }
 
 absl::Status ListWeightFiles(const v1::ModelSpec& spec, v1::ModelSource& source) {
@@ -117,11 +98,7 @@ absl::Status ListWeightFiles(const v1::ModelSpec& spec, v1::ModelSource& source)
     for (const std::string& name : names) source.add_files()->set_path(name);
   }
   if (spec.has_adapter()) {
-    constexpr char kName[] = "adapter_model.safetensors";
-    if (!Exists(Path(source.adapter_folder()) / kName)) {
-      return NoSafetensors(source.adapter_folder(), kName, "");
-    }
-    source.add_adapter_files()->set_path(kName);
+    source.add_adapter_files()->set_path("adapter_model.safetensors");
   }
   return absl::OkStatus();
 }

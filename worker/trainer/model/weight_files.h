@@ -13,7 +13,6 @@ namespace ballast {
 
 // Reads the configs in `source`'s folders into it.
 absl::Status ReadModelConfigs(v1::ModelSource& source);
-// Whether the folder has weights in any form, even one that is refused.
 bool HasWeightFiles(const Path& folder);
 // Finds the weight files that `spec` needs and lists them in `source`, without checksums.
 absl::Status ListWeightFiles(const v1::ModelSpec& spec, v1::ModelSource& source);

@@ -1,0 +1,110 @@
+#include "client/cli/job_file.h"
+
+#include "absl/strings/str_replace.h"
+#include "common/proto_json.h"
+#include "tests/support.h"
+
+namespace ballast {
+namespace {
+
+constexpr std::string_view kBase =
+    "model:\n  path: org/name\ndata:\n  train: rows.jsonl\ntraining:\n  steps: 10\n";
+
+class JobFile : public testing::Test {
+ protected:
+  absl::StatusOr<v1::JobSpec> Load(std::string_view text,
+                                   const std::vector<std::string>& overrides = {}) {
+    return LoadJobFile(scratch_.Write("job.yaml", text), overrides);
+  }
+  absl::StatusOr<v1::JobSpec> LoadWith(std::string_view more) {
+    return Load(absl::StrCat(kBase, more));
+  }
+
+  Scratch scratch_;
+};
+
+TEST_F(JobFile, EverySpellingOfANumberIsTheSameNumber) {
+  for (const char* rate : {"2e-5", "2.0e-5", "2E-05", "0.00002", ".00002", "'2e-5'", "+2e-5"}) {
+    EXPECT_EQ(LoadWith(absl::StrCat("optimizer: {learning_rate: ", rate, "}"))
+                  .value()
+                  .optimizer()
+                  .learning_rate(),
+              2e-5);
+  }
+  for (const char* size : {"1000", "1e3", "1_000", "1000.0", "01000"}) {
+    EXPECT_EQ(LoadWith(absl::StrCat("  batch_size: ", size)).value().training().batch_size(), 1000);
+  }
+  EXPECT_EQ(LoadWith("loss_scale: {initial: 1099511627776}").value().loss_scale().initial(),
+            0x1p40);
+}
+
+TEST_F(JobFile, MistakesAreNamedWithTheirLine) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"  batchsize: 4", "job.yaml:7: training.batchsize is not a field. Did you mean batch_size?"},
+      {"  learning_rate: 1",
+       "job.yaml:7: training.learning_rate is not a field. Did you mean optimizer.learning_rate?"},
+      {"  steps: 5", "job.yaml:7: training.steps is set twice"},
+      {"  batch_size: 1.5", "job.yaml:7: training.batch_size is \"1.5\""},
+      {"  batch_size: 1.000", "job.yaml:7: training.batch_size is \"1.000\""},
+      {"  batch_size: 1,000", "job.yaml:7: training.batch_size is \"1,000\""},
+      {"  batch_size: 3000000000", "job.yaml:7: training.batch_size is \"3000000000\""},
+      {"  batch_size: [4]", "job.yaml:7: training.batch_size must be a single value"},
+      {"\n  batch_size: 0", "job.yaml:8: training.batch_size is 0"},
+      {"  deterministic: maybe", "job.yaml:7: training.deterministic is \"maybe\""},
+      {"\tseed: 1", "job.yaml:7: YAML is indented with spaces"},
+      {"optimizer: {learning_rate: .nan}", "job.yaml:7: optimizer.learning_rate is \".nan\""},
+      {"optimizer: adamw", "job.yaml:7: optimizer must be a set"},
+      {"name: caf\xe9", "job.yaml:7: name is not UTF-8"},
+      {"name: [", "not valid YAML"},
+      {"---\nname: b", "several YAML documents"},
+      {std::string(1 << 20, '#'), "larger than the limit of 256.0 KiB"},
+  };
+  for (const auto& [more, message] : cases)
+    EXPECT_THAT(ErrorOf(LoadWith(more)), HasSubstr(message));
+  EXPECT_THAT(ErrorOf(Load("# Nothing yet.\n")), HasSubstr("job.yaml is empty"));
+}
+
+TEST_F(JobFile, FilesAsEditorsSaveThemMeanTheSame) {
+  const v1::JobSpec clean = Load(kBase).value();
+  const std::vector<std::string> variants = {
+      absl::StrCat("\xef\xbb\xbf", absl::StrReplaceAll(kBase, {{"\n", "\r\n"}})),
+      absl::StrCat("---\n", kBase, "\t\n\n---\n"),
+      absl::StrCat(kBase, "  epochs: null\n  seed:\noptimizer:\n"),
+      "{\n\t\"model\": {\"path\": \"org/name\"},\n\t\"data\": {\"train\": [\"rows.jsonl\"]},\n"
+      "\t\"training\": {\"steps\": 10}\n}",
+      ToJson(clean),
+      SpecAsYaml(clean)};
+  for (const std::string& text : variants)
+    EXPECT_EQ(ToJson(Load(text).value()), ToJson(clean)) << text;
+}
+
+TEST_F(JobFile, PathsStartAtTheFileAndThoseOfOverridesHere) {
+  EXPECT_EQ(Load(kBase).value().model().path(), "org/name");
+  ASSERT_EQ(ErrorOf(MakeFolders(scratch_ / "org/name")), "");
+  const v1::JobSpec spec = Load(kBase, {"data.validation=*.txt"}).value();
+  EXPECT_EQ(spec.name(), "job");
+  EXPECT_EQ(spec.model().path(), scratch_ / "org/name");
+  EXPECT_THAT(spec.data().train(), ElementsAre(scratch_ / "rows.jsonl"));
+  EXPECT_THAT(spec.data().validation(), ElementsAre(std::filesystem::current_path() / "*.txt"));
+}
+
+TEST_F(JobFile, OverridesReplaceClearAndKeepTheirNeighbours) {
+  const v1::JobSpec spec =
+      Load(absl::StrCat(kBase, "  seed: 3\noptimizer: {betas: [0.1, 0.2]}"),
+           {"training.steps=null", "training.epochs=2", "optimizer.betas=[0.3, 0.4]", "name=a: #1",
+            "data.columns.prompt=x", "data.columns.prompt=007", "model.lora.rank=4"})
+          .value();
+  EXPECT_FALSE(spec.training().has_steps());
+  EXPECT_EQ(spec.training().seed(), 3);
+  EXPECT_THAT(spec.optimizer().betas(), ElementsAre(0.3, 0.4));
+  EXPECT_EQ(spec.name(), "a: #1");
+  EXPECT_EQ(spec.data().columns().at("prompt"), "007");
+  EXPECT_EQ(spec.model().lora().alpha(), 16);
+  EXPECT_EQ(ErrorOf(Load(kBase, {"training.step=1"})),
+            "--set: training.step is not a field. Did you mean steps?");
+  EXPECT_THAT(ErrorOf(Load(kBase, {"training.steps=0"})),
+              testing::StartsWith("--set: training.steps is 0"));
+}
+
+}  // namespace
+}  // namespace ballast

@@ -1,0 +1,56 @@
+import pytest
+
+from tests.e2e import reference
+from tests.e2e.service import ROOT, Ballast, merged
+
+
+@pytest.fixture(scope="session")
+def ballast(tmp_path_factory):
+    """A service that tests share, as a team would. A test that harms the service takes `alone`."""
+    service = Ballast(tmp_path_factory.mktemp("ballast")).up()
+    yield service
+    service.close()
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """A home of the test's own, with nothing running in it yet."""
+    service = Ballast(tmp_path)
+    yield service
+    service.close()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return reference.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def rows_spec(tmp_path):
+    """Makes the spec of a job that takes `rows` in order."""
+    files = (tmp_path / f"rows{number}.jsonl" for number in range(100))
+
+    def make(folder, rows, **changes):
+        base = {
+            "resources": {"ranks": 2, "device": "cpu"},
+            "model": {"path": folder},
+            "data": {"train": reference.write_rows(next(files), rows), "shuffle": False},
+            "training": {"steps": 10, "batch_size": 4, "precision": "fp32", "sharding": "full"},
+            "optimizer": {"learning_rate": 1e-3},
+        }
+        return merged(base, changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def text_spec():
+    """Makes the spec of a job that learns Ballast's manual from random weights."""
+    base = {
+        "resources": {"ranks": 2, "device": "cpu"},
+        "model": {"path": ROOT / "bench/workloads/tiny", "init": "random"},
+        "data": {"train": ROOT / "docs/data.md", "tokenizer": "bytes", "sequence_length": 128},
+        "training": {"steps": 10, "batch_size": 16, "micro_batch_size": 4, "precision": "fp16"},
+        "optimizer": {"learning_rate": 3e-3},
+    }
+    return lambda **changes: merged(base, changes)

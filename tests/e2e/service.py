@@ -1,0 +1,248 @@
+"""Drives the real programs through the `ballast` command."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+STOPPED = {"SUCCEEDED", "FAILED", "CANCELLED", "PAUSED"}
+# Only ever reached by a test that is failing.
+PATIENCE = 300
+
+
+def until(condition, what, interval=0.02):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(interval)
+    return value
+
+
+def process_state(pid):
+    """As in ps: R, S, T, Z..., or None once it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def is_dead(pid):
+    return process_state(pid) in (None, "Z")
+
+
+def shared_file(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        assert os.environ.get("CI") != "true", f"{path} is missing"
+        pytest.skip(f"{path} is not here")
+    return path
+
+
+def merged(base, changes):
+    """`base` with `changes` laid over it, section by section."""
+    result = dict(base)
+    for key, value in changes.items():
+        both = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both else value
+    return result
+
+
+class Ballast:
+    """One $BALLAST_HOME, and whatever runs in it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.home = folder / "home"
+        self.env = {k: v for k, v in os.environ.items() if k != "BALLAST_SERVER"}
+        self.env["BALLAST_HOME"] = str(self.home)
+        self.process = None
+        self.numbers = itertools.count()
+
+    def up(self, *flags, cpu_slots=4, prefix=()):
+        command = [
+            *prefix,
+            "ballast",
+            "up",
+            "--port=0",
+            "--http-port=0",
+            f"--cpu-slots={cpu_slots}",
+        ]
+        with (self.folder / "up.log").open("a") as log:
+            self.process = subprocess.Popen([*command, *flags], env=self.env, stderr=log)
+        until(lambda: self.process.poll() is not None or self.endpoint(), "ballast up")
+        assert self.process.poll() is None, (self.folder / "up.log").read_text()
+        return self
+
+    def close(self):
+        if self.process:
+            self.process.kill()  # Its children, and theirs, die with it.
+            self.process.wait()
+        self("down")
+
+    def endpoint(self):
+        path = self.home / "endpoint.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def __call__(self, *words, status=0, env=None, **options):
+        result = subprocess.run(
+            ["ballast", *map(str, words)],
+            env=self.env | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            **options,
+        )
+        assert status in (None, result.returncode), result.stdout + result.stderr
+        return result
+
+    def records(self, *words):
+        return [json.loads(line) for line in self(*words, "--json").stdout.splitlines()]
+
+    def write(self, spec):
+        path = self.folder / f"job{next(self.numbers)}.json"
+        path.write_text(json.dumps(spec, default=str))
+        return path
+
+    def check(self, spec):
+        return self.records("check", self.write(spec))[0]
+
+    def submit(self, spec):
+        return Job(self, self("submit", self.write(spec)).stdout.removesuffix("\n"))
+
+    def job_in(self, output):
+        return Job(self, re.search(r"job-[0-9a-f]{8}", output)[0])
+
+    def train(self, spec):
+        return self.submit(spec).wait()
+
+    def metrics(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self.endpoint()['http']}/metrics") as response:
+            lines = response.read().decode().splitlines()
+        samples = (line.rpartition(" ") for line in lines if not line.startswith("#"))
+        return {series: float(value) for series, _, value in samples}
+
+
+class Job:
+    def __init__(self, ballast, job_id):
+        self.ballast = ballast
+        self.id = job_id
+
+    def show(self):
+        return self.ballast.records("show", self.id)[0]
+
+    def wait(self, state="SUCCEEDED"):
+        self.ballast("wait", self.id, status=0 if state == "SUCCEEDED" else 1)
+        assert self.show()["state"] == state, self.show()["state_reason"]
+        return self
+
+    def failure(self):
+        """Waits for it to fail, and returns why."""
+        return self.wait("FAILED").show()["state_reason"]
+
+    def resume(self, *settings, status=0):
+        return self.ballast("resume", self.id, *(f"--set={s}" for s in settings), status=status)
+
+    def steps(self):
+        return self.ballast.records("steps", self.id)
+
+    def column(self, name):
+        return [row[name] for row in self.steps()]
+
+    def rows(self):
+        """The step rows, less what differs between two runs of one job."""
+        timing = {"seconds", "end_time", "attempt"}
+        return [{k: v for k, v in row.items() if k not in timing} for row in self.steps()]
+
+    def events(self, kind):
+        return [e["message"] for e in self.ballast.records("events", self.id) if e["kind"] == kind]
+
+    def checkpoints(self):
+        return self.ballast.records("checkpoints", self.id)
+
+    def causes(self):
+        return [attempt["cause"] for attempt in self.show()["attempts"]]
+
+    def metric(self, name, **labels):
+        pairs = sorted({"job_id": self.id, **labels}.items())
+        return self.ballast.metrics()[name + "{" + ",".join(f'{k}="{v}"' for k, v in pairs) + "}"]
+
+    def export(self, *flags):
+        folder = self.ballast.folder / f"export{next(self.ballast.numbers)}"
+        self.ballast("export", self.id, folder, *flags)
+        return folder
+
+    def discard_files(self):
+        """For jobs whose checkpoints are large: pytest keeps its folders for three runs."""
+        shutil.rmtree(self.show()["folder"])
+
+    def state_bytes(self):
+        """The last checkpoint's shards: weights and moments."""
+        last = self.checkpoints()[-1]
+        return [(Path(last["path"]) / file["path"]).read_bytes() for file in last["files"]]
+
+    def assert_same_run_as(self, other):
+        assert self.rows() == other.rows()
+        assert self.checkpoints()[-1]["scaler"] == other.checkpoints()[-1]["scaler"]
+        assert self.state_bytes() == other.state_bytes()
+        mine, theirs = self.show(), other.show()
+        for total in ("step", "overflows", "skipped_steps", "widened_steps"):
+            assert mine[total] == theirs[total]
+
+    def attempt(self, number, step=0):
+        """Waits until that attempt has ranks and the job has reached `step`."""
+
+        def running():
+            job = self.show()
+            assert job["state"] not in STOPPED, job["state_reason"]
+            attempts = job["attempts"]
+            if len(attempts) >= number and attempts[number - 1]["ranks"][0]["pid"]:
+                return job["step"] >= step and Attempt(job, attempts[number - 1])
+            return None
+
+        return until(running, f"attempt {number} to reach step {step}")
+
+
+class Attempt:
+    def __init__(self, job, record):
+        self.folder = Path(job["folder"]) / f"attempt-{record['number']}"
+        self.pids = [rank["pid"] for rank in record["ranks"]]
+
+    def saves(self):
+        """By step, whether each checkpoint folder on disk has its manifest."""
+        return {
+            int(re.sub(r"\D", "", path.name)): (path / "manifest.json").exists()
+            for path in self.folder.glob("step-*")
+        }
+
+    def freeze(self):
+        for pid in self.pids:
+            os.kill(pid, signal.SIGSTOP)
+        until(lambda: all(process_state(pid) == "T" for pid in self.pids), "a stop", 0.001)
+
+    def thaw(self):
+        for pid in self.pids:
+            os.kill(pid, signal.SIGCONT)
+
+    def freeze_when(self, condition):
+        """Stops the ranks at a moment when `condition` holds of their saves, and returns those."""
+        while True:
+            until(lambda: condition(self.saves()), "the moment to strike", 0.0002)
+            self.freeze()
+            if condition(saves := self.saves()):
+                return saves
+            self.thaw()
+
+    def kill(self, rank):
+        os.kill(self.pids[rank], signal.SIGKILL)
+        until(lambda: all(map(is_dead, self.pids)), "the agent to end the other ranks")

@@ -1,0 +1,118 @@
+"""LoRA, against PEFT."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.e2e import reference
+from tests.e2e.service import merged
+from tests.e2e.test_models import GPT2, NO_DROPOUT, ROWS
+
+
+def save_adapter(base, folder, **settings):
+    torch.manual_seed(1)
+    # Not PEFT's usual zeros, with which the first step would not test the adapter at all.
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    peft.get_peft_model(reference.load_model(base), config).save_pretrained(folder)
+    return folder
+
+
+def load_adapter(base, folder, trainable=False):
+    return peft.PeftModel.from_pretrained(
+        reference.load_model(base), folder, is_trainable=trainable
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "model_settings", "settings", "sharding"),
+    [
+        ("llama", {"dtype": torch.bfloat16}, {"target_modules": "all-linear"}, "full"),
+        (
+            "qwen3",
+            {"tie_word_embeddings": True},
+            {"target_modules": r".*\.1\.self_attn\.[qv]_proj", "r": 3, "use_rslora": True},
+            "optimizer",
+        ),
+        (
+            "gpt2",
+            GPT2 | NO_DROPOUT,
+            {"target_modules": ["c_attn", "mlp.c_proj"], "lora_alpha": 5, "fan_in_fan_out": True},
+            "full",
+        ),
+    ],
+)
+def test_lora_follows_peft_step_for_step_and_exports(
+    ballast, rows_spec, tmp_path, family, model_settings, settings, sharding
+):
+    base = reference.save_model(tmp_path / "base", family, **model_settings)
+    adapter = save_adapter(base, tmp_path / "adapter", **settings)
+    job = ballast.train(
+        rows_spec(
+            base,
+            ROWS,
+            resources={"ranks": 3},
+            model={"adapter": adapter},
+            training={"sharding": sharding},
+            optimizer={"weight_decay": 0.1},
+        )
+    )
+    model = load_adapter(base, adapter, trainable=True)
+    reference.assert_follows(job, reference.train(model, ROWS, 4, 10, weight_decay=0.1))
+
+    exported = load_adapter(base, job.export())
+    ours, theirs = (peft.get_peft_model_state_dict(each) for each in (exported, model))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
+    loss = reference.batch_loss(model.eval(), ROWS).item()
+    for result in (exported, reference.load_model(job.export("--merge"))):
+        assert reference.batch_loss(result, ROWS).item() == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_new_adapter_starts_as_the_base_and_only_it_is_saved(ballast, rows_spec, llama):
+    lora = {"rank": 4, "alpha": 8, "dropout": 0.1, "targets": ["q_proj", "v_proj"]}
+    spec = rows_spec(llama, ROWS, model={"lora": lora}, training={"precision": "fp16"})
+    job = ballast.train(merged(spec, {"training": {"steps": 5}}))
+    base_loss = reference.batch_loss(reference.load_model(llama), ROWS[:4]).item()
+    assert job.column("loss")[0] == pytest.approx(base_loss, rel=1e-4)
+    job.resume("training.steps=10")
+    job.wait().assert_same_run_as(ballast.train(spec))
+
+    for shard in Path(job.checkpoints()[-1]["path"]).glob("*.safetensors"):
+        assert all(".lora_" in n and t.dtype == torch.float32 for n, t in load_file(shard).items())
+    folder = job.export()
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert (config["target_modules"], config["lora_dropout"]) == (["q_proj", "v_proj"], 0.1)
+    tensors = load_file(folder / "adapter_model.safetensors")
+    assert len(tensors) == 8
+    assert all(4 in tensor.shape and tensor.all() for tensor in tensors.values())
+
+
+def test_a_base_that_has_changed_is_refused_by_name(ballast, rows_spec, tmp_path):
+    base = reference.save_model(tmp_path / "base")
+    job = ballast.train(rows_spec(base, ROWS, model={"lora": {}}, training={"steps": 2}))
+    reference.edit_weights(base, lambda weights: weights["model.norm.weight"].add_(1))
+    job.resume("training.steps=4")
+    assert f"has changed since the job was prepared: {base}/model.safetensors" in job.failure()
+    assert job.causes() == ["COMPLETED", "INVALID"]
+    assert "has changed" in ballast("export", job.id, tmp_path / "out", "--merge", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, "use_dora is true"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save is"),
+        ({"r": 5}, "lora_A.weight has the shape [8, 48]"),
+        ({"target_modules": ["q_proj", "k_proj"]}, "lacks the tensor"),
+    ],
+)
+def test_an_adapter_that_would_train_differently_is_refused(
+    ballast, rows_spec, llama, tmp_path, settings, message
+):
+    adapter = save_adapter(llama, tmp_path / "adapter", target_modules=["q_proj"])
+    reference.edit_config(adapter, name="adapter_config.json", **settings)
+    spec = rows_spec(llama, ROWS, model={"adapter": adapter})
+    assert message in ballast("check", ballast.write(spec), status=2).stderr

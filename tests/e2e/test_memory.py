@@ -1,0 +1,90 @@
+"""What a rank's tensors take, and how well `ballast check` foresees it."""
+
+import pytest
+
+from tests.e2e import reference
+from tests.e2e.service import ROOT, merged
+
+SMALL = {"path": ROOT / "bench/workloads/small"}
+
+
+def peak(job):
+    return max(int(rank["peak_memory_bytes"]) for rank in job.show()["attempts"][-1]["ranks"])
+
+
+def test_four_ranks_each_need_under_half_of_what_one_does(ballast, text_spec):
+    peaks = {}
+    for ranks in (1, 4):
+        spec = text_spec(
+            resources={"ranks": ranks},
+            model={"path": ROOT / "bench/workloads/large"},
+            training={
+                "steps": 1,
+                "batch_size": 2,
+                "micro_batch_size": 1,
+                "precision": "fp32",
+                "sharding": "full",
+            },
+        )
+        job = ballast.train(spec)
+        peaks[ranks] = peak(job)
+        assert int(ballast.check(spec)["memory_per_rank_bytes"]) == pytest.approx(
+            peak(job), rel=0.2
+        )
+        job.discard_files()
+    assert peaks[1] > 16 * 134e6, "weights, gradients and two moments, at least"
+    assert peaks[4] < peaks[1] / 2
+
+
+CASES = {
+    "fp32": {"training": {"precision": "fp32", "sharding": "full"}},
+    "resident": {"training": {"sharding": "optimizer"}},
+    "activations": {"training": {"micro_batch_size": 8}, "data": {"sequence_length": 256}},
+    "recomputed": {"training": {"micro_batch_size": 8, "recompute_activations": True}},
+    "8-bit": {"training": {"micro_batch_size": 1}, "optimizer": {"type": "adamw_8bit"}},
+    "lora": {"model": {"lora": {}}, "training": {"precision": "bf16"}},
+    "lora-dropout": {
+        "model": {"lora": {"targets": ["q_proj", "v_proj"], "dropout": 0.1}},
+        "training": {"precision": "fp32"},
+    },
+}
+FAMILIES = {
+    "llama": None,
+    "qwen3": {"vocab_size": 8192, "hidden_size": 128, "head_dim": 64, "tie_word_embeddings": True},
+    "gpt2": {"vocab_size": 512, "n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 256},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "case"),
+    [
+        *(("llama", case) for case in CASES),
+        *((family, case) for family in ("qwen3", "gpt2") for case in ("fp32", "lora", "resident")),
+    ],
+)
+def test_the_estimate_is_within_a_fifth_of_the_peak(ballast, text_spec, tmp_path, family, case):
+    model = SMALL
+    if FAMILIES[family]:
+        model = {"path": reference.save_model(tmp_path, family, **FAMILIES[family])}
+    spec = merged(text_spec(model=model, training={"steps": 1, "sharding": "full"}), CASES[case])
+    estimate = int(ballast.check(spec)["memory_per_rank_bytes"])
+    assert estimate == pytest.approx(peak(ballast.train(spec)), rel=0.2)
+
+
+def test_the_default_layout_is_the_fastest_that_fits(ballast, text_spec):
+    layouts = []
+    for mebibytes in (None, 100, 50):
+        limit = mebibytes and f"{mebibytes}MiB"
+        spec = text_spec(
+            resources={"memory_per_rank": limit},
+            model=SMALL,
+            training={"steps": 1, "micro_batch_size": None},
+        )
+        (attempt,) = ballast.train(spec).show()["attempts"]
+        layouts.append((attempt["sharding"], attempt["micro_batch_size"]))
+        foreseen = ballast.check(spec)["spec"]["training"]
+        assert layouts[-1] == (foreseen["sharding"], foreseen["micro_batch_size"])
+    assert layouts[0] == ("optimizer", 8)
+    assert layouts[1][0] == "optimizer"
+    assert 1 < layouts[1][1] < 8
+    assert layouts[2][0] == "full"

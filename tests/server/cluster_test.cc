@@ -1,0 +1,188 @@
+// The real server logic and database, with a scripted agent and clock.
+#include "server/core/cluster.h"
+
+#include "common/job_folder.h"
+#include "common/rpc.h"
+#include "server/core/sweep.h"
+#include "server/metrics/metrics.h"
+#include "server/store/database.h"
+#include "tests/support.h"
+
+namespace ballast {
+namespace {
+
+using v1::Attempt;
+using v1::Job;
+
+constexpr char kId[] = "job-1";
+
+class ClusterTest : public testing::Test {
+ protected:
+  ClusterTest() {
+    RestartServer();
+    const auto request = Proto<v1::CreateJobRequest>(R"(spec {
+      model { path: "m" } data { train: "/t" } training { steps: 9 } recovery { max_restarts: 2 }
+    })");
+    EXPECT_EQ(ErrorOf(cluster_->Create(request, "me", [] { return kId; }, now_)), "");
+    Tell("planning { plan { train { rows: 100 } } }");
+    Tell("ended {}");
+  }
+
+  void RestartServer() {
+    cluster_.reset();
+    store_ = std::make_unique<Store>(OpenWriter(scratch_ / "db").value());
+    store_->database().exec("PRAGMA synchronous = OFF");
+    cluster_ = std::make_unique<Cluster>(*store_, scratch_ / "jobs");
+    cluster_->Load(now_);
+    session_ = Attach("first").value();
+  }
+
+  absl::StatusOr<int64_t> Attach(const std::string& incarnation) {
+    auto hello = Proto<v1::Hello>("node { name: 'n' cpu_slots: 1 }");
+    hello.set_protocol_version(kAgentProtocolVersion);
+    hello.set_incarnation(incarnation);
+    return cluster_->Attach(hello, now_);
+  }
+
+  // About the job's present task unless `text` names another.
+  v1::AgentMessage Tell(const std::string& text) {
+    v1::AgentMessage message;
+    v1::Report& report = *message.add_reports() = Proto<v1::Report>(text);
+    report.set_sequence(++sequence_);
+    report.set_job_id(kId);
+    if (report.task() == 0) report.set_task(record().running().task());
+    EXPECT_EQ(ErrorOf(cluster_->Receive("n", session_, message, now_)), "");
+    return message;
+  }
+  void FinishStep(int step) {
+    Tell(absl::StrCat("from_rank { report { progress { state { step: ", step, " overflows: ", step,
+                      " } step { step: ", step, " seconds: 1 } } } }"));
+  }
+  void Save(int step, const std::string& more = "") {
+    Tell(absl::StrCat(more, " from_rank { report { saved { state { step: ", step,
+                      " overflows: ", step, " } checkpoint { attempt: 1 step: ", step, " path: 'c",
+                      step, "' } } } }"));
+  }
+  v1::AgentMessage Crash() { return Tell("ended { exits { signal: 9 } }"); }
+
+  void Pass(absl::Duration span, bool heartbeats = true) {
+    for (const absl::Time end = now_ + span; now_ < end;) {
+      now_ += absl::Seconds(1);
+      if (heartbeats) cluster_->Receive("n", session_, {}, now_).IgnoreError();
+      cluster_->Tick(now_);
+    }
+  }
+
+  v1::JobRecord record() { return store_->FindJob(kId).value_or(v1::JobRecord()); }
+  Job job() { return record().job(); }
+  std::string Scrape() { return Metrics().Render(*cluster_, store_->CountJobs()); }
+
+  Scratch scratch_;
+  absl::Time now_ = absl::FromUnixSeconds(1'000'000);
+  std::unique_ptr<Store> store_;
+  std::unique_ptr<Cluster> cluster_;
+  int64_t session_ = 0;
+  int64_t sequence_ = 0;
+};
+
+TEST_F(ClusterTest, ARestartDropsLaterRowsButCountersNeverFall) {
+  FinishStep(1);
+  Save(1);
+  FinishStep(2);
+  Crash();
+  EXPECT_EQ(job().state(), Job::RECOVERING);
+  EXPECT_EQ(job().overflows(), 1);
+  EXPECT_EQ(store_->ListSteps(kId, 0, 9).size(), 1U);
+  EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().restore_from(), "c1");
+  EXPECT_THAT(Scrape(), HasSubstr("ballast_job_overflows_total{job_id=\"job-1\"} 2\n"));
+  FinishStep(2);
+  EXPECT_THAT(Scrape(), HasSubstr("ballast_job_overflows_total{job_id=\"job-1\"} 2\n"));
+}
+
+TEST_F(ClusterTest, AReplayedReportAndASupersededAttemptChangeNothing) {
+  const v1::AgentMessage overflow = Tell("from_rank { report { event { kind: OVERFLOWED } } }");
+  const int events = record().events();
+  RestartServer();
+  EXPECT_EQ(ErrorOf(cluster_->Receive("n", session_, overflow, now_)), "");
+  EXPECT_EQ(record().events(), events);
+
+  const int old_task = record().running().task();
+  Crash();
+  FinishStep(1);
+  Save(1, absl::StrCat("task: ", old_task));
+  EXPECT_THAT(store_->ListCheckpoints(kId), IsEmpty());
+}
+
+TEST_F(ClusterTest, TheRestartLimitHoldsAcrossAServerRestartAndANewStepResetsIt) {
+  Crash();
+  FinishStep(1);
+  Crash();
+  FinishStep(1);  // Not new.
+  Crash();
+  EXPECT_THAT(cluster_->OrdersFor("n").tasks(), IsEmpty()) << "it backs off";
+  RestartServer();
+  Pass(absl::Seconds(1));
+  Crash();
+  EXPECT_EQ(job().state(), Job::FAILED);
+  EXPECT_EQ(job().restarts(), 3);
+}
+
+TEST_F(ClusterTest, SuccessNeedsTheLastStepCommitted) {
+  FinishStep(9);
+  Tell("ended { exits { finished: true } }");
+  EXPECT_EQ(job().state(), Job::RECOVERING);
+  FinishStep(9);
+  Save(9);
+  Tell("ended { exits { finished: true } }");
+  EXPECT_EQ(job().state(), Job::SUCCEEDED);
+  Pass(kLinger - absl::Seconds(1));
+  EXPECT_THAT(Scrape(), HasSubstr(kId));
+  Pass(absl::Seconds(1));
+  EXPECT_THAT(Scrape(), testing::Not(HasSubstr(kId)));
+}
+
+TEST_F(ClusterTest, ACrashWhilePausingPausesAtTheCheckpoint) {
+  FinishStep(1);
+  Save(1);
+  FinishStep(2);
+  ASSERT_TRUE(
+      cluster_->Change(kId, now_, [](Lifecycle& life, const Job&) { return life.Pause(); }).ok());
+  EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).order(), v1::Task::STOP);
+  Crash();
+  EXPECT_EQ(job().state(), Job::PAUSED);
+  EXPECT_EQ(job().step(), 1);
+}
+
+TEST_F(ClusterTest, ASilentNodeIsLostButNotForTheServersOwnAbsence) {
+  EXPECT_TRUE(absl::IsAlreadyExists(Attach("impostor").status()));
+  Pass(absl::Seconds(1));
+  now_ += absl::Hours(1);
+  Pass(kNodeTimeout, /*heartbeats=*/false);
+  EXPECT_EQ(job().state(), Job::RUNNING);
+  Pass(absl::Seconds(2), /*heartbeats=*/false);
+  EXPECT_EQ(job().attempts(0).cause(), Attempt::NODE_LOST);
+  ASSERT_TRUE(Attach("first").ok());
+  ASSERT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
+  EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().attempt(), 2);
+}
+
+TEST_F(ClusterTest, TheSweepSparesWhatALiveAttemptMayStillCommit) {
+  const Path folder = AttemptFolder(job().folder(), 1);
+  for (int step = 1; step <= 4; ++step)
+    ASSERT_TRUE(MakeFolders(CheckpointFolder(folder, step)).ok());
+  for (int step = 1; step <= 3; ++step) {
+    FinishStep(step);
+    Save(step);
+  }
+  const auto swept = [&] {
+    SweepCheckpoints(record(), store_->ListCheckpoints(kId));
+    return CheckpointFoldersIn(folder);
+  };
+  using testing::Key;
+  EXPECT_THAT(swept(), ElementsAre(Key(2), Key(3), Key(4)));
+  Crash();
+  EXPECT_THAT(swept(), ElementsAre(Key(2), Key(3)));
+}
+
+}  // namespace
+}  // namespace ballast

@@ -1,0 +1,93 @@
+// The trainer's pure functions: the scaler, the batch order and the shard layout.
+#include <numeric>
+#include <random>
+
+#include "tests/support.h"
+#include "worker/trainer/data/batch_order.h"
+#include "worker/trainer/optim/scaler.h"
+#include "worker/trainer/sharding/shard_layout.h"
+
+namespace ballast {
+namespace {
+
+// The scale after each step of `history`, in which X is an overflow.
+std::vector<double> Scales(const std::string& settings, std::string_view history) {
+  const auto spec = Proto<v1::LossScaleSpec>(settings);
+  auto scaler = Proto<v1::Scaler>("scale: 16");
+  std::vector<double> scales;
+  for (const char step : history) {
+    scaler = NextScaler(spec, scaler, step == 'X');
+    scales.push_back(scaler.scale());
+  }
+  return scales;
+}
+
+TEST(Scaler, AnOverflowHalvesItAndRestartsTheCountToGrowth) {
+  EXPECT_THAT(Scales("growth_interval: 2 minimum: 3", ".X..XXXX"),
+              ElementsAre(16, 8, 8, 16, 8, 4, 3, 3));
+}
+
+TEST(Scaler, HysteresisIsSpentUntilTheScaleGrows) {
+  EXPECT_THAT(Scales("growth_interval: 2 hysteresis: 2", "X.XX..XX"),
+              ElementsAre(16, 16, 8, 4, 4, 8, 8, 4));
+}
+
+TEST(Scaler, ToleranceCountsFromTheLastChange) {
+  EXPECT_THAT(Scales("growth_interval: 99 tolerance: 0.5", "..XXX"), ElementsAre(16, 16, 16, 8, 4));
+}
+
+TEST(BatchOrder, EveryEpochIsAPermutationWhateverTheSizes) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 200; ++trial) {
+    const BatchOrder order{.rows = 1 + static_cast<int64_t>(random() % 600),
+                           .batch_size = 1 + static_cast<int64_t>(random() % 40),
+                           .shuffle = true,
+                           .seed = static_cast<int32_t>(random())};
+    std::vector<int64_t> seen;
+    while (std::ssize(seen) < order.rows) {
+      const std::vector<int64_t> batch = order.BatchAfter((trial * order.rows) + std::ssize(seen));
+      seen.insert(seen.end(), batch.begin(), batch.end());
+    }
+    std::vector<int64_t> all(order.rows);
+    std::iota(all.begin(), all.end(), 0);
+    std::ranges::sort(seen);
+    ASSERT_EQ(seen, all) << "trial " << trial;
+  }
+}
+
+// A checkpoint stores only a position, so another order would resume on other rows.
+TEST(BatchOrder, TheOrderOfFormat1NeverChanges) {
+  const BatchOrder order{.rows = 1000, .batch_size = 4, .shuffle = true, .seed = 7};
+  EXPECT_THAT(order.BatchAfter(0), ElementsAre(0, 0, 0, 0));
+  EXPECT_THAT(order.BatchAfter(1998), ElementsAre(0, 0));
+}
+
+TEST(ShardLayout, RanksOwnEveryElementOnceInWholeBlocks) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 200; ++trial) {
+    Model model;
+    for (int i = 0; i < 12; ++i) {
+      model.parameters.push_back({.name = "",
+                                  .shape = {1 + static_cast<int64_t>(random() % 2000)},
+                                  .unit = i / 5,
+                                  .trainable = random() % 2 == 0});
+    }
+    const int ranks = 1 + static_cast<int>(random() % 9);
+    std::vector<int64_t> covered(model.parameters.size(), 0);
+    for (const BucketLayout& bucket : LayOutBuckets(model, ranks)) {
+      for (int rank = 0; rank < ranks; ++rank) {
+        for (const Piece& piece : bucket.PiecesOf(rank)) {
+          ASSERT_EQ(piece.begin, covered[piece.parameter]) << "trial " << trial;
+          ASSERT_EQ((piece.begin % kBlock) + (piece.offset % kBlock), 0);
+          ASSERT_LE(piece.offset + piece.count, bucket.shard_elements);
+          covered[piece.parameter] += piece.count;
+        }
+      }
+    }
+    for (size_t i = 0; i < covered.size(); ++i)
+      ASSERT_EQ(covered[i], model.parameters[i].elements());
+  }
+}
+
+}  // namespace
+}  // namespace ballast
