@@ -15,7 +15,12 @@
 
 namespace ballast {
 
-absl::Status Errno(std::string_view subject) { return absl::ErrnoToStatus(errno, subject); }
+absl::Status Errno(std::string_view subject) {
+  const int error = errno;
+  const absl::Status status = absl::ErrnoToStatus(error, subject);
+  // A bad sector is damage, like a bad checksum: trying again will not mend it.
+  return error == EIO ? absl::DataLossError(status.message()) : status;
+}
 
 Fd::~Fd() {
   if (valid()) close(fd_);

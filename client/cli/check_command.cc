@@ -25,6 +25,7 @@ absl::StatusOr<v1::CheckResult> Plan(const v1::PlanRequest& request) {
          report.has_progress()) {
     WriteLine(stderr, report.progress());
   }
+  ends.first = LineChannel(Fd());  // It may still be writing a line that was too long.
   const int status = WaitFor(pid);
   if (report.has_check()) return report.check();
   if (report.has_invalid()) return Invalid(report.invalid());

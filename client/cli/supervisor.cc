@@ -23,6 +23,12 @@ constexpr absl::Duration kRestartInterval = absl::Seconds(1);
 // The statuses with which a child says that its flags or files are wrong.
 bool IsRefusal(int status) { return WIFEXITED(status) && WEXITSTATUS(status) == 2; }
 
+// As under nohup. A blocked signal arrives even so.
+bool IsIgnored(int signal) {
+  struct sigaction action{};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
 class Supervisor {
  public:
   Supervisor(const Home& home, const UpOptions& options, absl::Duration idle_timeout)
@@ -46,7 +52,9 @@ class Supervisor {
       RETURN_IF_ERROR(Revive());
       Observe();
       const int signal = signals_.Wait(published_ ? absl::Seconds(1) : absl::Milliseconds(20));
-      if (signal != 0 && signal != SIGCHLD) Leave();
+      // A closing terminal may hang up twice, and that is no wish to skip the saves.
+      const bool hangup = signal == SIGHUP && !leaving_ && !IsIgnored(SIGHUP);
+      if (hangup || signal == SIGTERM || signal == SIGINT) Leave();
       Reap(server_, "server");
       Reap(agent_, "agent");
     }
@@ -130,7 +138,12 @@ class Supervisor {
     if (leaving_ || server_.pid == 0 || agent_.pid == 0 || !client_) return;
     const absl::StatusOr<v1::Server> server = client_->Probe();
     if (!server.ok()) return;
-    if (absl::Seconds(server->idle_seconds()) >= idle_timeout_) Leave();
+    if (absl::Seconds(server->idle_seconds()) >= idle_timeout_) {
+      // A command that comes now should wait and start afresh.
+      unlink(home_.endpoint().c_str());
+      Leave();
+      return;
+    }
     if (published_ || server->ready_nodes() == 0) return;
     const nlohmann::json endpoint = {{"grpc", addresses_.grpc_address()},
                                      {"http", addresses_.http_address()},

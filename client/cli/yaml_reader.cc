@@ -9,6 +9,7 @@
 #include <set>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/proto_json.h"
@@ -172,17 +173,20 @@ class Reader {
 
 absl::Status ReadYaml(const std::string& text, const std::string& name, Message& message,
                       Origins& origins) {
-  // yaml-cpp takes a tab before a key for part of the structure, and blames some other line.
-  for (int number = 1; const std::string_view line : absl::StrSplit(text, '\n')) {
+  // yaml-cpp trips over a tab on a blank line, and blames the wrong line for one before a key.
+  const bool is_json = text.find('{') < text.find(':');
+  std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
+  for (int number = 1; std::string_view& line : lines) {
     const size_t start = line.find_first_not_of(" \t\r");
-    const bool is_json = text.find('{') < text.find(':');
-    if (!is_json && start != std::string::npos && line[start] != '#' && line.find('\t') < start) {
+    if (start == std::string::npos) {
+      line = "";
+    } else if (!is_json && line.find('\t') < start) {
       return Invalid(name, ":", number, ": YAML is indented with spaces, and this line has a tab.");
     }
     ++number;
   }
   try {
-    std::vector<YAML::Node> documents = YAML::LoadAll(text);
+    std::vector<YAML::Node> documents = YAML::LoadAll(absl::StrJoin(lines, "\n"));
     std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
     if (documents.empty()) return Invalid(name, " is empty.");
     if (documents.size() > 1) return Invalid(name, " holds several YAML documents; a job is one.");

@@ -92,6 +92,8 @@ std::optional<StoredCheckpoint> Lifecycle::Rewind() {
   record_.set_kept_seconds(record_.kept_seconds() -
                            store_.DeleteStepsAfter(job_.id(), job_.step()));
   const std::vector<v1::Step> last = store_.ListSteps(job_.id(), job_.step() - 1, 1);
+  record_.clear_last_checkpoint_time();
+  if (checkpoint) *record_.mutable_last_checkpoint_time() = checkpoint->checkpoint.create_time();
   record_.clear_last_step();
   if (!last.empty()) *record_.mutable_last_step() = last.front();
   return checkpoint;

@@ -95,18 +95,23 @@ void Lifecycle::Advance(const v1::RankReport::Progress& progress) {
   attempt().set_end_step(job_.step());
   if (!progress.has_step()) return;
   const v1::Step& step = progress.step();
-  // The last row comes twice if its evaluation follows skipped batches.
+  if (step.has_validation_loss()) record_.set_validation_loss(step.validation_loss());
   if (step.step() != record_.last_step().step()) {
     record_.set_kept_seconds(record_.kept_seconds() + step.seconds());
+    *record_.mutable_last_step() = step;
+  } else if (step.has_validation_loss()) {
+    // The final evaluation came after the step was reported, and perhaps saved.
+    record_.mutable_last_step()->set_validation_loss(step.validation_loss());
+    if (auto saved = NewestCheckpoint(); saved && saved->checkpoint.step() == step.step()) {
+      saved->checkpoint.set_validation_loss(step.validation_loss());
+      store_.PutCheckpoint(job_.id(), *saved);
+    }
   }
-  if (step.has_validation_loss()) record_.set_validation_loss(step.validation_loss());
-  *record_.mutable_last_step() = step;
-  store_.PutStep(job_.id(), step);
+  store_.PutStep(job_.id(), record_.last_step());
 }
 
 void Lifecycle::Commit(const v1::RankReport::Saved& saved) {
-  // Reports come in order, so its step rows are stored already. Without them history would have a
-  // hole.
+  // Reports come in order, so its step rows are stored. If not, history would have a hole.
   if (saved.checkpoint().step() > job_.step()) return;
   StoredCheckpoint stored{.checkpoint = saved.checkpoint(), .state = saved.state()};
   stored.checkpoint.set_state(v1::Checkpoint::COMMITTED);
@@ -143,9 +148,21 @@ void Lifecycle::EndPreparation(const v1::Report::Ended& ended) {
     SetState(Job::FAILED, running.result().invalid());
     return;
   }
+  if (!ended.exits().empty() && ended.exits(0).has_failure()) {
+    SetState(Job::FAILED,
+             absl::StrCat("Preparation failed: ", ended.exits(0).failure().message(), "."));
+    return;
+  }
   if (running.result().has_plan()) {
-    v1::Plan& plan = *record_.mutable_plan() = running.result().plan();
-    plan.clear_sample();
+    const v1::Plan& plan = running.result().plan();
+    // Losses on other data cannot compete for keep_best. The path is named by its content.
+    if (plan.validation().path() != record_.plan().validation().path()) {
+      for (StoredCheckpoint& stored : store_.ListCheckpoints(job_.id())) {
+        stored.checkpoint.clear_validation_loss();
+        store_.PutCheckpoint(job_.id(), stored);
+      }
+    }
+    *record_.mutable_plan() = plan;
     record_.set_plan_outdated(false);
     record_.set_fruitless_restarts(0);
     job_.set_model_revision(plan.model().revision());

@@ -86,9 +86,8 @@ absl::Status Lifecycle::Resume(v1::JobSpec spec) {
   if (!IsStopped(job_.state())) return NotNow(job_, "there is nothing to resume");
   RETURN_IF_ERROR(CompleteSpec(spec));
   RETURN_IF_ERROR(CheckResumable(job_.spec(), spec));
-  std::vector<StoredCheckpoint> checkpoints = store_.ListCheckpoints(job_.id());
   const std::optional<StoredCheckpoint> newest = NewestCheckpoint();
-  if (!newest && !checkpoints.empty()) {
+  if (!newest && !store_.ListCheckpoints(job_.id()).empty()) {
     return absl::FailedPreconditionError(absl::StrCat(
         "Every checkpoint of ", job_.id(), " is damaged. Submit a new job to start over."));
   }
@@ -103,11 +102,6 @@ absl::Status Lifecycle::Resume(v1::JobSpec spec) {
   // The validation files are the only part of `data` that may differ.
   if (record_.has_plan() && !MessageDifferencer::Equals(job_.spec().data(), spec.data())) {
     record_.set_plan_outdated(true);
-    // Losses on other data cannot compete for keep_best.
-    for (StoredCheckpoint& stored : checkpoints) {
-      stored.checkpoint.clear_validation_loss();
-      store_.PutCheckpoint(job_.id(), stored);
-    }
   }
   if (NeedsNewLayout(job_.spec(), spec)) {
     const bool same_device = job_.spec().resources().device() == spec.resources().device();

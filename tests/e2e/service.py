@@ -78,7 +78,9 @@ class Ballast:
             f"--cpu-slots={cpu_slots}",
         ]
         with (self.folder / "up.log").open("a") as log:
-            self.process = subprocess.Popen([*command, *flags], env=self.env, stderr=log)
+            self.process = subprocess.Popen(
+                [*command, *flags], env=self.env, stdout=log, stderr=log
+            )
         until(lambda: self.process.poll() is not None or self.endpoint(), "ballast up")
         assert self.process.poll() is None, (self.folder / "up.log").read_text()
         return self

@@ -29,7 +29,9 @@ def test_it_ends_within_a_percent_of_32_bit_adamw_on_real_text(ballast, text_spe
     assert narrow[:2] == wide[:2], "the first update uses unrounded moments"
     assert narrow[2:] != wide[2:]
     assert wide[-1] < 2.5
-    assert statistics.mean(narrow[-20:]) == pytest.approx(statistics.mean(wide[-20:]), rel=0.01)
+    ends = [statistics.mean(losses[-20:]) for losses in (narrow, wide)]
+    print(f"mean loss of the last 20 steps: {ends[0]:.4f} in 8 bits, {ends[1]:.4f} in 32")
+    assert ends[0] == pytest.approx(ends[1], rel=0.01)
 
 
 def test_codes_are_the_nearest_to_the_true_moments_at_two_bytes_a_parameter(ballast, text_spec):

@@ -63,6 +63,21 @@ def test_an_idle_ballast_leaves_but_not_while_a_job_waits(alone, text_spec):
     assert alone.process.wait() == 0
 
 
+def test_a_hangup_does_not_stop_a_ballast_under_nohup(alone, text_spec):
+    alone.up(prefix=["nohup"])
+    alone.process.send_signal(signal.SIGHUP)
+    alone.train(text_spec(training={"steps": 1}))
+    assert alone.process.poll() is None
+
+
+def test_a_huge_first_row_does_not_clog_the_agent(alone, text_spec):
+    (alone.folder / "long.txt").write_text("x" * 5_000_000)
+    data = {"train": alone.folder / "long.txt", "sequence_length": 8_000_000}
+    job = alone.up().submit(text_spec(resources={"ranks": 5}, data=data))
+    until(lambda: job.events("PREPARED"), "the plan to reach the server")
+    assert job.show()["total_steps"] == 10
+
+
 def test_ctrl_c_pauses_the_job_and_says_how_to_continue(ballast, text_spec):
     ours, theirs = pty.openpty()
     command = ["ballast", "run", ballast.write(text_spec(**ENDLESS))]

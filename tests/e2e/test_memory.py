@@ -12,6 +12,12 @@ def peak(job):
     return max(int(rank["peak_memory_bytes"]) for rank in job.show()["attempts"][-1]["ranks"])
 
 
+def assert_foreseen(ballast, spec, job):
+    estimate = int(ballast.check(spec)["memory_per_rank_bytes"])
+    print(f"peak {peak(job) / 2**20:.1f} MiB; the estimate is {estimate / peak(job):.3f} of it")
+    assert estimate == pytest.approx(peak(job), rel=0.2)
+
+
 def test_four_ranks_each_need_under_half_of_what_one_does(ballast, text_spec):
     peaks = {}
     for ranks in (1, 4):
@@ -28,9 +34,7 @@ def test_four_ranks_each_need_under_half_of_what_one_does(ballast, text_spec):
         )
         job = ballast.train(spec)
         peaks[ranks] = peak(job)
-        assert int(ballast.check(spec)["memory_per_rank_bytes"]) == pytest.approx(
-            peak(job), rel=0.2
-        )
+        assert_foreseen(ballast, spec, job)
         job.discard_files()
     assert peaks[1] > 16 * 134e6, "weights, gradients and two moments, at least"
     assert peaks[4] < peaks[1] / 2
@@ -67,8 +71,7 @@ def test_the_estimate_is_within_a_fifth_of_the_peak(ballast, text_spec, tmp_path
     if FAMILIES[family]:
         model = {"path": reference.save_model(tmp_path, family, **FAMILIES[family])}
     spec = merged(text_spec(model=model, training={"steps": 1, "sharding": "full"}), CASES[case])
-    estimate = int(ballast.check(spec)["memory_per_rank_bytes"])
-    assert estimate == pytest.approx(peak(ballast.train(spec)), rel=0.2)
+    assert_foreseen(ballast, spec, ballast.train(spec))
 
 
 def test_the_default_layout_is_the_fastest_that_fits(ballast, text_spec):
@@ -88,3 +91,27 @@ def test_the_default_layout_is_the_fastest_that_fits(ballast, text_spec):
     assert layouts[1][0] == "optimizer"
     assert 1 < layouts[1][1] < 8
     assert layouts[2][0] == "full"
+
+
+def test_the_estimate_counts_sliding_windows(ballast, text_spec, tmp_path):
+    model = reference.save_model(tmp_path, "mistral", sliding_window=64, num_hidden_layers=4)
+    spec = text_spec(
+        model={"path": model},
+        data={"sequence_length": 2048},
+        training={"steps": 1, "batch_size": 2},
+    )
+    assert_foreseen(ballast, spec, ballast.train(spec))
+
+
+def test_the_default_layout_leaves_room_for_a_widened_step(ballast, text_spec, tmp_path):
+    model = reference.save_model(tmp_path, hidden_size=512, intermediate_size=1024)
+    reference.edit_weights(model, lambda weights: weights["model.norm.weight"].fill_(1e5))
+    spec = text_spec(
+        model={"path": model, "init": "pretrained", "lora": {}},
+        data={"sequence_length": 8},
+        training={"steps": 1, "batch_size": 2, "micro_batch_size": None},
+    )
+    # Ample for fp16 with whole weights on each rank, and too little for that in fp32.
+    limit = f"{int(1.2 * int(ballast.check(spec)['memory_per_rank_bytes']))}B"
+    job = ballast.train(merged(spec, {"resources": {"memory_per_rank": limit}}))
+    assert job.show()["widened_steps"] == 1

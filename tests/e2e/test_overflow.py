@@ -173,6 +173,17 @@ def test_a_weight_beyond_fp16_is_named_and_its_batch_is_learned_from(ballast, ro
     assert not list(tmp_path.glob("out*"))
 
 
+def test_an_unused_weight_beyond_fp16_does_not_hide_a_scale_that_is_too_high(
+    ballast, rows_spec, tmp_path
+):
+    model = model_with_odd_embedding(tmp_path / "m", 1e7)
+    job = ballast.train(
+        rows_spec(model, rows_with_odd_token(4), training=FP16, loss_scale={"initial": 2**40})
+    )
+    assert job.show()["widened_steps"] == 0
+    assert "the gradient of" in job.events("OVERFLOWED")[0]
+
+
 @pytest.mark.parametrize("on_overflow", ["replay", "skip"])
 def test_activations_beyond_fp16_lose_no_batch(ballast, rows_spec, tmp_path, on_overflow):
     def amplify(weights):

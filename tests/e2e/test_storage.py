@@ -1,6 +1,7 @@
 """Checkpoints that are damaged, or cannot be written."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -91,9 +92,9 @@ def small_disk(alone):
 
 
 def test_a_job_with_no_room_to_save_fails_before_step_1(alone, small_disk, text_spec):
-    (small_disk / "filler").write_bytes(bytes(5 << 20))
-    job = alone.submit(text_spec())
-    assert "The job cannot save" in job.failure()
+    (small_disk / "filler").write_bytes(bytes(2 << 20))
+    job = alone.submit(text_spec())  # Two checkpoints would fit, and the third never.
+    assert re.search("cannot save: .* hold 3 checkpoints of 1.4 MiB", job.failure())
     assert job.causes() == ["STORAGE"]
     assert job.steps() == []
 

@@ -58,8 +58,8 @@ TEST(BatchOrder, EveryEpochIsAPermutationWhateverTheSizes) {
 // A checkpoint stores only a position, so another order would resume on other rows.
 TEST(BatchOrder, TheOrderOfFormat1NeverChanges) {
   const BatchOrder order{.rows = 1000, .batch_size = 4, .shuffle = true, .seed = 7};
-  EXPECT_THAT(order.BatchAfter(0), ElementsAre(0, 0, 0, 0));
-  EXPECT_THAT(order.BatchAfter(1998), ElementsAre(0, 0));
+  EXPECT_THAT(order.BatchAfter(0), ElementsAre(414, 168, 37, 656));
+  EXPECT_THAT(order.BatchAfter(1998), ElementsAre(603, 611));
 }
 
 TEST(ShardLayout, RanksOwnEveryElementOnceInWholeBlocks) {

@@ -12,6 +12,7 @@
 #include "common/manifest.h"
 #include "common/process.h"
 #include "common/proto_json.h"
+#include "common/rpc.h"
 
 namespace ballast {
 namespace {
@@ -158,13 +159,17 @@ void ProcessGroup::Read(Process& process) {
     const absl::StatusOr<LineChannel::Got> got =
         task_.has_train() ? process.channel->Poll(said)
                           : process.channel->Poll(*report.mutable_planning());
-    if (!got.ok()) {
+    // One that the server cannot take would hold up every later report of the node.
+    const bool broken =
+        !got.ok() || said.ByteSizeLong() + report.ByteSizeLong() > kMaxRequestBytes / 2;
+    if (broken) {
       // Going on would leave a hole in the history.
       process.exit.mutable_failure()->set_cause(v1::Attempt::CRASH);
-      process.exit.mutable_failure()->set_message("it sent its agent a broken message");
+      process.exit.mutable_failure()->set_message(
+          "it sent its agent a broken or oversized message");
       kill_time_ = absl::InfinitePast();
     }
-    if (!got.ok() || *got == LineChannel::Got::kClosed) {
+    if (broken || *got == LineChannel::Got::kClosed) {
       process.channel.reset();
     } else if (*got == LineChannel::Got::kNothingYet) {
       return;

@@ -15,26 +15,26 @@ bool MostlyWidened(const v1::TrainState& state, bool finished) {
   return 2 * state.widened_steps() > state.step() && (state.step() >= 3 || finished);
 }
 
+std::optional<double> ValidationLoss(const v1::Step& row) {
+  return row.has_validation_loss() ? std::optional(row.validation_loss()) : std::nullopt;
+}
+
 }  // namespace
 
 absl::StatusOr<bool> Loop::Run() {
   const int evaluate_every = assignment.spec().training().evaluate_every();
   bool advised = false;
   bool stop = false;
-  std::optional<double> validation_loss;
   v1::Step row;
+  row.set_step(state.step());
   while (!finished() && !stop) {
     ASSIGN_OR_RETURN(const std::optional<v1::Step> next, Advance());
-    if (next) row = *next;
-    if (row.step() == 0) break;  // This attempt found only batches to skip.
-
+    if (!next) break;
+    row = *next;
     bool among_best = false;
-    if (validation != nullptr && !row.has_validation_loss() &&
-        (finished() || (evaluate_every > 0 && row.step() % evaluate_every == 0))) {
+    if (validation != nullptr && evaluate_every > 0 && row.step() % evaluate_every == 0) {
       ASSIGN_OR_RETURN(among_best, Evaluate(row));
     }
-    validation_loss.reset();
-    if (row.has_validation_loss()) validation_loss = row.validation_loss();
     Report(&row);
     if (!advised && MostlyWidened(state, finished())) {
       advised = true;
@@ -49,14 +49,18 @@ absl::StatusOr<bool> Loop::Run() {
       stop = stop || wishes[0] != 0;
       due = due || wishes[1] != 0;
     }
-    if (due && !stop && !finished()) saver.TrySave(state, validation_loss);
+    if (due && !stop && !finished()) saver.TrySave(state, ValidationLoss(row));
   }
   if (state.step() == 0) {
     return Failure(v1::Attempt::DIVERGED, "All ", state.skipped_steps(),
                    " batches overflowed and were skipped, so nothing was learned. Set "
                    "loss_scale.on_overflow to replay, or lower loss_scale.initial.");
   }
-  saver.MustSave(state, validation_loss);
+  if (validation != nullptr && finished() && !row.has_validation_loss()) {
+    RETURN_IF_ERROR(Evaluate(row).status());
+    Report(&row);
+  }
+  saver.MustSave(state, ValidationLoss(row));
   return finished();
 }
 

@@ -30,7 +30,7 @@ Passes::Passes(const Model& model, Buckets& buckets, const v1::Layout& layout,
       used_(model.units()) {
   for (int unit = 0; unit < model.units(); ++unit) {
     for (Bucket& bucket : buckets) {
-      if (StageUses(model, unit, bucket.layout())) used_[unit].push_back(&bucket);
+      if (StageUses(model, unit, bucket.layout().unit)) used_[unit].push_back(&bucket);
     }
   }
 }

@@ -120,7 +120,7 @@ absl::StatusOr<bool> Train(const v1::Assignment& job, const Device& device, Coll
   Saver saver(job, stepper.state(), state.step(), ranks, agent);
   if (job.restore_from().empty()) {
     RETURN_IF_ERROR(CheckWeights(job, model, stepper, ranks, agent));
-    RETURN_IF_ERROR(saver.Prove(CheckpointBytes(model, job.spec())));
+    RETURN_IF_ERROR(saver.Prove(CheckpointBytes(model, job.spec()), total_steps));
   }
   // Nothing is announced until every rank has verified its files.
   ranks.Exchange({0});

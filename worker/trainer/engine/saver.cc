@@ -31,25 +31,24 @@ Saver::Saver(const v1::Assignment& assignment, const std::vector<StateTensor>& t
       interval_(IntervalOf(assignment.spec().checkpoint())),
       due_(absl::Now() + interval_) {}
 
-absl::Status Saver::Prove(int64_t checkpoint_bytes) {
+absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
   const Path folder = assignment_.folder();
   if (const absl::Status proof = ProveSavable(folder / "trial", tensors_, ranks_); !proof.ok()) {
     return Failure(v1::Attempt::STORAGE, "The job cannot save: ", proof.message());
   }
   std::error_code error;
   const auto free = static_cast<int64_t>(std::filesystem::space(folder, error).available);
-  if (error) return absl::OkStatus();
-  const std::string room =
-      absl::StrCat(folder.native(), " has ", FormatBytes(free), " free, and a checkpoint takes ",
-                   FormatBytes(checkpoint_bytes), ".");
-  if (free < checkpoint_bytes) return Failure(v1::Attempt::STORAGE, "The job cannot save: ", room);
-  // An old checkpoint goes only once a new one is committed.
+  // An old checkpoint goes only once a new one is committed, so with less room
+  // the job would stop saving for good.
   const v1::CheckpointSpec& spec = assignment_.spec().checkpoint();
-  const int64_t at_once = int64_t{1} + spec.keep() + spec.keep_best();
-  if (free / at_once < checkpoint_bytes) {
-    agent_.Warn(0, absl::StrCat(room, " The job may hold ", at_once, " at once."));
-  }
-  return absl::OkStatus();
+  const int64_t saves = spec.has_every_steps() && spec.keep_best() == 0
+                            ? CeilDiv(total_steps, spec.every_steps())
+                            : total_steps;
+  const int64_t at_once = std::min(saves, int64_t{1} + spec.keep() + spec.keep_best());
+  if (error || free / at_once >= checkpoint_bytes) return absl::OkStatus();
+  return Failure(v1::Attempt::STORAGE, "The job cannot save: ", folder.native(), " has ",
+                 FormatBytes(free), " free, and may need to hold ", Count(at_once, "checkpoint"),
+                 " of ", FormatBytes(checkpoint_bytes), " at once (see checkpoint.keep).");
 }
 
 bool Saver::IsDue(int step) const {
@@ -78,7 +77,6 @@ bool Saver::Save(const v1::TrainState& state, std::optional<double> validation_l
   *draft.mutable_state() = state;
   *draft.mutable_spec() = assignment_.spec();
   *draft.mutable_plan() = assignment_.plan();
-  draft.mutable_plan()->clear_sample();
   if (validation_loss) draft.set_validation_loss(*validation_loss);
   const absl::StatusOr<v1::Manifest> manifest = SaveCheckpoint(folder, draft, tensors_, ranks_);
 

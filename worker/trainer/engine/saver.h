@@ -16,7 +16,7 @@ class Saver {
         Collectives& ranks, AgentLink& agent);
 
   // Nobody should learn at hour ten that the job cannot be saved.
-  absl::Status Prove(int64_t checkpoint_bytes);
+  absl::Status Prove(int64_t checkpoint_bytes, int64_t total_steps);
 
   // Clocks differ, so ranks must agree on the answer before they act on it.
   bool IsDue(int step) const;

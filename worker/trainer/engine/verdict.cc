@@ -76,11 +76,14 @@ Verdict Judge(const Model& model, const Buckets& buckets, const Batch& batch, at
   const int parameter = static_cast<int>((*backward)[1]);
 
   const bool forward_failed = unit < model.units();
-  verdict.kind =
-      forward_failed || !weights.empty() ? Verdict::Kind::kBadForward : Verdict::Kind::kBadGradient;
+  verdict.kind = forward_failed ? Verdict::Kind::kBadForward : Verdict::Kind::kBadGradient;
   const auto rank = (forward_failed ? forward : backward) - found.begin();
-  if (!weights.empty()) {
-    verdict.where = absl::StrCat("the weight ", model.parameters[weights.front()].name);
+  // One that is out of range does no harm until it is used, as in a rare token's embedding.
+  const auto weight = std::ranges::find_if(weights, [&](int index) {
+    return forward_failed && StageUses(model, unit, model.parameters[index].unit);
+  });
+  if (weight != weights.end()) {
+    verdict.where = absl::StrCat("the weight ", model.parameters[*weight].name);
   } else if (forward_failed) {
     verdict.where = absl::StrCat("the output of ", model.UnitName(unit));
   } else if (parameter != kNone) {

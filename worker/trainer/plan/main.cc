@@ -26,6 +26,8 @@ absl::Status Answer(LineChannel& channel) {
     const v1::Plan plan = report.plan();
     ASSIGN_OR_RETURN(*report.mutable_check(), CheckPlan(request.spec(), plan));
   }
+  // It can be as long as a row, and only `ballast check` shows it.
+  if (report.has_plan()) report.mutable_plan()->clear_sample();
   return channel.Send(report);
 }
 

@@ -14,6 +14,8 @@ namespace {
 // Room for the estimate's own error.
 constexpr double kMargin = 1.15;
 constexpr double kFloat = 4;
+// An allowance, not a measurement, for cuBLAS's workspaces and the allocator's rounding.
+constexpr double kCudaWorkspaceBytes = 128 << 20;
 
 double Real(int64_t count) { return static_cast<double>(count); }
 
@@ -55,7 +57,7 @@ class Estimate {
     const ModelConfig& c = model_.config;
     const double stream = tokens_ * Real(c.hidden) * element_;
     const double block = tokens_ * SavedPerToken();
-    const double saved = Real(c.layers) * (stream + (recompute_ ? 0 : block));
+    const double saved = (Real(c.layers) * (stream + (recompute_ ? 0 : block))) + WindowMasks();
     const double table = Real(model_.embedding().elements());
     const double table_gradient = model_.lora ? 0 : table;
     const double logits = Real(c.vocabulary) * kFloat;
@@ -81,7 +83,7 @@ class Estimate {
  private:
   // Shards, moments and, with `optimizer` sharding, whole weights and gradients.
   double Lasting() const {
-    double bytes = 0;
+    double bytes = on_cpu_ ? 0 : kCudaWorkspaceBytes;
     for (const BucketLayout& bucket : buckets_) {
       const double full = Real(bucket.full_elements);
       bytes += Real(bucket.shard_elements * SizeOf(bucket.type));
@@ -97,7 +99,7 @@ class Estimate {
   double StageElements(int stage, bool trainable_only) const {
     double elements = 0;
     for (const BucketLayout& bucket : buckets_) {
-      if (StageUses(model_, stage, bucket) && (bucket.trainable || !trainable_only)) {
+      if (StageUses(model_, stage, bucket.unit) && (bucket.trainable || !trainable_only)) {
         elements += Real(bucket.full_elements);
       }
     }
@@ -113,6 +115,15 @@ class Estimate {
     if (resident_) return Trainable(stage) * (widens_ ? element_ + kFloat : element_);
     const bool receives = on_cpu_ && spec_.resources().ranks() > 1;
     return Trainable(stage) * (kFloat + (receives ? kFloat : element_));
+  }
+
+  // Attention keeps a mask for each layer whose window is shorter than the rows.
+  double WindowMasks() const {
+    const int64_t layers = std::ranges::count_if(model_.config.windows, [&](int64_t window) {
+      return window > 0 && Real(window) < length_;
+    });
+    return Real(recompute_ ? std::min<int64_t>(layers, 1) : layers) * length_ * length_ *
+           (on_cpu_ ? kFloat : element_);
   }
 
   // What autograd keeps of one block for each token.
@@ -216,9 +227,16 @@ v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::P
   v1::Layout layout;
   layout.set_device(device);
   layout.set_recompute_activations(training.recompute_activations());
+  // On the CPU an fp16 step that no scale can help is redone in fp32, on half the rows at a time.
+  const bool may_widen = device == "cpu" && training.precision() == "fp16";
+  v1::JobSpec widened = spec;
+  widened.mutable_training()->set_precision("fp32");
+  const auto fits = [&](const v1::JobSpec& as, int64_t micro_batch) {
+    layout.set_micro_batch_size(static_cast<int32_t>(micro_batch));
+    return Estimate(model, as, plan, layout).Peak() * kMargin <= Real(budget_bytes);
+  };
   const auto fits_with = [&](int micro_batch) {
-    layout.set_micro_batch_size(micro_batch);
-    return Estimate(model, spec, plan, layout).Peak() * kMargin <= Real(budget_bytes);
+    return fits(spec, micro_batch) && (!may_widen || fits(widened, CeilDiv(micro_batch, 2)));
   };
 
   int fitting = training.has_micro_batch_size() ? training.micro_batch_size() : 1;

@@ -47,11 +47,10 @@ struct BucketLayout {
 // In order of unit.
 std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks);
 
-// Whether `stage`, the forward pass of that unit, needs the bucket's weights.
+// Whether `stage`, the forward pass of that unit, needs the weights of `unit`.
 // A tied head borrows the embedding's.
-inline bool StageUses(const Model& model, int stage, const BucketLayout& bucket) {
-  return bucket.unit == stage ||
-         (model.config.tied && stage == model.head_unit() && bucket.unit == 0);
+inline bool StageUses(const Model& model, int stage, int unit) {
+  return unit == stage || (model.config.tied && stage == model.head_unit() && unit == 0);
 }
 
 }  // namespace ballast
