@@ -94,7 +94,7 @@ def main() -> int:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             verdicts = list(pool.map(Tidy(arguments.cache).check, tracked("*.cc")))
         failed += [] if all(verdicts) else ["clang-tidy"]
-    print(f"Lint failed: {', '.join(failed)}" if failed else "Lint passed.")
+        print(f"Lint failed: {', '.join(failed)}" if failed else "Lint passed.")
     return 1 if failed else 0
 
 

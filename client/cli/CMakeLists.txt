@@ -1,6 +1,6 @@
 find_package(yaml-cpp CONFIG REQUIRED)
 
-add_library(ballast_job_file STATIC job_file.cc yaml_reader.cc)
+add_library(ballast_job_file STATIC job_file.cc yaml_reader.cc yaml_text.cc)
 target_link_libraries(ballast_job_file PUBLIC ballast_common PRIVATE yaml-cpp::yaml-cpp)
 
 add_executable(ballast

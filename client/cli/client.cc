@@ -76,7 +76,7 @@ absl::Status Client::Retry(const std::function<grpc::Status(grpc::ClientContext&
   while (true) {
     grpc::ClientContext context;
     AddToken(context, token_);
-    const absl::Status status = FromGrpc(call(context));
+    absl::Status status = FromGrpc(call(context));
     // A server that shuts down cancels its streams.
     if (!absl::IsUnavailable(status) && !absl::IsCancelled(status) &&
         !absl::IsDeadlineExceeded(status)) {

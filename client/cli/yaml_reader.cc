@@ -9,9 +9,9 @@
 #include <set>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/yaml_text.h"
 #include "common/proto_json.h"
 #include "common/status.h"
 #include "common/suggest.h"
@@ -130,13 +130,14 @@ class Reader {
                           const FieldDescriptor& field, Message& message) {
     if (!node.IsScalar()) return Error(node, path, " must be a single value.");
     const std::string& text = node.Scalar();
-    if (AsUtf8(text) != text || text.find('\0') != std::string::npos) {
+    if (text.find('\0') != std::string::npos) return Error(node, path, " holds a NUL character.");
+    if (AsUtf8(text) != text) {
       return Error(node, path, " is not UTF-8 text. Save the file as UTF-8.");
     }
     const auto wrong = [&](std::string_view wanted) {
       return Error(node, path, " is \"", text, "\"; it must be ", wanted, ".");
     };
-    const auto store = [&](auto set, auto add, auto value) {
+    const auto store = [&](auto set, auto add, const auto& value) {
       (message.GetReflection()->*(field.is_repeated() ? add : set))(&message, &field, value);
       return absl::OkStatus();
     };
@@ -173,20 +174,9 @@ class Reader {
 
 absl::Status ReadYaml(const std::string& text, const std::string& name, Message& message,
                       Origins& origins) {
-  // yaml-cpp trips over a tab on a blank line, and blames the wrong line for one before a key.
-  const bool is_json = text.find('{') < text.find(':');
-  std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
-  for (int number = 1; std::string_view& line : lines) {
-    const size_t start = line.find_first_not_of(" \t\r");
-    if (start == std::string::npos) {
-      line = "";
-    } else if (!is_json && line.find('\t') < start) {
-      return Invalid(name, ":", number, ": YAML is indented with spaces, and this line has a tab.");
-    }
-    ++number;
-  }
+  ASSIGN_OR_RETURN(const std::string clean, CleanYamlText(text, name));
   try {
-    std::vector<YAML::Node> documents = YAML::LoadAll(absl::StrJoin(lines, "\n"));
+    std::vector<YAML::Node> documents = YAML::LoadAll(clean);
     std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
     if (documents.empty()) return Invalid(name, " is empty.");
     if (documents.size() > 1) return Invalid(name, " holds several YAML documents; a job is one.");

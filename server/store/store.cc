@@ -48,8 +48,10 @@ template <typename... Values>
 SQLite::Statement& Store::Query(const std::string& sql, const Values&... values) {
   SQLite::Statement& query = statements_.try_emplace(sql, *db_, sql).first->second;
   query.tryReset();  // It would repeat the last run's error.
-  [[maybe_unused]] int index = 0;
-  (Bind(query, ++index, values), ...);
+  if constexpr (sizeof...(values) > 0) {
+    int index = 0;
+    (Bind(query, ++index, values), ...);
+  }
   return query;
 }
 

@@ -55,6 +55,8 @@ TEST_F(JobFile, MistakesAreNamedWithTheirLine) {
       {"optimizer: {learning_rate: .nan}", "job.yaml:7: optimizer.learning_rate is \".nan\""},
       {"optimizer: adamw", "job.yaml:7: optimizer must be a set"},
       {"name: caf\xe9", "job.yaml:7: name is not UTF-8"},
+      {"name:\u00a0x", "job.yaml:7: this line has a no-break space"},
+      {"```", "job.yaml:7: this is a Markdown fence"},
       {"name: [", "not valid YAML"},
       {"---\nname: b", "several YAML documents"},
       {std::string(1 << 20, '#'), "larger than the limit of 256.0 KiB"},
@@ -70,12 +72,20 @@ TEST_F(JobFile, FilesAsEditorsSaveThemMeanTheSame) {
       absl::StrCat("\xef\xbb\xbf", absl::StrReplaceAll(kBase, {{"\n", "\r\n"}})),
       absl::StrCat("---\n", kBase, "\t\n\n---\n"),
       absl::StrCat(kBase, "  epochs: null\n  seed:\noptimizer:\n"),
-      "{\n\t\"model\": {\"path\": \"org/name\"},\n\t\"data\": {\"train\": [\"rows.jsonl\"]},\n"
-      "\t\"training\": {\"steps\": 10}\n}",
+      absl::StrReplaceAll(ToIndentedJson(clean), {{"\n ", "\n\t"}}),
+      absl::StrReplaceAll(kBase, {{"\n", "\r"}}),
       ToJson(clean),
       SpecAsYaml(clean)};
   for (const std::string& text : variants)
     EXPECT_EQ(ToJson(Load(text).value()), ToJson(clean)) << text;
+}
+
+TEST_F(JobFile, JsonEscapesMeanWhatTheyDoInJson) {
+  const v1::JobSpec spec =
+      Load(R"({"name": "\ud83d\uDE80 \\ud83d \u00e9\ud7a3", "model": {"path": "m"},
+      "data": {"train": "t"}, "training": {"steps": 1}})")
+          .value();
+  EXPECT_EQ(spec.name(), "🚀 \\ud83d é힣");
 }
 
 TEST_F(JobFile, PathsStartAtTheFileAndThoseOfOverridesHere) {

@@ -33,14 +33,27 @@ def test_codes_and_losses_agree_with_bitsandbytes(ballast, rows_spec, tmp_path, 
     print(f"loss {job.column('loss')[-1]:.6f}, theirs {loss.item():.6f}")
     assert job.column("loss")[-1] == pytest.approx(loss.item(), rel=1e-3)
 
-    for kind, theirs in [("exp_avg", "state1"), ("exp_avg_sq", "state2")]:
-        gaps = torch.cat(
-            [
-                (ours[f"{kind}_codes/{name}"].int() - state[theirs].flatten().int()).abs()
-                for name, parameter in model.named_parameters()
-                if (state := optimizer.state[parameter])[theirs].dtype == torch.uint8
-            ]
-        )
-        equal, near = ((gaps <= most).float().mean().item() for most in (0, 1))
-        print(f"{kind}: {len(gaps)} codes, {equal:.2%} equal, {near:.2%} within one")
-        assert steps > 1 or near > 0.999
+    for kind, number in [("exp_avg", 1), ("exp_avg_sq", 2)]:
+        gaps, values, errors = [], [], []
+        for name, parameter in model.named_parameters():
+            state = optimizer.state[parameter]
+            theirs = state[f"state{number}"].flatten()
+            if theirs.dtype == torch.uint8:
+                # In a block of zeros, such as an unused token's, every code means 0.
+                used = state[f"absmax{number}"].repeat_interleave(256) > 0
+                assert torch.equal(used, ours[f"{kind}_scales/{name}"].repeat_interleave(256) > 0)
+                codes = torch.stack([ours[f"{kind}_codes/{name}"], theirs])[:, used].long()
+                gaps.append((codes[0] - codes[1]).abs())
+                # After one step a moment is the gradient, or its square, times a constant.
+                true = parameter.grad.view(-1, 256) ** number
+                true = (true / true.abs().amax(1, keepdim=True)).flatten()[used]
+                values.append(true.abs())
+                errors.append((state[f"qmap{number}"][codes] - true).abs())
+        equal, near = ((torch.cat(gaps) <= most).float().mean().item() for most in (0, 1))
+        print(f"{kind}: {len(torch.cat(gaps))} codes, {equal:.2%} equal, {near:.2%} within one")
+        if steps == 1:
+            apart = torch.cat(gaps) > 1
+            our_error, their_error = torch.cat(errors, 1)[:, apart].mean(1).tolist()
+            print(f"  those further apart: at most {torch.cat(values)[apart].max():.1e} of their")
+            print(f"  block's largest; mean error {our_error:.1e}, theirs {their_error:.1e}")
+            assert our_error <= their_error

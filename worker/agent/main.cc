@@ -28,7 +28,7 @@ struct Flags {
 
 absl::StatusOr<std::vector<v1::Gpu>> ChooseGpus(const std::string& choice) {
   if (choice == "none") return std::vector<v1::Gpu>();
-  ASSIGN_OR_RETURN(const std::vector<v1::Gpu> found, FindGpus());
+  ASSIGN_OR_RETURN(std::vector<v1::Gpu> found, FindGpus());
   if (choice == "all") return found;
   std::vector<v1::Gpu> chosen;
   std::set<int> seen;

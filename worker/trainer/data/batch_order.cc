@@ -14,7 +14,7 @@ namespace {
 uint64_t Permute(uint64_t index, uint64_t count, uint64_t seed, uint64_t epoch) {
   constexpr uint64_t kRounds = 8;
   // With fewer bits than this the network mixes poorly.
-  const int half_bits = std::max(4, (static_cast<int>(std::bit_width(count - 1)) + 1) / 2);
+  const int half_bits = std::max<int>(4, (std::bit_width(count - 1) + 1) / 2);
   const uint64_t mask = (uint64_t{1} << half_bits) - 1;
   do {
     uint64_t left = index >> half_bits;

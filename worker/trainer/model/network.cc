@@ -12,7 +12,7 @@ class Layers {
       : model_(model), config_(model.config), weights_(weights), training_(training) {}
 
   at::Tensor Embedding(const at::Tensor& ids) const {
-    const at::Tensor x = Embed(weights_.at(model_.embedding().name), ids, config_.padding_id);
+    at::Tensor x = Embed(weights_.at(model_.embedding().name), ids, config_.padding_id);
     if (!config_.gpt2) return x;
     return Drop(x + weights_.at("transformer.wpe.weight").narrow(0, 0, ids.size(1)),
                 config_.embedding_dropout);
@@ -63,7 +63,7 @@ class Layers {
 
   at::Tensor Project(const std::string& module, const at::Tensor& x) const {
     const at::Tensor& weight = weights_.at(module + ".weight");
-    const at::Tensor y = Linear(x, config_.gpt2 ? weight.t() : weight, Optional(module + ".bias"));
+    at::Tensor y = Linear(x, config_.gpt2 ? weight.t() : weight, Optional(module + ".bias"));
     const at::Tensor down = Optional(module + ".lora_A.weight");
     if (!model_.lora || !down.defined()) return y;
     const at::Tensor narrow = Linear(Drop(x, model_.lora->dropout), down);

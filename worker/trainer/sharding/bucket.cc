@@ -35,9 +35,8 @@ void Bucket::Gather(at::ScalarType type) {
     }
   }
   // Cast straight into this rank's place, and gather around it.
-  const at::Tensor own = full_.narrow(0, ranks_.rank() * shard_.numel(), shard_.numel());
-  own.copy_(shard_);
-  ranks_.AllGather(full_, own);
+  full_.narrow(0, ranks_.rank() * shard_.numel(), shard_.numel()).copy_(shard_);
+  ranks_.AllGather(full_);
   gathered_ = true;
 }
 

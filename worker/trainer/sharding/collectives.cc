@@ -41,8 +41,23 @@ Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
   });
 }
 
-void Collectives::AllGather(at::Tensor full, at::Tensor shard) {
-  Guarded([&] { backend_->_allgather_base(full, shard)->wait(); });
+void Collectives::AllGather(at::Tensor full) {
+  std::vector<at::Tensor> parts = full.chunk(size());
+  Guarded([&] {
+    if (!device_.is_cpu()) {
+      backend_->_allgather_base(full, parts[rank()])->wait();
+      return;
+    }
+    // Gloo's own all-gather goes through a second buffer of the full size.
+    std::vector<c10::intrusive_ptr<c10d::Work>> sent;
+    for (int root = 0; root < size(); ++root) {
+      std::vector<at::Tensor> part = {parts[root]};
+      c10d::BroadcastOptions options;
+      options.rootRank = root;
+      sent.push_back(backend_->broadcast(part, options));
+    }
+    for (const auto& work : sent) work->wait();
+  });
 }
 
 void Collectives::ReduceScatterInto(const at::Tensor& shard, at::Tensor full) {
@@ -66,8 +81,8 @@ void Collectives::ReduceScatterInto(const at::Tensor& shard, at::Tensor full) {
 }
 
 at::Tensor Collectives::GatherRows(const at::Tensor& mine) {
-  const at::Tensor all = at::empty({size() * mine.numel()}, mine.options().device(device_));
-  AllGather(all, mine.to(device_));
+  const at::Tensor all = mine.to(device_).repeat({size()});
+  AllGather(all);
   return all.cpu().view({size(), -1});
 }
 

@@ -25,8 +25,8 @@ class Collectives {
   int rank() const { return backend_->getRank(); }
   int size() const { return backend_->getSize(); }
 
-  // Fills `full` with every rank's `shard`, in order.
-  void AllGather(at::Tensor full, at::Tensor shard);
+  // `full` has one equal part for each rank. Fills in the others' parts.
+  void AllGather(at::Tensor full);
   // Adds to `shard` this rank's part of the sum of every rank's `full`.
   void ReduceScatterInto(const at::Tensor& shard, at::Tensor full);
 
