@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.29)
 project(ballast VERSION 0.1.0 LANGUAGES CXX)
 
 option(BALLAST_CUDA "Build only ballast-trainer, against a LibTorch with CUDA and NCCL" OFF)
+set(BALLAST_SANITIZER "" CACHE STRING "address or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,6 +19,13 @@ add_compile_options(-Wall -Wextra -Werror)
 if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
   # Lets ccache reuse what was compiled with a precompiled header.
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+endif()
+if(BALLAST_SANITIZER)
+  # Abseil and protobuf lay their classes out differently when they see a sanitizer, and their
+  # libraries were built without one. So they must not see it.
+  add_compile_options(-fsanitize=${BALLAST_SANITIZER} -O1 -gline-tables-only -fno-omit-frame-pointer
+    "SHELL:-include ${PROJECT_SOURCE_DIR}/cmake/hide_sanitizer.h")
+  add_link_options(-fsanitize=${BALLAST_SANITIZER})
 endif()
 include_directories(${PROJECT_SOURCE_DIR})
 
@@ -44,5 +52,6 @@ if(NOT BALLAST_CUDA)
 
   find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
   configure_file(cmake/ballast-prepare.in bin/ballast-prepare @ONLY)
-  add_custom_target(programs DEPENDS ballast ballast-server ballast-agent ballast-plan ballast-trainer)
+  add_custom_target(programs
+    DEPENDS ballast ballast-server ballast-agent ballast-plan ballast-rescue ballast-trainer)
 endif()

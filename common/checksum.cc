@@ -19,6 +19,27 @@ std::string Checksummer::Finish() const {
   return absl::StrFormat("xxh3:%016x", XXH3_64bits_digest(state_.get()));
 }
 
+absl::StatusOr<RecordingWriter> RecordingWriter::Create(const Path& path) {
+  RETURN_IF_ERROR(MakeFolders(path.parent_path()));
+  ASSIGN_OR_RETURN(File file, File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
+  return RecordingWriter(std::move(file));
+}
+
+absl::Status RecordingWriter::Append(std::string_view data) {
+  checksum_.Add(data);
+  bytes_ += std::ssize(data);
+  return file_.Write(data);
+}
+
+absl::StatusOr<v1::FileRecord> RecordingWriter::Finish() {
+  RETURN_IF_ERROR(file_.Sync());
+  v1::FileRecord record;
+  record.set_path(path().filename());
+  record.set_bytes(bytes_);
+  record.set_checksum(checksum_.Finish());
+  return record;
+}
+
 std::string Checksum(std::string_view data) {
   Checksummer sum;
   sum.Add(data);

@@ -23,6 +23,27 @@ class Checksummer {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
+// Writes a file, and makes its record on the way.
+class RecordingWriter {
+ public:
+  // The file must not exist. Its folder is made if need be.
+  static absl::StatusOr<RecordingWriter> Create(const Path& path);
+
+  int64_t bytes() const { return bytes_; }
+  const Path& path() const { return file_.path(); }
+
+  absl::Status Append(std::string_view data);
+  // Syncs the file. The record's path is the file's own name.
+  absl::StatusOr<v1::FileRecord> Finish();
+
+ private:
+  explicit RecordingWriter(File file) : file_(std::move(file)) {}
+
+  File file_;
+  Checksummer checksum_;
+  int64_t bytes_ = 0;
+};
+
 std::string Checksum(std::string_view data);
 
 // The same on every machine and in every release, unlike std::hash.

@@ -10,13 +10,27 @@
 
 namespace ballast {
 
+inline constexpr std::string_view kAttemptPrefix = "attempt-";
+inline constexpr std::string_view kTaskPrefix = "task-";
 inline constexpr std::string_view kCheckpointPrefix = "step-";
 
 // Prepared data, shared by the jobs of one storage folder.
 inline Path CacheFolder(const Path& storage) { return storage / "cache"; }
 
 inline Path AttemptFolder(const Path& job_folder, int attempt) {
-  return job_folder / absl::StrCat("attempt-", attempt);
+  return job_folder / absl::StrCat(kAttemptPrefix, attempt);
+}
+
+// Where a preparation or a rescue writes.
+inline Path TaskFolder(const Path& job_folder, int task) {
+  return job_folder / absl::StrCat(kTaskPrefix, task);
+}
+
+// The attempt's step rows and events, for a server that has missed them (common/journal.h).
+inline Path JournalFile(const Path& attempt_folder) { return attempt_folder / "journal"; }
+
+inline Path ShardFile(const Path& checkpoint_folder, int rank) {
+  return checkpoint_folder / absl::StrCat("rank-", rank, ".safetensors");
 }
 
 inline Path RankLog(const Path& attempt_folder, int rank) {
@@ -27,20 +41,24 @@ inline Path CheckpointFolder(const Path& attempt_folder, int step) {
   return attempt_folder / absl::StrCat(kCheckpointPrefix, step);
 }
 
-// By step, whether or not they are complete. Empty if the folder cannot be read.
-inline std::map<int, Path> CheckpointFoldersIn(const Path& attempt_folder) {
+// Those named PREFIX and a number, by that number. Empty if the folder cannot be read.
+inline std::map<int, Path> NumberedFoldersIn(const Path& parent, std::string_view prefix) {
   std::map<int, Path> folders;
   std::error_code error;
-  for (std::filesystem::directory_iterator item(attempt_folder, error), end; item != end;
+  for (std::filesystem::directory_iterator item(parent, error), end; item != end;
        item.increment(error)) {
     const std::string name = item->path().filename();
-    int step = 0;
-    if (name.starts_with(kCheckpointPrefix) &&
-        absl::SimpleAtoi(name.substr(kCheckpointPrefix.size()), &step)) {
-      folders[step] = item->path();
+    int number = 0;
+    if (name.starts_with(prefix) && absl::SimpleAtoi(name.substr(prefix.size()), &number)) {
+      folders[number] = item->path();
     }
   }
   return folders;
+}
+
+// By step, whether or not they are complete.
+inline std::map<int, Path> CheckpointFoldersIn(const Path& attempt_folder) {
+  return NumberedFoldersIn(attempt_folder, kCheckpointPrefix);
 }
 
 }  // namespace ballast

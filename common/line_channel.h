@@ -8,10 +8,8 @@
 
 namespace ballast {
 
-// Where a rank and ballast-plan find the socket to their parent.
+// Where the programs that an agent starts find the socket to it.
 inline constexpr int kChannelFd = 3;
-// Where rank 0 finds the bound socket on which the ranks meet.
-inline constexpr int kRendezvousFd = 4;
 
 // Protobuf messages as lines of JSON on a Unix socket. One thread may send
 // while another receives.

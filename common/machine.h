@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "ballast/v1/records.pb.h"
+#include "common/files.h"
 
 namespace ballast {
 
@@ -14,6 +15,11 @@ int DefaultCpuSlots();
 
 // Physical memory, or the lowest limit among this process's control groups.
 int64_t MachineMemoryBytes();
+
+// The file in which the kernel counts its out-of-memory kills in this process's control group.
+Path OomKillCounter();
+// 0 if it cannot be read.
+int64_t CountOomKills(const Path& counter);
 
 // The GPUs that the trainer's build can use. Where there is a driver it asks
 // the trainer, which takes seconds.

@@ -1,9 +1,14 @@
 #include "common/manifest.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "common/checksum.h"
 #include "common/proto_json.h"
+#include "common/units.h"
 
 namespace ballast {
 namespace {
@@ -57,8 +62,55 @@ absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder) {
   return manifest;
 }
 
-v1::RankReport::Saved DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder) {
-  v1::RankReport::Saved saved;
+v1::Manifest DraftManifest(const v1::Assignment& assignment, const v1::Snapshot& snapshot) {
+  v1::Manifest draft;
+  draft.set_job_id(assignment.job_id());
+  draft.set_attempt(snapshot.attempt());
+  *draft.mutable_create_time() = ToProto(absl::Now());
+  draft.set_parent(assignment.checkpoint());
+  *draft.mutable_state() = snapshot.state();
+  *draft.mutable_spec() = assignment.spec();
+  *draft.mutable_plan() = assignment.plan();
+  if (snapshot.has_validation_loss()) draft.set_validation_loss(snapshot.validation_loss());
+  return draft;
+}
+
+v1::TrainState StateToResume(const v1::Manifest& saved, const v1::JobSpec& spec,
+                             const v1::Plan& plan) {
+  v1::TrainState state = saved.state();
+  if (saved.spec().training().precision() != spec.training().precision() ||
+      saved.spec().loss_scale().initial() != spec.loss_scale().initial()) {
+    state.clear_scaler();
+  }
+  if (saved.plan().validation().path() != plan.validation().path()) state.clear_best_losses();
+  return state;
+}
+
+absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest& manifest) {
+  RETURN_IF_ERROR(MakeFolders(to));
+  for (const v1::FileRecord& file : manifest.files()) {
+    const Path source = from / file.path();
+    const Path target = to / file.path();
+    if (!Exists(source)) return absl::DataLossError(source.native() + " is missing.");
+    // Shards never change, so a link is as good as a copy. It fails across filesystems.
+    if (linkat(AT_FDCWD, source.c_str(), AT_FDCWD, target.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      std::error_code error;
+      std::filesystem::copy_file(source, target, error);
+      if (error) return absl::ErrnoToStatus(error.value(), target.native());
+    }
+    ASSIGN_OR_RETURN(File copy, File::Open(target, O_RDONLY));
+    RETURN_IF_ERROR(copy.Sync());
+    // Where the original is damaged, that is the file to name.
+    if (const absl::Status whole = VerifyFile(to, file); !whole.ok()) {
+      RETURN_IF_ERROR(VerifyFile(from, file));
+      return whole;
+    }
+  }
+  return PublishFile(to / kManifestName, EncodeManifest(manifest));
+}
+
+v1::SavedCheckpoint DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder) {
+  v1::SavedCheckpoint saved;
   *saved.mutable_state() = manifest.state();
   v1::Checkpoint& checkpoint = *saved.mutable_checkpoint();
   checkpoint.set_step(manifest.state().step());

@@ -19,7 +19,16 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string text);
 // A missing one is DATA_LOSS too.
 absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder);
 
+// The manifest for a checkpoint of `snapshot`, less its files.
+v1::Manifest DraftManifest(const v1::Assignment& assignment, const v1::Snapshot& snapshot);
+// The saved state, less the values that would undo a change made on resuming.
+v1::TrainState StateToResume(const v1::Manifest& saved, const v1::JobSpec& spec,
+                             const v1::Plan& plan);
+
+// Links or copies the shards that `manifest` lists, verifies them, and publishes it in `to`.
+absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest& manifest);
+
 // What the server is told of the checkpoint in `folder`.
-v1::RankReport::Saved DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder);
+v1::SavedCheckpoint DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder);
 
 }  // namespace ballast

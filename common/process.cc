@@ -22,10 +22,11 @@ absl::StatusOr<pid_t> Spawn(const Command& command) {
   arguments.push_back(nullptr);
   const std::string complaint = absl::StrCat("Cannot run ", command.arguments.front(), "\n");
   // Sources are moved out of the way first, since one may be another's target.
-  constexpr int kAboveTargets = 16;
+  const int first_unused =
+      std::max(3, command.descriptors.empty() ? 0 : command.descriptors.rbegin()->first + 1);
   std::vector<std::pair<int, Fd>> moves;
   for (const auto& [target, source] : command.descriptors) {
-    moves.emplace_back(target, Fd(fcntl(source, F_DUPFD_CLOEXEC, kAboveTargets)));
+    moves.emplace_back(target, Fd(fcntl(source, F_DUPFD_CLOEXEC, first_unused)));
     if (!moves.back().second.valid()) return Errno("dup");
   }
 
@@ -44,7 +45,6 @@ absl::StatusOr<pid_t> Spawn(const Command& command) {
   sigprocmask(SIG_SETMASK, &none, nullptr);
   for (const auto& [target, source] : moves) dup2(source.get(), target);
   // What we were handed ourselves, a caller's pipe for one, must not stay open in a daemon.
-  const int first_unused = std::max(3, moves.empty() ? 0 : moves.back().first + 1);
   closefrom(first_unused);
   execv(arguments.front(), arguments.data());
   std::ignore = write(STDERR_FILENO, complaint.data(), complaint.size());

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+
+#include "ballast/v1/plan.pb.h"
 #include "ballast/v1/records.pb.h"
 
 namespace ballast {
@@ -14,6 +17,18 @@ inline int64_t BytesOf(const v1::Checkpoint& checkpoint) {
   int64_t bytes = 0;
   for (const v1::FileRecord& file : checkpoint.files()) bytes += file.bytes();
   return bytes;
+}
+
+inline int32_t EvaluationMicroBatch(const v1::Layout& layout) {
+  const int32_t own = layout.evaluation_micro_batch_size();
+  return own > 0 ? std::min(own, layout.micro_batch_size()) : layout.micro_batch_size();
+}
+
+inline void ShowLayout(const v1::Layout& layout, v1::Attempt& attempt) {
+  attempt.set_micro_batch_size(layout.micro_batch_size());
+  attempt.set_evaluation_micro_batch_size(EvaluationMicroBatch(layout));
+  attempt.set_sharding(layout.sharding());
+  attempt.set_recompute_activations(layout.recompute_activations());
 }
 
 }  // namespace ballast

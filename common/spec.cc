@@ -45,8 +45,8 @@ constexpr char kDefaults[] = R"pb(
     tolerance: 0
     on_overflow: "replay"
   }
-  checkpoint { every: "10m" keep: 2 keep_best: 0 }
-  recovery { max_restarts: 5 }
+  checkpoint { every: "10m" keep: 2 keep_best: 0 snapshots: true }
+  recovery { max_restarts: 5 on_divergence: "fail" rollback_steps: 100 }
 )pb";
 
 void FillDefaults(v1::JobSpec& spec) {
@@ -209,7 +209,26 @@ void Check(const v1::CheckpointSpec& checkpoint, Rules& rules) {
     rules.AtLeast("checkpoint.every_steps", checkpoint.every_steps(), 1);
   }
   rules.AtLeast("checkpoint.keep", checkpoint.keep(), 1);
-  rules.AtLeast("checkpoint.keep_best", checkpoint.keep_best(), 0);
+  rules.Between("checkpoint.keep_best", checkpoint.keep_best(), 0, 1000);
+  if (checkpoint.has_resume_from()) {
+    rules.Absolute("checkpoint.resume_from", checkpoint.resume_from());
+  }
+}
+
+void Check(const v1::RecoverySpec& recovery, Rules& rules) {
+  rules.AtLeast("recovery.max_restarts", recovery.max_restarts(), 0);
+  if (recovery.has_hang_timeout()) {
+    const absl::StatusOr<absl::Duration> timeout = ParseSpan(recovery.hang_timeout());
+    rules.Parses("recovery.hang_timeout", timeout.status());
+    rules.Require(
+        !timeout.ok() || (*timeout >= absl::Seconds(1) && *timeout <= kLongestHangTimeout),
+        "recovery.hang_timeout must be from 1s to ", FormatSpan(kLongestHangTimeout), ".");
+  }
+  rules.OneOf("recovery.on_divergence", recovery.on_divergence(), {"fail", "skip", "rollback"});
+  rules.AtLeast("recovery.rollback_steps", recovery.rollback_steps(), 0);
+  rules.Require(!recovery.has_spike_factor() ||
+                    (recovery.spike_factor() > 1 && std::isfinite(recovery.spike_factor())),
+                "recovery.spike_factor is ", recovery.spike_factor(), "; it must be above 1.");
 }
 
 int64_t BatchesLeft(const v1::TrainingSpec& training, int64_t rows, int64_t rows_seen) {
@@ -238,7 +257,7 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
   Check(spec.optimizer(), rules);
   Check(spec.loss_scale(), rules);
   Check(spec.checkpoint(), rules);
-  rules.AtLeast("recovery.max_restarts", spec.recovery().max_restarts(), 0);
+  Check(spec.recovery(), rules);
   constexpr std::string_view kNeedsValidation =
       " needs data.validation or data.validation_fraction.";
   rules.Require(HasValidation(spec) || !spec.training().has_evaluate_every(),
@@ -256,6 +275,7 @@ absl::Status CheckResumable(const v1::JobSpec& before, const v1::JobSpec& after)
     part.mutable_data()->clear_validation();
     part.mutable_training()->set_seed(spec.training().seed());
     part.mutable_optimizer()->set_type(spec.optimizer().type());
+    part.mutable_checkpoint()->set_resume_from(spec.checkpoint().resume_from());
     return part;
   };
   std::string report;
@@ -269,6 +289,22 @@ absl::Status CheckResumable(const v1::JobSpec& before, const v1::JobSpec& after)
   return Invalid(report.substr(start, report.find_first_of(":[", start) - start),
                  " cannot change on a resume: the saved state belongs to the old value. Submit a "
                  "new job instead.");
+}
+
+absl::Status CheckLength(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& saved) {
+  const v1::TrainingSpec& training = spec.training();
+  if (training.has_steps() && training.steps() < saved.step()) {
+    return Invalid("training.steps is ", training.steps(), ", but the job has done ", saved.step(),
+                   ". It is the total, not the number to add.");
+  }
+  if (training.has_epochs() && training.epochs() < CeilDiv(saved.rows_seen(), rows)) {
+    return Invalid("training.epochs is ", training.epochs(), ", but the job has reached epoch ",
+                   CeilDiv(saved.rows_seen(), rows), ". It is the total, not the number to add.");
+  }
+  if (TotalSteps(spec, rows, saved) > std::numeric_limits<int32_t>::max()) {
+    return Invalid("training.epochs makes more steps than the limit of 2^31 - 1.");
+  }
+  return absl::OkStatus();
 }
 
 bool IsFinished(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state) {

@@ -4,14 +4,17 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "ballast/v1/manifest.pb.h"
+#include "absl/time/time.h"
 #include "ballast/v1/spec.pb.h"
+#include "ballast/v1/state.pb.h"
 
 namespace ballast {
 
 inline constexpr int64_t kMaxSpecBytes = 256 << 10;
 // Far beyond any useful scale, and safely inside fp32's range both ways.
 inline constexpr double kMaxLossScale = 0x1p64;
+// Every deadline for a hang is at most this, and the collectives' own timeout is above it.
+inline constexpr absl::Duration kLongestHangTimeout = absl::Hours(12);
 
 // Fills in defaults, then checks every field. An error's message begins with
 // the path of the field, such as "training.steps".
@@ -19,6 +22,8 @@ absl::Status CompleteSpec(v1::JobSpec& spec);
 
 // Refuses, by name, a change that would make saved state mean something else.
 absl::Status CheckResumable(const v1::JobSpec& before, const v1::JobSpec& after);
+// Refuses a run that would end before `saved`, given the number of training rows.
+absl::Status CheckLength(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& saved);
 
 // Whether the run is over, given the number of training rows.
 bool IsFinished(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state);

@@ -22,7 +22,7 @@ function(add_protos target folder)
   target_link_libraries(${target} PUBLIC protobuf::libprotobuf)
 endfunction()
 
-add_protos(ballast_messages ballast/v1 spec records plan manifest rank)
+add_protos(ballast_messages ballast/v1 spec records state plan manifest rank)
 if(NOT BALLAST_CUDA)
   add_protos(health_messages grpc/health/v1 health)
   add_protos(ballast_services ballast/v1 coordinator agent store GRPC)

@@ -5,10 +5,10 @@ find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
 # The logic, which tests drive with a clock of their own.
 add_library(ballast_server_logic STATIC
-  core/cluster.cc core/core.cc core/lifecycle.cc core/queue.cc core/reports.cc core/requests.cc
-  core/sweep.cc
+  core/cluster.cc core/core.cc core/endings.cc core/lifecycle.cc core/queue.cc core/reports.cc
+  core/requests.cc core/sweep.cc core/tasks.cc
   metrics/metrics.cc
-  recovery/diagnosis.cc recovery/policy.cc recovery/retention.cc
+  recovery/diagnosis.cc recovery/memory_rungs.cc recovery/policy.cc
   scheduler/scheduler.cc
   store/database.cc store/store.cc)
 target_link_libraries(ballast_server_logic PUBLIC ballast_rpc SQLiteCpp prometheus-cpp::core)

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <thread>
 
+#include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
 #include "client/cli/job_file.h"
 #include "client/cli/output.h"
@@ -131,6 +132,9 @@ absl::Status ResumeJob(Client& client, const Arguments& arguments) {
   if (!arguments.overrides.empty()) {
     ASSIGN_OR_RETURN(const Job before, client.GetJob(arguments.id));
     ASSIGN_OR_RETURN(*request.mutable_spec(), ChangeSpec(before.spec(), arguments.overrides));
+  }
+  for (const std::string& assignment : arguments.overrides) {
+    request.add_set_fields(absl::StripAsciiWhitespace(assignment.substr(0, assignment.find('='))));
   }
   ASSIGN_OR_RETURN(const Job job, client.Call(&Stub::ResumeJob, request));
   Print(job.id(), " goes on from step ", job.step(), ". Follow it with: ballast watch ", job.id());

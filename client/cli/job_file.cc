@@ -29,6 +29,9 @@ class PathResolver {
     if (data.has_tokenizer() && data.tokenizer() != "bytes") {
       LocalOrHub("data.tokenizer", *data.mutable_tokenizer());
     }
+    if (spec.checkpoint().has_resume_from()) {
+      Local("checkpoint.resume_from", *spec.mutable_checkpoint()->mutable_resume_from());
+    }
     // A bare word is one of the built-in templates, or a slip for one.
     if (data.template_().find_first_of("./") != std::string::npos) {
       Local("data.template", *data.mutable_template_());

@@ -88,7 +88,7 @@ class CommandLine {
     Add("watch", "Follow a job until it ends or pauses", WatchJob, kId | kJson);
     Add("pause", "Save a job and free its slots", PauseJob, kId);
     Add("resume", "Continue a stopped job from its newest checkpoint", ResumeJob, kId | kSet);
-    Add("cancel", "End a job now; its checkpoints stay", CancelJob, kId);
+    Add("cancel", "End a job now, and save its newest snapshot", CancelJob, kId);
     CLI::App& exporting =
         Add("export", "Write a folder that transformers or PEFT loads", ExportModel, kId);
     exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
@@ -126,6 +126,8 @@ class CommandLine {
     up.add_option("--cpu-slots", up_.cpu_slots, "Default: the cores, and at least 2")
         ->check(CLI::Range(0, 65536));
     up.add_option("--storage", up_.storage, "Where jobs' folders go. Default: $BALLAST_HOME/jobs");
+    up.add_option("--snapshot-memory", up_.snapshot_memory,
+                  "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory");
     up.add_option("--idle-timeout", up_.idle_timeout, "Leave after this long with nothing to do");
     Add("down", "Save all jobs and stop the local server and agent", [this] {
       return server_.empty() ? Down(Home::Find())

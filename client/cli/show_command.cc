@@ -32,12 +32,20 @@ void PrintAttempt(const v1::Attempt& attempt) {
     absl::StrAppend(&layout, ", micro-batch ", attempt.micro_batch_size(), ", ", attempt.sharding(),
                     " sharding", attempt.recompute_activations() ? ", recomputed activations" : "");
   }
+  if (attempt.evaluation_micro_batch_size() != attempt.micro_batch_size()) {
+    absl::StrAppend(&layout, ", evaluating ", attempt.evaluation_micro_batch_size(), " at a time");
+  }
   if (fullest.peak_memory_bytes() > 0) {
     absl::StrAppend(&layout, ", at most ", FormatBytes(fullest.peak_memory_bytes()), " a rank");
   }
   PrintIndented(layout + ".");
   PrintIndented(attempt.detail());
+  if (!attempt.last_lines().empty()) PrintIndented("Its log ends:\n" + attempt.last_lines());
   PrintIndented(attempt.action());
+  if (attempt.lost_steps() > 0 || attempt.lost_seconds() > 0) {
+    PrintIndented(absl::StrFormat("That cost %s and %.1f s.", Count(attempt.lost_steps(), "step"),
+                                  attempt.lost_seconds()));
+  }
 }
 
 }  // namespace

@@ -130,6 +130,9 @@ class Supervisor {
                                   addresses_.grpc_address(), "--token-file", home_.token()}};
     if (options_.cpu_slots)
       command.arguments.push_back(absl::StrCat("--cpu-slots=", *options_.cpu_slots));
+    if (!options_.snapshot_memory.empty()) {
+      command.arguments.push_back("--snapshot-memory=" + options_.snapshot_memory);
+    }
     return Start(agent_, command);
   }
 

@@ -14,6 +14,7 @@ struct UpOptions {
   std::optional<int> http_port;
   std::optional<int> cpu_slots;
   std::string storage;
+  std::string snapshot_memory;
   // Empty to stay for good.
   std::string idle_timeout;
 };

@@ -59,9 +59,8 @@ void CoordinatorService::Describe(const v1::Server& description) {
   description_ = description;
 }
 
-grpc::Status CoordinatorService::Change(
-    const std::string& id, v1::Job* job,
-    const std::function<absl::Status(Lifecycle&, const v1::Job&)>& change) {
+grpc::Status CoordinatorService::Change(const std::string& id, v1::Job* job,
+                                        const std::function<absl::Status(Lifecycle&)>& change) {
   core_.NoteClientCall();
   return ToGrpc(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
     ASSIGN_OR_RETURN(*job, cluster.Change(id, now, change));
@@ -145,19 +144,17 @@ grpc::Status CoordinatorService::WatchJob(Context* context, const v1::WatchJobRe
 
 grpc::Status CoordinatorService::PauseJob(Context* /*context*/, const v1::PauseJobRequest* request,
                                           v1::Job* job) {
-  return Change(request->id(), job, [](Lifecycle& life, const v1::Job&) { return life.Pause(); });
+  return Change(request->id(), job, [](Lifecycle& life) { return life.Pause(); });
 }
 
 grpc::Status CoordinatorService::ResumeJob(Context* /*context*/,
                                            const v1::ResumeJobRequest* request, v1::Job* job) {
-  return Change(request->id(), job, [&](Lifecycle& life, const v1::Job& before) {
-    return life.Resume(request->has_spec() ? request->spec() : before.spec());
-  });
+  return Change(request->id(), job, [&](Lifecycle& life) { return life.Resume(*request); });
 }
 
 grpc::Status CoordinatorService::CancelJob(Context* /*context*/,
                                            const v1::CancelJobRequest* request, v1::Job* job) {
-  return Change(request->id(), job, [](Lifecycle& life, const v1::Job&) { return life.Cancel(); });
+  return Change(request->id(), job, [](Lifecycle& life) { return life.Cancel(); });
 }
 
 grpc::Status CoordinatorService::ListSteps(Context* /*context*/,

@@ -46,7 +46,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
  private:
   grpc::Status Change(const std::string& id, v1::Job* job,
-                      const std::function<absl::Status(Lifecycle&, const v1::Job&)>& change);
+                      const std::function<absl::Status(Lifecycle&)>& change);
   absl::Status ReadJob(const std::string& id,
                        const std::function<absl::Status(Store&, const v1::JobRecord&)>& query);
 

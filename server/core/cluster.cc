@@ -8,6 +8,7 @@
 #include "common/spec.h"
 #include "common/units.h"
 #include "google/protobuf/text_format.h"
+#include "server/core/tasks.h"
 
 namespace ballast {
 namespace {
@@ -79,9 +80,8 @@ absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request,
   return job;
 }
 
-absl::StatusOr<v1::Job> Cluster::Change(
-    const std::string& id, absl::Time now,
-    const std::function<absl::Status(Lifecycle&, const v1::Job&)>& change) {
+absl::StatusOr<v1::Job> Cluster::Change(const std::string& id, absl::Time now,
+                                        const std::function<absl::Status(Lifecycle&)>& change) {
   if (!jobs_.contains(id)) {
     std::optional<v1::JobRecord> stored = store_.FindJob(id);
     if (!stored) return NoSuchJob(id);
@@ -89,7 +89,7 @@ absl::StatusOr<v1::Job> Cluster::Change(
   }
   v1::JobRecord& record = jobs_[id];
   Lifecycle lifecycle = Open(record, now);
-  RETURN_IF_ERROR(change(lifecycle, record.job()));
+  RETURN_IF_ERROR(change(lifecycle));
   lifecycle.Save();
   Schedule(now);
   return record.job();
@@ -172,9 +172,9 @@ void Cluster::Tick(absl::Time now) {
 
 void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, absl::Time now) {
   for (auto& [id, record] : jobs_) {
-    if (record.running().node() != node) continue;
+    if (record.running().node() != node && SnapshotNode(record) != node) continue;
     Lifecycle lifecycle = Open(record, now);
-    lifecycle.LoseNode(detail);
+    lifecycle.LoseNode(node, detail);
     lifecycle.Save();
   }
 }
@@ -182,8 +182,10 @@ void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, ab
 v1::Orders Cluster::OrdersFor(const std::string& node) const {
   v1::Orders orders;
   for (const auto& [id, record] : jobs_) {
-    if (record.running().node() == node)
+    if (record.running().node() == node) {
       *orders.add_tasks() = TaskOf(record, CacheFolder(storage_));
+    }
+    if (SnapshotNode(record) == node) orders.add_keep_snapshots(id);
   }
   return orders;
 }

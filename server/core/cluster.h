@@ -36,9 +36,8 @@ class Cluster {
   // `new_id` is called until it gives one that is unused.
   absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request, const std::string& user,
                                  const std::function<std::string()>& new_id, absl::Time now);
-  absl::StatusOr<v1::Job> Change(
-      const std::string& id, absl::Time now,
-      const std::function<absl::Status(Lifecycle&, const v1::Job&)>& change);
+  absl::StatusOr<v1::Job> Change(const std::string& id, absl::Time now,
+                                 const std::function<absl::Status(Lifecycle&)>& change);
 
   // Returns the new stream's session.
   absl::StatusOr<int64_t> Attach(const v1::Hello& hello, absl::Time now);

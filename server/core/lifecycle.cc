@@ -3,47 +3,58 @@
 #include <algorithm>
 #include <ranges>
 
-#include "common/job_folder.h"
 #include "common/spec.h"
 #include "common/units.h"
+#include "server/core/tasks.h"
 
 namespace ballast {
 
 using v1::Job;
 
 void Lifecycle::StartPreparation(const std::string& node) {
-  Issue(node, /*training=*/false);
+  Issue(node, Running::PREPARATION);
   SetState(Job::PREPARING, "Checking the model and preparing the data.");
 }
 
 void Lifecycle::StartAttempt(const Placement& placement) {
-  const std::optional<StoredCheckpoint> checkpoint = Rewind();
-  Issue(placement.node, /*training=*/true);
+  if (SnapshotNode(record_) != placement.node) DropSnapshot();
+  Rewind();
+  Running& running = Issue(placement.node, Running::ATTEMPT);
+  running.set_unsaved_seconds(store_.SecondsOfStepsAfter(job_.id(), running.checkpoint_step()));
   const bool on_cpu = placement.devices.front() == "cpu";
   record_.mutable_layout()->set_device(on_cpu ? "cpu" : "cuda");
-  if (checkpoint) record_.mutable_running()->set_restore_from(checkpoint->checkpoint.path());
 
   v1::Attempt& next = *job_.add_attempts();
   next.set_number(job_.attempts_size());
   *next.mutable_start_time() = ToProto(now_);
   next.set_start_step(job_.step());
   next.set_end_step(job_.step());
-  next.set_restored_from(checkpoint ? v1::Attempt::CHECKPOINT : v1::Attempt::NOTHING);
-  next.set_micro_batch_size(record_.layout().micro_batch_size());
-  next.set_sharding(record_.layout().sharding());
-  next.set_recompute_activations(job_.spec().training().recompute_activations());
+  next.set_restored_from(running.checkpoint().empty() ? v1::Attempt::NOTHING
+                                                      : v1::Attempt::CHECKPOINT);
+  if (running.has_snapshot()) next.set_restored_from(v1::Attempt::SNAPSHOT);
+  ShowLayout(record_.layout(), next);
   for (const std::string& device : placement.devices) {
     v1::Attempt::Rank& rank = *next.add_ranks();
     rank.set_rank(next.ranks_size() - 1);
     rank.set_node(placement.node);
     rank.set_device(device);
   }
+  const std::string from = absl::StrCat(
+      ", from the ", running.has_snapshot() ? "snapshot" : "checkpoint", " of step ", job_.step());
   Note(v1::Event::ATTEMPT_STARTED,
        absl::StrCat("Attempt ", next.number(), " starts on ",
                     Count(next.ranks_size(), on_cpu ? "CPU slot" : "GPU"), " of ", placement.node,
-                    checkpoint ? absl::StrCat(", from the checkpoint of step ", job_.step()) : "",
-                    "."));
+                    next.restored_from() == v1::Attempt::NOTHING ? "" : from, "."));
   if (job_.state() != Job::RECOVERING) SetState(Job::RUNNING, "Loading the model.");
+}
+
+void Lifecycle::StartSearch(const std::string& node) { Issue(node, Running::RESCUE); }
+
+void Lifecycle::SaveSnapshot() {
+  if (record_.snapshot().state().step() > NewestCheckpointStep()) {
+    Issue(SnapshotNode(record_), Running::RESCUE);
+  }
+  DropSnapshot();
 }
 
 void Lifecycle::Save() {
@@ -56,15 +67,23 @@ void Lifecycle::Save() {
   if (!job_.attempts().empty()) store_.PutAttempt(job_.id(), attempt());
 }
 
-void Lifecycle::Issue(const std::string& node, bool training) {
+Lifecycle::Running& Lifecycle::Issue(const std::string& node, Running::Kind kind) {
   record_.set_tasks_issued(record_.tasks_issued() + 1);
-  record_.clear_not_before();
-  v1::JobRecord::Running& running = *record_.mutable_running();
+  // A back-off outlasts a rescue.
+  if (kind != Running::RESCUE) record_.clear_not_before();
+  Running& running = *record_.mutable_running();
   running.set_task(record_.tasks_issued());
   running.set_node(node);
   running.set_order(v1::Task::RUN);
-  running.set_training(training);
+  running.set_kind(kind);
+  if (const std::optional<StoredCheckpoint> newest = NewestCheckpoint()) {
+    running.set_checkpoint(newest->checkpoint.path());
+    running.set_checkpoint_step(newest->checkpoint.step());
+  }
+  if (record_.has_snapshot()) *running.mutable_snapshot() = record_.snapshot();
+  DropSnapshot();
   effects_.nodes_with_new_orders.insert(node);
+  return running;
 }
 
 void Lifecycle::Order(v1::Task::Order order, const std::string& reason) {
@@ -73,9 +92,12 @@ void Lifecycle::Order(v1::Task::Order order, const std::string& reason) {
   effects_.nodes_with_new_orders.insert(record_.running().node());
 }
 
-void Lifecycle::Release() {
-  effects_.nodes_with_new_orders.insert(record_.running().node());
+Lifecycle::Running Lifecycle::Release() {
+  const Running running = record_.running();
+  effects_.nodes_with_new_orders.insert(running.node());
+  effects_.untidy_jobs.insert(job_.id());
   record_.clear_running();
+  return running;
 }
 
 std::optional<StoredCheckpoint> Lifecycle::NewestCheckpoint() {
@@ -86,17 +108,46 @@ std::optional<StoredCheckpoint> Lifecycle::NewestCheckpoint() {
   return std::nullopt;
 }
 
-std::optional<StoredCheckpoint> Lifecycle::Rewind() {
-  std::optional<StoredCheckpoint> checkpoint = NewestCheckpoint();
-  Adopt(checkpoint ? checkpoint->state : v1::TrainState());
-  record_.set_kept_seconds(record_.kept_seconds() -
-                           store_.DeleteStepsAfter(job_.id(), job_.step()));
+int Lifecycle::NewestCheckpointStep() {
+  return NewestCheckpoint().value_or(StoredCheckpoint()).checkpoint.step();
+}
+
+void Lifecycle::DropSnapshot() {
+  if (record_.has_snapshot()) effects_.nodes_with_new_orders.insert(SnapshotNode(record_));
+  record_.clear_snapshot();
+}
+
+void Lifecycle::Rewind() {
+  const std::optional<StoredCheckpoint> checkpoint = NewestCheckpoint();
+  const int step_before = job_.step();
+  Adopt(record_.has_snapshot() ? record_.snapshot().state()
+                               : checkpoint.value_or(StoredCheckpoint()).state);
+  // The rows that would lead to a missed checkpoint go now.
+  record_.clear_unsearched();
+  const double seconds = store_.SecondsOfStepsAfter(job_.id(), job_.step());
+  store_.DeleteStepsAfter(job_.id(), job_.step());
+  record_.set_kept_seconds(record_.kept_seconds() - seconds);
+  Charge(std::max(0, step_before - job_.step()), seconds);
   const std::vector<v1::Step> last = store_.ListSteps(job_.id(), job_.step() - 1, 1);
   record_.clear_last_checkpoint_time();
   if (checkpoint) *record_.mutable_last_checkpoint_time() = checkpoint->checkpoint.create_time();
   record_.clear_last_step();
   if (!last.empty()) *record_.mutable_last_step() = last.front();
-  return checkpoint;
+}
+
+void Lifecycle::Charge(int steps, double seconds) {
+  if (record_.failed_attempt() == 0) return;
+  v1::Attempt& failed = *job_.mutable_attempts(record_.failed_attempt() - 1);
+  failed.set_lost_steps(failed.lost_steps() + steps);
+  failed.set_lost_seconds(failed.lost_seconds() + seconds);
+  store_.PutAttempt(job_.id(), failed);
+}
+
+void Lifecycle::ChargeUntil(absl::Time time) {
+  if (record_.has_progress_time()) {
+    Charge(0, std::max(0.0, absl::ToDoubleSeconds(time - FromProto(record_.progress_time()))));
+  }
+  *record_.mutable_progress_time() = ToProto(time);
 }
 
 void Lifecycle::Adopt(const v1::TrainState& state) {
@@ -128,6 +179,7 @@ void Lifecycle::SetState(Job::State state, const std::string& reason) {
                                absl::ToDoubleSeconds(now_ - FromProto(record_.active_since())));
     record_.clear_active_since();
   }
+  if (state == Job::QUEUED || IsStopped(state)) record_.clear_progress_time();
   job_.clear_end_time();
   if (!IsStopped(state)) return;
   if (state != Job::PAUSED) *job_.mutable_end_time() = ToProto(now_);
@@ -149,34 +201,6 @@ void Lifecycle::Note(v1::Event event) {
   *event.mutable_time() = ToProto(now_);
   event.set_attempt(job_.attempts_size());
   store_.AddEvent(job_.id(), event);
-}
-
-v1::Task TaskOf(const v1::JobRecord& record, const std::string& cache_folder) {
-  const Job& job = record.job();
-  v1::Task task;
-  task.set_job_id(job.id());
-  task.set_number(record.running().task());
-  task.set_order(record.running().order());
-  task.set_job_folder(job.folder());
-  if (!record.running().training()) {
-    v1::PlanRequest& request = *task.mutable_prepare();
-    *request.mutable_spec() = job.spec();
-    request.set_cache_folder(cache_folder);
-    if (record.has_plan()) *request.mutable_previous() = record.plan();
-    return task;
-  }
-  v1::Assignment& assignment = *task.mutable_train();
-  assignment.set_job_id(job.id());
-  assignment.set_attempt(job.attempts_size());
-  *assignment.mutable_spec() = job.spec();
-  *assignment.mutable_plan() = record.plan();
-  *assignment.mutable_layout() = record.layout();
-  assignment.set_folder(AttemptFolder(job.folder(), job.attempts_size()));
-  assignment.set_restore_from(record.running().restore_from());
-  for (const v1::Attempt::Rank& rank : job.attempts().rbegin()->ranks()) {
-    task.add_devices(rank.device());
-  }
-  return task;
 }
 
 }  // namespace ballast

@@ -2,9 +2,11 @@
 //
 // Invariants: a job has at most one task, and only that task's reports count.
 // SUCCEEDED and PAUSED mean that the job's step is its newest checkpoint's and
-// that it holds nothing. An attempt begins by discarding all later history.
+// that it holds nothing. An attempt begins by discarding all later history. A
+// snapshot on record is never older than the newest checkpoint.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -12,7 +14,7 @@
 
 #include "absl/status/status.h"
 #include "common/records.h"
-#include "server/recovery/diagnosis.h"
+#include "server/recovery/policy.h"
 #include "server/scheduler/scheduler.h"
 #include "server/store/store.h"
 
@@ -38,34 +40,62 @@ class Lifecycle {
   void Submit();
   absl::Status Pause();
   absl::Status Cancel();
-  absl::Status Resume(v1::JobSpec spec);
+  absl::Status Resume(const v1::ResumeJobRequest& request);
 
   // What the scheduler decides (lifecycle.cc).
   void StartPreparation(const std::string& node);
   void StartAttempt(const Placement& placement);
+  // Looks in a lost attempt's folder for a checkpoint that was never reported.
+  void StartSearch(const std::string& node);
+  // Turns the job's snapshot into a checkpoint, or drops it if there is one already.
+  void SaveSnapshot();
 
-  // What agents report, or fail to (reports.cc).
+  // What agents report (reports.cc), or fail to (endings.cc).
   void Apply(const v1::Report& report);
-  void LoseNode(const std::string& detail);
+  void LoseNode(const std::string& node, const std::string& detail);
 
   void Save();
 
  private:
+  using Running = v1::JobRecord::Running;
+
+  // requests.cc: heads for `state`, by way of `order` if there is a task to end.
+  void Ask(v1::Job::State state, v1::Task::Order order, const std::string& meanwhile,
+           const std::string& reason);
+
+  // reports.cc: news from a task that is running.
   void ApplyRankReport(int rank, const v1::RankReport& report);
   void Begin(const v1::RankReport::Started& started);
   void Advance(const v1::RankReport::Progress& progress);
-  void Commit(const v1::RankReport::Saved& saved);
-  void EndPreparation(const v1::Report::Ended& ended);
-  void EndAttempt(Diagnosis diagnosis);
-  void MarkDamaged(const std::string& path, const std::string& why);
+  void Commit(const v1::SavedCheckpoint& saved);
+  // Deletes the rows of those that `unwanted` picks, and counts the bytes of the rest.
+  void DropCheckpoints(const std::function<bool(const v1::Checkpoint&)>& unwanted);
 
-  void Issue(const std::string& node, bool training);
+  // endings.cc: what follows from a task's end.
+  void EndPreparation(const v1::Report::Ended& ended);
+  void AdoptPlan(const v1::PlanReport& result);
+  void EndAttempt(Diagnosis diagnosis, const v1::Report::Ended& ended);
+  JobHistory HistoryAfter(const Running& running);
+  void CarryOut(const RecoveryDecision& decision, const Diagnosis& diagnosis);
+  void EndRescue();
+  void MarkDamaged(const std::string& path, const std::string& why);
+  // Stops a job that has no task, after one try at saving its snapshot.
+  void Stop(v1::Job::State state, const std::string& reason);
+
+  // lifecycle.cc
+  Running& Issue(const std::string& node, Running::Kind kind);
   void Order(v1::Task::Order order, const std::string& reason);
-  void Release();
-  // Goes back to the newest checkpoint, and returns it.
-  std::optional<StoredCheckpoint> Rewind();
+  Running Release();
+  // Goes back to the snapshot if there is one, else to the newest checkpoint.
+  void Rewind();
   std::optional<StoredCheckpoint> NewestCheckpoint();
+  // 0 if there is none.
+  int NewestCheckpointStep();
+  void DropSnapshot();
   void Adopt(const v1::TrainState& state);
+  // Adds to what the last fault has cost.
+  void Charge(int steps, double seconds);
+  void ChargeUntil(absl::Time time);
   void SetState(v1::Job::State state, const std::string& reason);
   void Note(v1::Event::Kind kind, const std::string& message);
   void Note(v1::Event event);
@@ -77,8 +107,5 @@ class Lifecycle {
   Effects& effects_;
   absl::Time now_;
 };
-
-// What the job's node should be running. The job must have a task.
-v1::Task TaskOf(const v1::JobRecord& record, const std::string& cache_folder);
 
 }  // namespace ballast

@@ -3,9 +3,12 @@
 
 #include "common/units.h"
 #include "server/core/cluster.h"
+#include "server/core/tasks.h"
 
 namespace ballast {
 namespace {
+
+using Running = v1::JobRecord::Running;
 
 // Preparation holds no slot, but it does use the node's cores and disk.
 constexpr int kPreparationsPerNode = 4;
@@ -19,7 +22,7 @@ bool IsBackingOff(const v1::JobRecord& record, absl::Time now) {
 std::map<std::string, std::multiset<std::string>> Cluster::DevicesInUse() const {
   std::map<std::string, std::multiset<std::string>> used;
   for (const auto& [id, record] : jobs_) {
-    if (!record.running().training()) continue;
+    if (record.running().kind() != Running::ATTEMPT) continue;
     for (const v1::Attempt::Rank& rank : record.job().attempts().rbegin()->ranks()) {
       used[rank.node()].insert(rank.device());
     }
@@ -61,7 +64,16 @@ std::vector<Capacity> Cluster::Capacities() const {
 void Cluster::Schedule(absl::Time now) {
   std::vector<v1::JobRecord*> waiting;
   for (auto& [id, record] : jobs_) {
-    if (!IsStopped(record.job().state()) && !record.has_running()) waiting.push_back(&record);
+    if (record.has_snapshot() && nodes_.at(SnapshotNode(record)).leaving) {
+      Lifecycle lifecycle = Open(record, now);
+      lifecycle.SaveSnapshot();
+      lifecycle.Save();
+    }
+    const bool restarts_after_rescue = record.running().kind() == Running::RESCUE &&
+                                       record.running().stop_state() == v1::Job::STATE_UNSPECIFIED;
+    if (!IsStopped(record.job().state()) && (!record.has_running() || restarts_after_rescue)) {
+      waiting.push_back(&record);
+    }
   }
   if (waiting.empty()) return;
   // A job that crashed goes first, so it does not lose its slots.
@@ -82,7 +94,7 @@ void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, abs
   for (const Capacity& capacity : Capacities()) load[capacity.node] = 0;
   for (const auto& [id, record] : jobs_) {
     const auto node = load.find(record.running().node());
-    if (node != load.end() && !record.running().training()) ++node->second;
+    if (node != load.end() && record.running().kind() == Running::PREPARATION) ++node->second;
   }
   for (v1::JobRecord* record : queue) {
     const auto least =
@@ -107,19 +119,24 @@ void Cluster::ScheduleAttempts(const std::vector<v1::JobRecord*>& queue, absl::T
   for (const v1::JobRecord* record : queue) {
     const v1::ResourceSpec& resources = record->job().spec().resources();
     const std::string& chosen = record->layout().device();
-    demands.push_back(
-        {.ranks = resources.ranks(), .device = chosen.empty() ? resources.device() : chosen});
+    demands.push_back({.ranks = resources.ranks(),
+                       .device = chosen.empty() ? resources.device() : chosen,
+                       .preferred_node = SnapshotNode(*record)});
   }
   const std::vector<Placement> placements = Place(demands, Capacities());
   for (size_t i = 0; i < queue.size(); ++i) {
-    // One that backs off was placed all the same, which keeps its slots from later jobs.
-    if (IsBackingOff(*queue[i], now)) continue;
+    // One that is not ready was placed all the same, which keeps its slots from later jobs.
+    if (IsBackingOff(*queue[i], now) || queue[i]->has_running()) continue;
     if (placements[i].node.empty()) {
       Explain(*queue[i], placements[i].reason, now);
       continue;
     }
     Lifecycle lifecycle = Open(*queue[i], now);
-    lifecycle.StartAttempt(placements[i]);
+    if (queue[i]->unsearched()) {
+      lifecycle.StartSearch(placements[i].node);
+    } else {
+      lifecycle.StartAttempt(placements[i]);
+    }
     lifecycle.Save();
   }
 }

@@ -1,5 +1,5 @@
 // Lifecycle: what users ask of a job.
-#include <limits>
+#include <algorithm>
 
 #include "common/spec.h"
 #include "common/status.h"
@@ -32,20 +32,11 @@ bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
   return !MessageDifferencer::Equals(shape(before), shape(after));
 }
 
-absl::Status CheckLength(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& saved) {
-  const v1::TrainingSpec& training = spec.training();
-  if (training.has_steps() && training.steps() < saved.step()) {
-    return Invalid("training.steps is ", training.steps(), ", but the job has done ", saved.step(),
-                   ". It is the total, not the number to add.");
-  }
-  if (training.has_epochs() && training.epochs() < CeilDiv(saved.rows_seen(), rows)) {
-    return Invalid("training.epochs is ", training.epochs(), ", but the job has reached epoch ",
-                   CeilDiv(saved.rows_seen(), rows), ". It is the total, not the number to add.");
-  }
-  if (TotalSteps(spec, rows, saved) > std::numeric_limits<int32_t>::max()) {
-    return Invalid("training.epochs makes more steps than the limit of 2^31 - 1.");
-  }
-  return absl::OkStatus();
+bool NamesLayout(const v1::ResumeJobRequest& request) {
+  return std::ranges::any_of(request.set_fields(), [](const std::string& field) {
+    return field == "training.micro_batch_size" || field == "training.recompute_activations" ||
+           field == "training.sharding";
+  });
 }
 
 }  // namespace
@@ -59,30 +50,37 @@ void Lifecycle::Submit() {
 absl::Status Lifecycle::Pause() {
   if (job_.state() == Job::PAUSED) return absl::OkStatus();
   if (IsStopped(job_.state())) return NotNow(job_, "it cannot be paused");
-  if (record_.running().order() == v1::Task::KILL) {
-    return absl::FailedPreconditionError(absl::StrCat(job_.id(), " is being cancelled."));
+  const Job::State stopping = record_.running().stop_state();
+  if (record_.running().order() == v1::Task::KILL || stopping == Job::CANCELLED ||
+      stopping == Job::FAILED) {
+    return absl::FailedPreconditionError(absl::StrCat(job_.id(), " is about to end."));
   }
-  if (record_.has_running()) {
-    Order(v1::Task::STOP, "Saving, to pause.");
-  } else {
-    Rewind();
-    SetState(Job::PAUSED, absl::StrCat("It was paused at step ", job_.step(), "."));
-  }
+  Ask(Job::PAUSED, v1::Task::STOP, "Saving, to pause.", "It was paused.");
   return absl::OkStatus();
 }
 
 absl::Status Lifecycle::Cancel() {
   if (job_.state() == Job::CANCELLED) return absl::OkStatus();
   if (job_.has_end_time()) return NotNow(job_, "it cannot be cancelled");
-  if (record_.has_running()) {
-    Order(v1::Task::KILL, "Cancelling.");
-  } else {
-    SetState(Job::CANCELLED, absl::StrCat("It was cancelled at step ", job_.step(), "."));
-  }
+  Ask(Job::CANCELLED, v1::Task::KILL, "Cancelling.",
+      absl::StrCat("It was cancelled at step ", job_.step(), "."));
   return absl::OkStatus();
 }
 
-absl::Status Lifecycle::Resume(v1::JobSpec spec) {
+void Lifecycle::Ask(Job::State state, v1::Task::Order order, const std::string& meanwhile,
+                    const std::string& reason) {
+  if (!record_.has_running()) {
+    Stop(state, reason);
+  } else if (record_.running().kind() == Running::RESCUE) {
+    record_.mutable_running()->set_stop_state(state);
+    record_.mutable_running()->set_stop_reason(reason);
+  } else {
+    Order(order, meanwhile);
+  }
+}
+
+absl::Status Lifecycle::Resume(const v1::ResumeJobRequest& request) {
+  v1::JobSpec spec = request.has_spec() ? request.spec() : job_.spec();
   if (!IsStopped(job_.state())) return NotNow(job_, "there is nothing to resume");
   RETURN_IF_ERROR(CompleteSpec(spec));
   RETURN_IF_ERROR(CheckResumable(job_.spec(), spec));
@@ -103,7 +101,10 @@ absl::Status Lifecycle::Resume(v1::JobSpec spec) {
   if (record_.has_plan() && !MessageDifferencer::Equals(job_.spec().data(), spec.data())) {
     record_.set_plan_outdated(true);
   }
-  if (NeedsNewLayout(job_.spec(), spec)) {
+  if (std::ranges::count(request.set_fields(), "checkpoint.snapshots") > 0) {
+    record_.mutable_layout()->clear_snapshots_off();
+  }
+  if (NeedsNewLayout(job_.spec(), spec) || NamesLayout(request)) {
     const bool same_device = job_.spec().resources().device() == spec.resources().device();
     const std::string device = same_device ? record_.layout().device() : "";
     record_.clear_layout();

@@ -1,7 +1,8 @@
 #include "server/core/sweep.h"
 
-#include <algorithm>
-#include <limits>
+#include <unistd.h>
+
+#include <ranges>
 #include <set>
 
 #include "common/job_folder.h"
@@ -9,23 +10,44 @@
 
 namespace ballast {
 
+namespace {
+
+void Remove(const Path& path) {
+  std::error_code error;
+  std::filesystem::remove_all(path, error);
+  if (error) Log("Cannot delete ", path.native(), ": ", error.message());
+}
+
+// A live task commits in order, so only what lies below its newest is settled.
+void Sweep(const Path& folder, bool live, const std::set<Path>& listed) {
+  const std::map<int, Path> found = CheckpointFoldersIn(folder);
+  bool settled = !live;
+  for (const auto& [step, path] : found | std::views::reverse) {
+    if (listed.contains(path)) {
+      settled = true;
+    } else if (settled) {
+      Remove(path);
+    }
+  }
+  if (!live) Remove(JournalFile(folder));
+}
+
+}  // namespace
+
 void SweepCheckpoints(const v1::JobRecord& record, const std::vector<StoredCheckpoint>& listed) {
-  for (const v1::Attempt& attempt : record.job().attempts()) {
-    // A live attempt commits in order, so only what lies below its newest is settled.
-    int settled_below = attempt.has_end_time() ? std::numeric_limits<int>::max() : 0;
-    std::set<int> kept;
-    for (const StoredCheckpoint& stored : listed) {
-      if (stored.checkpoint.attempt() != attempt.number()) continue;
-      kept.insert(stored.checkpoint.step());
-      settled_below = std::max(settled_below, stored.checkpoint.step());
-    }
-    const Path folder = AttemptFolder(record.job().folder(), attempt.number());
-    for (const auto& [step, path] : CheckpointFoldersIn(folder)) {
-      if (step >= settled_below || kept.contains(step)) continue;
-      std::error_code error;
-      std::filesystem::remove_all(path, error);
-      if (error) Log("Cannot delete ", path.native(), ": ", error.message());
-    }
+  if (record.rolling_back()) return;
+  const v1::Job& job = record.job();
+  std::set<Path> paths;
+  for (const StoredCheckpoint& stored : listed) paths.insert(stored.checkpoint.path());
+  for (const auto& [number, folder] : NumberedFoldersIn(job.folder(), kAttemptPrefix)) {
+    if (number < 1 || number > job.attempts_size()) continue;
+    const bool to_be_searched = number == job.attempts_size() && record.unsearched();
+    Sweep(folder, !job.attempts(number - 1).has_end_time() || to_be_searched, paths);
+  }
+  for (const auto& [number, folder] : NumberedFoldersIn(job.folder(), kTaskPrefix)) {
+    if (number > record.tasks_issued() || number == record.running().task()) continue;
+    Sweep(folder, /*live=*/false, paths);
+    rmdir(folder.c_str());  // Only if it is empty.
   }
 }
 

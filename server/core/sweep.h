@@ -8,7 +8,7 @@
 namespace ballast {
 
 // Deletes the checkpoint folders of a job that the database does not list: those
-// that retention dropped, and saves that a dead attempt never finished. The two
+// that retention or a rollback dropped, and saves that a dead attempt never finished. The two
 // arguments come from one view of the database, which may be out of date: what
 // its live attempt or a later one may still commit is left alone.
 void SweepCheckpoints(const v1::JobRecord& record, const std::vector<StoredCheckpoint>& listed);

@@ -74,8 +74,8 @@ void AddJob(const v1::JobRecord& record, Page& page) {
                highest.widened_steps());
   page.Counter("ballast_job_tokens_total", "Target tokens learned from.", id,
                highest.target_tokens());
-  for (const auto cause : {v1::Attempt::CRASH, v1::Attempt::OUT_OF_MEMORY, v1::Attempt::NODE_LOST,
-                           v1::Attempt::STORAGE}) {
+  for (const auto cause : {v1::Attempt::CRASH, v1::Attempt::OUT_OF_MEMORY, v1::Attempt::HANG,
+                           v1::Attempt::NODE_LOST, v1::Attempt::DIVERGED, v1::Attempt::STORAGE}) {
     const std::string name(v1::Attempt::Cause_Name(cause));
     const auto found = record.restarts_by_cause().find(name);
     page.Counter("ballast_job_restarts_total", "Automatic restarts, by cause.",

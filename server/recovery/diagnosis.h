@@ -12,6 +12,8 @@ struct Diagnosis {
   std::optional<int> culprit_rank;
   // Shown to the operator word for word.
   std::string detail;
+  // The exit that the cause was read from, if there is one.
+  v1::RankExit exit = {};
 };
 
 // Picks the first cause of an attempt's end, and not its echoes on the other

@@ -1,16 +1,117 @@
 #include "server/recovery/policy.h"
 
 #include <algorithm>
+#include <ranges>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "common/units.h"
+#include "server/recovery/memory_rungs.h"
 
 namespace ballast {
 namespace {
 
+using v1::Attempt;
+using v1::Job;
+
 template <typename... Parts>
-RecoveryDecision Become(v1::Job::State next, const Parts&... parts) {
+RecoveryDecision Become(Job::State next, const Parts&... parts) {
   return {.next = next, .reason = absl::StrCat(parts...)};
+}
+
+std::string RestorePoint(const JobHistory& history) {
+  if (history.snapshot_step) return absl::StrCat("the snapshot of step ", *history.snapshot_step);
+  if (history.checkpoint_steps.empty()) return "the beginning, as there is no checkpoint yet";
+  return absl::StrCat("the checkpoint of step ", history.checkpoint_steps.back());
+}
+
+// `how` follows "Restarting".
+RecoveryDecision Restart(const JobHistory& history, const v1::JobSpec& spec, std::string_view how) {
+  const int limit = spec.recovery().max_restarts();
+  if (history.fruitless_restarts >= limit) {
+    return Become(Job::FAILED, "Giving up after ", Count(history.fruitless_restarts, "restart"),
+                  " in a row that reached no new step (recovery.max_restarts is ", limit, ").");
+  }
+  const absl::Duration delay = BackOff(history.fruitless_restarts);
+  RecoveryDecision restart =
+      Become(Job::RECOVERING, "Restarting",
+             delay > absl::ZeroDuration() ? " in " + FormatSpan(delay) : "", " ", how, ".");
+  restart.delay = delay;
+  return restart;
+}
+
+RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& history,
+                                  const v1::JobSpec& spec) {
+  if (!history.sizing.has_present()) {
+    // It held next to nothing, so the kernel's need was another's and may have passed.
+    if (exit.killed_for_memory()) return Restart(history, spec, "from " + RestorePoint(history));
+    return Become(Job::FAILED, "It had not even begun to load the model. Give it more memory.");
+  }
+  const MemoryRung rung = NextRung(exit, history.sizing);
+  if (!rung.layout) return Become(Job::FAILED, rung.reason);
+  RecoveryDecision decision =
+      Become(Job::RECOVERING, "Restarting from ", RestorePoint(history), " with ", rung.reason,
+             "; the batch is still ", spec.training().batch_size(), ".");
+  decision.layout = rung.layout;
+  return decision;
+}
+
+RecoveryDecision AfterDivergence(const v1::RankFailure& failure, const JobHistory& history,
+                                 const v1::JobSpec& spec) {
+  if (!failure.has_batch() || spec.recovery().on_divergence() != "rollback") {
+    return Become(Job::FAILED, "A restart would meet the same fault, so there is none.",
+                  failure.has_batch()
+                      ? " No weight was changed. Resume it with a lower optimizer.learning_rate, "
+                        "or with recovery.on_divergence set to skip or rollback."
+                      : "");
+  }
+  if (history.rollbacks >= kMostRollbacks) {
+    return Become(Job::FAILED, "Giving up after ", kMostRollbacks, " rollbacks.");
+  }
+  const std::vector<int>& steps = history.checkpoint_steps;
+  int target = steps.empty() ? 0 : steps.front();
+  for (const int step : steps) {
+    if (step <= history.step + 1 - spec.recovery().rollback_steps()) target = step;
+  }
+  JobHistory rolled_back;
+  if (target > 0) rolled_back.checkpoint_steps = {target};
+  RecoveryDecision decision =
+      Restart(history, spec,
+              absl::StrCat("from ", RestorePoint(rolled_back), ", and leaving that batch out"));
+  if (decision.next == Job::RECOVERING) decision.rollback_step = target;
+  return decision;
+}
+
+RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
+                        const v1::JobSpec& spec) {
+  switch (diagnosis.cause) {
+    case Attempt::COMPLETED:
+      return Become(Job::SUCCEEDED, "");
+    case Attempt::CANCELLED:
+      return Become(Job::CANCELLED, "");
+    case Attempt::PAUSED:
+      return Become(Job::PAUSED, "");
+    case Attempt::PREEMPTED:
+      return Become(Job::QUEUED, "It will go on from ", RestorePoint(history), ".");
+    case Attempt::INVALID:
+      return Become(Job::FAILED, "A restart would meet the same fault, so there is none.");
+    case Attempt::DIVERGED:
+      return AfterDivergence(diagnosis.exit.failure(), history, spec);
+    case Attempt::OUT_OF_MEMORY:
+      return AfterOutOfMemory(diagnosis.exit, history, spec);
+    case Attempt::STORAGE:
+      if (!diagnosis.exit.failure().checkpoint_damaged()) {
+        return Become(Job::FAILED, "Mend the storage, then resume it.");
+      }
+      if (history.checkpoint_steps.empty()) {
+        return Become(Job::FAILED,
+                      "No undamaged checkpoint is left, and it will not start over in silence.");
+      }
+      // Bounded by the number of checkpoints, so the limit does not apply.
+      return Become(Job::RECOVERING, "Falling back to ", RestorePoint(history), ".");
+    default:
+      if (history.pause_wanted) return Become(Job::PAUSED, "");
+      return Restart(history, spec, "from " + RestorePoint(history));
+  }
 }
 
 }  // namespace
@@ -20,51 +121,33 @@ absl::Duration BackOff(int fruitless_restarts) {
   return absl::Seconds(std::min(60, 1 << std::min(fruitless_restarts - 1, 6)));
 }
 
-RecoveryDecision Decide(v1::Attempt::Cause cause, const JobHistory& history,
+RecoveryDecision Decide(const Diagnosis& diagnosis, const JobHistory& history,
                         const v1::JobSpec& spec) {
-  using v1::Attempt;
-  using v1::Job;
-  const std::string point = history.checkpoint_step
-                                ? absl::StrCat("the checkpoint of step ", *history.checkpoint_step)
-                                : "the beginning, as there is no checkpoint yet";
-  switch (cause) {
-    case Attempt::COMPLETED:
-      return Become(Job::SUCCEEDED, "");
-    case Attempt::CANCELLED:
-      return Become(Job::CANCELLED, "A resume would start from ", point, ".");
-    case Attempt::INVALID:
-    case Attempt::DIVERGED:
-      return Become(Job::FAILED, "A restart would meet the same fault, so there is none.");
-    case Attempt::OUT_OF_MEMORY:
-      return Become(Job::FAILED,
-                    "Resume it with a smaller training.micro_batch_size, with "
-                    "training.recompute_activations, or with more ranks or memory.");
-    case Attempt::STORAGE:
-      if (!history.restored) return Become(Job::FAILED, "Mend the storage, then resume it.");
-      if (!history.checkpoint_step) {
-        return Become(Job::FAILED,
-                      "No undamaged checkpoint is left, and it will not start over in silence.");
-      }
-      break;
-    default:
-      break;
+  RecoveryDecision decision = Choose(diagnosis, history, spec);
+  const bool goes_on = decision.next == Job::RECOVERING || decision.next == Job::QUEUED;
+  // A rung or a rollback still holds, for the resume.
+  if (history.pause_wanted && goes_on) {
+    decision.next = Job::PAUSED;
+    decision.reason = "It was to pause, so it does.";
   }
-  if (history.pause_wanted) return Become(Job::PAUSED, "A resume will start from ", point, ".");
-  if (cause == Attempt::PREEMPTED) return Become(Job::QUEUED, "It will go on from ", point, ".");
-  // Bounded by the number of checkpoints, so the limit does not apply.
-  if (cause == Attempt::STORAGE) return Become(Job::RECOVERING, "Falling back to ", point, ".");
+  return decision;
+}
 
-  const int limit = spec.recovery().max_restarts();
-  if (history.fruitless_restarts >= limit) {
-    return Become(Job::FAILED, "Giving up after ", Count(history.fruitless_restarts, "restart"),
-                  " in a row that reached no new step (recovery.max_restarts is ", limit, ").");
+std::optional<std::string> FindRestartLoop(const Job& job, absl::Time now) {
+  constexpr int kFaults = 5;
+  int faults = 0;
+  for (const Attempt& attempt : job.attempts() | std::views::reverse) {
+    if (now - FromProto(attempt.end_time()) > kRestartLoopWindow) break;
+    const Attempt::Cause cause = attempt.cause();
+    if (cause != Attempt::CRASH && cause != Attempt::HANG && cause != Attempt::NODE_LOST) continue;
+    if (++faults < kFaults) continue;
+    return absl::StrFormat(
+        "The job keeps failing: %d faults in %s, while it went from step %d to step %d. Its "
+        "goodput is %.0f%%.",
+        faults, FormatSpan(now - FromProto(attempt.end_time())), attempt.end_step(), job.step(),
+        100 * job.goodput());
   }
-  const absl::Duration delay = BackOff(history.fruitless_restarts);
-  RecoveryDecision restart =
-      Become(Job::RECOVERING, "Restarting",
-             delay > absl::ZeroDuration() ? " in " + FormatSpan(delay) : "", " from ", point, ".");
-  restart.delay = delay;
-  return restart;
+  return std::nullopt;
 }
 
 }  // namespace ballast

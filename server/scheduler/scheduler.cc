@@ -10,7 +10,9 @@ namespace ballast {
 namespace {
 
 // `blocked` says whether an earlier job waits for this kind of device, and is updated.
-Placement PlaceOne(int ranks, bool on_gpus, std::vector<Capacity>& nodes, bool& blocked) {
+Placement PlaceOne(const Demand& demand, bool on_gpus, std::vector<Capacity>& nodes,
+                   bool& blocked) {
+  const int ranks = demand.ranks;
   const auto total = [&](const Capacity& node) { return on_gpus ? node.gpus : node.cpu_slots; };
   const auto free = [&](const Capacity& node) {
     return on_gpus ? static_cast<int>(node.free_gpus.size()) : node.free_cpu_slots;
@@ -28,7 +30,10 @@ Placement PlaceOne(int ranks, bool on_gpus, std::vector<Capacity>& nodes, bool& 
 
   Capacity* best = nullptr;
   for (Capacity& node : nodes) {
-    if (free(node) >= ranks && (best == nullptr || free(node) < free(*best))) best = &node;
+    if (free(node) < ranks) continue;
+    const bool preferred = node.node == demand.preferred_node;
+    if (preferred || best == nullptr || free(node) < free(*best)) best = &node;
+    if (preferred) break;
   }
   if (best == nullptr) {
     blocked = true;
@@ -55,7 +60,7 @@ std::vector<Placement> Place(const std::vector<Demand>& queue, std::vector<Capac
   std::vector<Placement> placements;
   for (const Demand& demand : queue) {
     const bool on_gpus = demand.device == "cuda" || (demand.device == "auto" && any_gpu);
-    placements.push_back(PlaceOne(demand.ranks, on_gpus, nodes, blocked[on_gpus ? 1 : 0]));
+    placements.push_back(PlaceOne(demand, on_gpus, nodes, blocked[on_gpus ? 1 : 0]));
   }
   return placements;
 }

@@ -20,6 +20,8 @@ struct Demand {
   int ranks = 0;
   // auto, cpu or cuda.
   std::string device;
+  // Taken if it has room, because it holds the job's snapshot.
+  std::string preferred_node = {};
 };
 
 struct Placement {

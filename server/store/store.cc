@@ -142,12 +142,16 @@ void Store::PutStep(const std::string& job_id, const v1::Step& step) {
       .exec();
 }
 
-double Store::DeleteStepsAfter(const std::string& job_id, int step) {
+double Store::SecondsOfStepsAfter(const std::string& job_id, int step) {
   auto& query =
-      Query("DELETE FROM steps WHERE job_id = ? AND step > ? RETURNING seconds", job_id, step);
+      Query("SELECT total(seconds) FROM steps WHERE job_id = ? AND step > ?", job_id, step);
   double seconds = 0;
-  while (query.executeStep()) seconds += query.getColumn(0).getDouble();
+  while (query.executeStep()) seconds = query.getColumn(0).getDouble();
   return seconds;
+}
+
+void Store::DeleteStepsAfter(const std::string& job_id, int step) {
+  Query("DELETE FROM steps WHERE job_id = ? AND step > ?", job_id, step).exec();
 }
 
 std::vector<v1::Step> Store::ListSteps(const std::string& job_id, int64_t after, int limit) {

@@ -44,8 +44,8 @@ class Store {
   std::map<std::string, int64_t> CountJobs();
 
   void PutStep(const std::string& job_id, const v1::Step& step);
-  // Returns the seconds that the deleted steps had taken.
-  double DeleteStepsAfter(const std::string& job_id, int step);
+  double SecondsOfStepsAfter(const std::string& job_id, int step);
+  void DeleteStepsAfter(const std::string& job_id, int step);
   std::vector<v1::Step> ListSteps(const std::string& job_id, int64_t after, int limit);
 
   void AddEvent(const std::string& job_id, const v1::Event& event);

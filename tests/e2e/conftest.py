@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.e2e import reference
@@ -54,3 +56,27 @@ def text_spec():
         "optimizer": {"learning_rate": 3e-3},
     }
     return lambda **changes: merged(base, changes)
+
+
+@pytest.fixture(scope="session")
+def moving_spec(text_spec, tmp_path_factory):
+    """fp16 with a scale that keeps moving, dropout, a warm-up, and many short epochs."""
+    model = tmp_path_factory.mktemp("dropout")
+    shutil.copy(ROOT / "bench/workloads/tiny/config.json", model)
+    reference.edit_config(model, attention_dropout=0.1)
+    return text_spec(
+        model={"path": model},
+        training={"steps": 120, "batch_size": 6, "micro_batch_size": 2, "sharding": "full"},
+        optimizer={"schedule": "cosine", "warmup_steps": 10, "weight_decay": 0.1},
+        loss_scale={"initial": 2**20, "growth_interval": 3, "hysteresis": 2},
+        checkpoint={"every_steps": 4},
+    )
+
+
+@pytest.fixture(scope="session")
+def calm_run(ballast, moving_spec):
+    """That job, undisturbed."""
+    job = ballast.train(merged(moving_spec, {"checkpoint": {"every_steps": 5, "keep": 100}}))
+    assert len(set(job.column("loss_scale"))) > 2
+    assert sum(count > 0 for count in job.column("overflows")) > 5
+    return job

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.e2e.service import ROOT, until
+from tests.e2e.service import ROOT, listening_port, until
 
 SERVICE = "ballast.v1.Coordinator"
 
@@ -29,6 +29,7 @@ def call(ballast, method, **request):
     return json.loads(grpcurl(ballast, f"{SERVICE}/{method}", request))
 
 
+@pytest.mark.service
 def test_a_job_is_submitted_once_and_read_by_reflection_alone(ballast, text_spec):
     spec = text_spec(training={"steps": 5})
     spec["data"] = spec["data"] | {"train": [spec["data"]["train"]]}
@@ -60,6 +61,7 @@ def test_a_job_is_submitted_once_and_read_by_reflection_alone(ballast, text_spec
         ("ListJobs", {"page_token": "x"}, "InvalidArgument"),
     ],
 )
+@pytest.mark.service
 def test_a_bad_request_gets_its_status(ballast, method, request_, expected):
     assert re.search(expected, grpcurl(ballast, f"{SERVICE}/{method}", request_), re.DOTALL)
 
@@ -84,6 +86,7 @@ def test_every_call_but_health_needs_the_token(ballast, tmp_path):
     assert "SERVING" in grpcurl(ballast, "grpc.health.v1.Health/Check", {}, "", flags)
 
 
+@pytest.mark.service
 def test_counters_exist_from_zero_and_promised_series_are_there(ballast, text_spec):
     job = ballast.submit(text_spec())
     assert job.metric("ballast_job_skipped_steps_total") == 0
@@ -116,10 +119,7 @@ def test_prometheus_scrapes_a_job_with_the_shipped_config(ballast, text_spec, tm
             stderr=output,
         )
     try:
-        address = until(
-            lambda: re.search(r'msg="Listening on".*?address=([\d.:]+)', log.read_text()),
-            "Prometheus",
-        )[1]
+        address = f"127.0.0.1:{until(lambda: listening_port(server.pid), 'Prometheus')}"
         query = f'ballast_job_overflows_total{{job_id="{job.id}"}}'
         command = ["promtool", "query", "instant", f"http://{address}", query]
         answer = until(
@@ -149,6 +149,7 @@ def test_a_server_shares_neither_its_database_nor_its_ports(ballast, tmp_path):
     assert (exposed.returncode, "no TLS" in exposed.stderr) == (2, True)
 
 
+@pytest.mark.service
 def test_an_agent_with_the_wrong_token_says_so_and_leaves(ballast, tmp_path):
     (tmp_path / "token").write_text("wrong")
     command = ["ballast-agent", "--server", ballast.endpoint()["grpc"]]

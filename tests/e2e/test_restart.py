@@ -9,38 +9,15 @@ from pathlib import Path
 import pytest
 
 from tests.e2e import reference
-from tests.e2e.service import ROOT, is_dead, merged, until
-
-
-@pytest.fixture(scope="module")
-def spec(text_spec, tmp_path_factory):
-    """fp16 with a scale that keeps moving, dropout, a warm-up, and many short epochs."""
-    model = tmp_path_factory.mktemp("dropout")
-    shutil.copy(ROOT / "bench/workloads/tiny/config.json", model)
-    reference.edit_config(model, attention_dropout=0.1)
-    return text_spec(
-        model={"path": model},
-        training={"steps": 120, "batch_size": 6, "micro_batch_size": 2, "sharding": "full"},
-        optimizer={"schedule": "cosine", "warmup_steps": 10, "weight_decay": 0.1},
-        loss_scale={"initial": 2**20, "growth_interval": 3, "hysteresis": 2},
-        checkpoint={"every_steps": 4},
-    )
-
-
-@pytest.fixture(scope="module")
-def undisturbed(ballast, spec):
-    job = ballast.train(merged(spec, {"checkpoint": {"every_steps": 5, "keep": 100}}))
-    assert len(set(job.column("loss_scale"))) > 2
-    assert sum(count > 0 for count in job.column("overflows")) > 5
-    return job
+from tests.e2e.service import is_dead, merged, until
 
 
 def newest(saves):
     return max((step for step, whole in saves.items() if whole), default=0)
 
 
-def test_three_kills_one_during_a_save_end_bit_identical(ballast, spec, undisturbed):
-    job = ballast.submit(spec)
+def test_three_kills_one_during_a_save_end_bit_identical(ballast, moving_spec, calm_run):
+    job = ballast.submit(merged(moving_spec, {"checkpoint": {"snapshots": False}}))
     moments = [
         lambda saves: newest(saves) >= 4,
         lambda saves: newest(saves) > 0 and not saves[max(saves)],
@@ -52,7 +29,7 @@ def test_three_kills_one_during_a_save_end_bit_identical(ballast, spec, undistur
         restart_points.append(newest(attempt.freeze_when(moment)))
         counted.append(job.metric("ballast_job_overflows_total"))
         attempt.kill(rank)
-    job.wait().assert_same_run_as(undisturbed)
+    job.wait().assert_same_run_as(calm_run)
 
     record = job.show()
     attempts = record["attempts"]
@@ -76,8 +53,9 @@ def test_three_kills_one_during_a_save_end_bit_identical(ballast, spec, undistur
     assert int(record["stored_bytes"]) == sum(file.stat().st_size for file in shards)
 
 
-def test_pause_saves_the_last_step_and_frees_the_slots(ballast, spec, undisturbed):
-    job = ballast.submit(merged(spec, {"checkpoint": {"every_steps": None}}))
+@pytest.mark.service
+def test_pause_saves_the_last_step_and_frees_the_slots(ballast, moving_spec, calm_run):
+    job = ballast.submit(merged(moving_spec, {"checkpoint": {"every_steps": None}}))
     attempt = job.attempt(1, step=1)
     ballast("pause", job.id)
     paused = job.wait("PAUSED").show()
@@ -85,58 +63,50 @@ def test_pause_saves_the_last_step_and_frees_the_slots(ballast, spec, undisturbe
     assert all(map(is_dead, attempt.pids))
     assert ballast.records("nodes")[0]["used_cpu_slots"] == 0
     job.resume()
-    job.wait().assert_same_run_as(undisturbed)
+    job.wait().assert_same_run_as(calm_run)
     assert job.causes() == ["PAUSED", "COMPLETED"]
     assert job.show()["restarts"] == 0
 
 
-def test_a_checkpoint_that_was_published_but_never_reported_is_used(ballast, spec, undisturbed):
-    job = ballast.submit(merged(spec, {"checkpoint": {"every_steps": None}}))
+def test_a_checkpoint_that_was_published_but_never_reported_is_used(ballast, moving_spec, calm_run):
+    job = ballast.submit(
+        merged(moving_spec, {"checkpoint": {"every_steps": None, "snapshots": False}})
+    )
     attempt = job.attempt(1, step=5)
     attempt.freeze()
-    shutil.copytree(undisturbed.checkpoints()[0]["path"], attempt.folder / "step-5")
+    shutil.copytree(calm_run.checkpoints()[0]["path"], attempt.folder / "step-5")
     attempt.kill(0)
-    job.wait().assert_same_run_as(undisturbed)
+    job.wait().assert_same_run_as(calm_run)
     assert job.show()["attempts"][1]["start_step"] == 5
 
 
-def test_a_killed_server_loses_nothing_and_training_goes_on(alone, spec, undisturbed):
-    job = alone.up().submit(spec)
-    job.attempt(1, step=1)
-    before = alone.endpoint()
-    os.kill(before["server_pid"], signal.SIGKILL)
-    job.wait().assert_same_run_as(undisturbed)
-    assert job.causes() == ["COMPLETED"]
-    until(lambda: alone.endpoint()["server_pid"] != before["server_pid"], "a new endpoint")
-    assert alone.endpoint() | {"server_pid": 0} == before | {"server_pid": 0}
-
-
-def test_a_killed_agent_leaves_no_orphans_and_the_job_finishes(alone, spec, undisturbed):
-    job = alone.up().submit(spec)
+def test_a_killed_agent_leaves_no_orphans_and_the_job_finishes(alone, moving_spec, calm_run):
+    job = alone.up().submit(moving_spec)
     attempt = job.attempt(1, step=8)
     attempt.freeze()  # So that they cannot have left by themselves.
     os.kill(alone.endpoint()["agent_pid"], signal.SIGKILL)
     until(lambda: all(map(is_dead, attempt.pids)), "the ranks to die with their agent")
-    job.wait().assert_same_run_as(undisturbed)
+    job.wait().assert_same_run_as(calm_run)
     assert job.causes() == ["NODE_LOST", "COMPLETED"]
 
 
-def test_sigterm_saves_jobs_and_the_next_start_finishes_them(alone, spec, undisturbed):
-    job = alone.up().submit(merged(spec, {"checkpoint": {"every_steps": None}}))
+@pytest.mark.service
+def test_sigterm_saves_jobs_and_the_next_start_finishes_them(alone, moving_spec, calm_run):
+    job = alone.up().submit(merged(moving_spec, {"checkpoint": {"every_steps": None}}))
     attempt = job.attempt(1, step=1)
     pids = [*attempt.pids, alone.endpoint()["agent_pid"], alone.endpoint()["server_pid"]]
     alone.process.terminate()
     assert alone.process.wait() == 0
     assert all(map(is_dead, pids))
     alone.up()
-    job.wait().assert_same_run_as(undisturbed)
+    job.wait().assert_same_run_as(calm_run)
     first, second = job.show()["attempts"]
     assert (first["cause"], job.show()["restarts"]) == ("PREEMPTED", 0)
     assert second["start_step"] == first["end_step"] > 0
 
 
-def test_a_crash_loop_ends_at_the_restart_limit(ballast, spec):
-    job = ballast.submit(merged(spec, {"recovery": {"max_restarts": 0}}))
+def test_a_crash_loop_ends_at_the_restart_limit(ballast, moving_spec):
+    job = ballast.submit(merged(moving_spec, {"recovery": {"max_restarts": 0}}))
     job.attempt(1).kill(0)
     assert "recovery.max_restarts is 0" in job.failure()
     assert job.causes() == ["CRASH"]
@@ -155,7 +125,7 @@ def test_resume_after_out_of_memory_into_a_step_where_a_rank_has_no_rows(ballast
     reason = job.failure()
     assert "Rank 0 ran out of memory in step 3" in reason
     assert "memory_per_rank is 3.0 MiB" in reason
-    (attempt,) = job.show()["attempts"]
+    attempt = job.show()["attempts"][0]
     assert (attempt["cause"], attempt["culprit_rank"]) == ("OUT_OF_MEMORY", 0)
     assert 0 < int(attempt["ranks"][0]["peak_memory_bytes"]) <= 3 << 20
     (saved,) = job.checkpoints()
@@ -163,7 +133,7 @@ def test_resume_after_out_of_memory_into_a_step_where_a_rank_has_no_rows(ballast
 
     job.resume("resources.memory_per_rank=null")
     job.wait().assert_same_run_as(ballast.train(spec))
-    assert job.show()["attempts"][1]["start_step"] == 2
+    assert job.show()["attempts"][-1]["start_step"] == 2
 
 
 def test_a_resume_takes_new_settings_and_another_rank_count(ballast, rows_spec, llama):

@@ -60,10 +60,13 @@ class ClusterTest : public testing::Test {
   }
   void Save(int step, const std::string& more = "") {
     Tell(absl::StrCat(more, " from_rank { report { saved { state { step: ", step,
-                      " overflows: ", step, " } checkpoint { attempt: 1 step: ", step, " path: 'c",
-                      step, "' } } } }"));
+                      " overflows: ", step, " } checkpoint { attempt: 1 step: ", step, " path: '",
+                      PathOf(step), "' } } } }"));
   }
-  v1::AgentMessage Crash() { return Tell("ended { exits { signal: 9 } }"); }
+  std::string PathOf(int step) { return CheckpointFolder(AttemptFolder(job().folder(), 1), step); }
+  v1::AgentMessage Crash(const std::string& more = "") {
+    return Tell(absl::StrCat("ended { exits { signal: 9 } ", more, " }"));
+  }
 
   void Pass(absl::Duration span, bool heartbeats = true) {
     for (const absl::Time end = now_ + span; now_ < end;) {
@@ -93,7 +96,7 @@ TEST_F(ClusterTest, ARestartDropsLaterRowsButCountersNeverFall) {
   EXPECT_EQ(job().state(), Job::RECOVERING);
   EXPECT_EQ(job().overflows(), 1);
   EXPECT_EQ(store_->ListSteps(kId, 0, 9).size(), 1U);
-  EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().restore_from(), "c1");
+  EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().checkpoint(), PathOf(1));
   EXPECT_THAT(Scrape(), HasSubstr("ballast_job_overflows_total{job_id=\"job-1\"} 2\n"));
   FinishStep(2);
   EXPECT_THAT(Scrape(), HasSubstr("ballast_job_overflows_total{job_id=\"job-1\"} 2\n"));
@@ -145,8 +148,7 @@ TEST_F(ClusterTest, ACrashWhilePausingPausesAtTheCheckpoint) {
   FinishStep(1);
   Save(1);
   FinishStep(2);
-  ASSERT_TRUE(
-      cluster_->Change(kId, now_, [](Lifecycle& life, const Job&) { return life.Pause(); }).ok());
+  ASSERT_TRUE(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Pause(); }).ok());
   EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).order(), v1::Task::STOP);
   Crash();
   EXPECT_EQ(job().state(), Job::PAUSED);
@@ -161,9 +163,43 @@ TEST_F(ClusterTest, ASilentNodeIsLostButNotForTheServersOwnAbsence) {
   EXPECT_EQ(job().state(), Job::RUNNING);
   Pass(absl::Seconds(2), /*heartbeats=*/false);
   EXPECT_EQ(job().attempts(0).cause(), Attempt::NODE_LOST);
-  ASSERT_TRUE(Attach("first").ok());
+  session_ = Attach("first").value();
+  ASSERT_TRUE(cluster_->OrdersFor("n").tasks(0).has_rescue()) << "it may have saved unheard";
+  Tell("ended {}");
   ASSERT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
   EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().attempt(), 2);
+}
+
+TEST_F(ClusterTest, ASnapshotIsKeptThroughABackOffButNotFromAnAbandonedHistory) {
+  FinishStep(1);
+  FinishStep(2);
+  const std::string snapshot = "snapshot { attempt: 1 state { step: 1 } }";
+  Crash(snapshot);
+  EXPECT_EQ(job().attempts(1).restored_from(), Attempt::SNAPSHOT);
+  EXPECT_EQ(job().attempts(0).lost_steps(), 1);
+  Crash(snapshot);
+  EXPECT_THAT(cluster_->OrdersFor("n").keep_snapshots(), ElementsAre(kId));
+  RestartServer();
+  Pass(absl::Seconds(1));
+  EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().snapshot().state().step(), 1);
+  FinishStep(2);
+  FinishStep(3);
+  Crash("snapshot { attempt: 1 state { step: 2 } }");
+  EXPECT_EQ(job().attempts(3).restored_from(), Attempt::NOTHING);
+}
+
+TEST_F(ClusterTest, AJobThatCreepsFromCrashToCrashRaisesOneEvent) {
+  for (int step = 1; step <= 8; ++step) {
+    FinishStep(step);
+    Crash(absl::StrCat("snapshot { attempt: ", step, " state { step: ", step, " } }"));
+    Pass(absl::Seconds(10));
+  }
+  std::vector<v1::Event> events = store_->ListEvents(kId, 0, 100);
+  std::erase_if(events,
+                [](const v1::Event& event) { return event.kind() != v1::Event::RESTART_LOOP; });
+  ASSERT_EQ(events.size(), 1U);
+  EXPECT_THAT(events[0].message(),
+              HasSubstr("5 faults in 40s, while it went from step 1 to step 5"));
 }
 
 TEST_F(ClusterTest, TheSweepSparesWhatALiveAttemptMayStillCommit) {

@@ -1,7 +1,8 @@
 // The server's pure functions: placement, diagnosis, recovery and retention.
+#include "common/retention.h"
 #include "server/recovery/diagnosis.h"
+#include "server/recovery/memory_rungs.h"
 #include "server/recovery/policy.h"
-#include "server/recovery/retention.h"
 #include "server/scheduler/scheduler.h"
 #include "tests/support.h"
 
@@ -40,6 +41,12 @@ TEST(Scheduler, AutoTakesGpusAndWaitsForThemWhileCpuJobsGoOn) {
   EXPECT_EQ(placed[3].node, "a");
 }
 
+TEST(Scheduler, TheNodeWithTheSnapshotIsTakenIfItHasRoom) {
+  const auto placed = Place({{2, "cpu", "a"}, {3, "cpu", "a"}}, {Cpus("a", 4, 4), Cpus("b", 4, 3)});
+  EXPECT_EQ(placed[0].node, "a");
+  EXPECT_EQ(placed[1].node, "b");
+}
+
 Diagnosis DiagnoseExits(const std::string& exits, v1::Task::Order order = v1::Task::RUN) {
   return Diagnose(Proto<v1::Report::Ended>(exits), order, 7);
 }
@@ -54,7 +61,8 @@ TEST(Diagnosis, TheFirstCauseIsBlamedAndNotAnEchoThatCameBeforeIt) {
                                  "2 signal: 11 last_lines: 'oops' }"));
   EXPECT_EQ(found.cause, Attempt::CRASH);
   EXPECT_EQ(found.culprit_rank, 2);
-  EXPECT_EQ(found.detail, "Rank 2 was killed by SIGSEGV after step 7. Its log ends:\noops");
+  EXPECT_EQ(found.detail, "Rank 2 was killed by SIGSEGV after step 7.");
+  EXPECT_EQ(found.exit.last_lines(), "oops");
   EXPECT_EQ(DiagnoseExits(std::string(kEcho)).culprit_rank, std::nullopt);
 }
 
@@ -67,19 +75,120 @@ TEST(Diagnosis, AnAttemptIsCompleteOnlyIfEveryRankSaidSo) {
   EXPECT_EQ(DiagnoseExits("").cause, Attempt::PREEMPTED);
 }
 
+TEST(Diagnosis, AHangBlamesTheSilentRankElseTheOneThatLagsElseNobody) {
+  const auto hang = [](const std::string& second) {
+    return DiagnoseExits(absl::StrCat(
+        "hung_seconds: 30 exits { signal: 9 killed_by_agent: true collectives: 8 phase: FORWARD } "
+        "exits { rank: 1 signal: 9 killed_by_agent: true ",
+        second, "}"));
+  };
+  EXPECT_EQ(hang("collectives: 9 silent_seconds: 30 phase: SAVING").detail,
+            "Rank 1 stopped running in a save after step 7, and was silent for 30s.");
+  EXPECT_EQ(hang("collectives: 9").culprit_rank, 0);
+  EXPECT_THAT(hang("collectives: 7 phase: BACKWARD").detail,
+              HasSubstr("Rank 1 stood still for 30s in the backward pass after step 7, and did not "
+                        "arrive at collective 8"));
+  EXPECT_EQ(hang("collectives: 8").cause, Attempt::HANG);
+  EXPECT_EQ(hang("collectives: 8").culprit_rank, std::nullopt);
+}
+
+Diagnosis Cause(Attempt::Cause cause, const std::string& exit = "") {
+  return {.cause = cause, .culprit_rank = {}, .detail = "", .exit = Proto<v1::RankExit>(exit)};
+}
+
 TEST(Policy, RestartsBackOffOnlyWhenTheyRepeatAndThenEnd) {
   const auto spec = Proto<v1::JobSpec>("recovery { max_restarts: 40 }");
   std::vector<int64_t> delays;
   for (const int restarts : {0, 1, 2, 3, 39}) {
     const RecoveryDecision decision =
-        Decide(Attempt::CRASH, {.fruitless_restarts = restarts, .checkpoint_step = 5}, spec);
+        Decide(Cause(Attempt::CRASH), {.fruitless_restarts = restarts}, spec);
     EXPECT_EQ(decision.next, Job::RECOVERING);
     delays.push_back(absl::ToInt64Seconds(decision.delay));
   }
   EXPECT_THAT(delays, ElementsAre(0, 1, 2, 4, 60));
-  const JobHistory spent{.fruitless_restarts = 40, .checkpoint_step = 5};
-  EXPECT_EQ(Decide(Attempt::CRASH, spent, spec).next, Job::FAILED);
-  EXPECT_EQ(Decide(Attempt::PREEMPTED, spent, spec).next, Job::QUEUED);
+  const JobHistory spent{.fruitless_restarts = 40};
+  EXPECT_EQ(Decide(Cause(Attempt::CRASH), spent, spec).next, Job::FAILED);
+  EXPECT_EQ(Decide(Cause(Attempt::HANG), spent, spec).next, Job::FAILED);
+  EXPECT_EQ(Decide(Cause(Attempt::PREEMPTED), spent, spec).next, Job::QUEUED);
+}
+
+TEST(Policy, ARollbackGoesFarEnoughBackElseToTheOldestAndIsBounded) {
+  const auto spec = Proto<v1::JobSpec>(
+      "recovery { max_restarts: 5 on_divergence: 'rollback' rollback_steps: 20 }");
+  const Diagnosis diverged = Cause(Attempt::DIVERGED, "failure { batch: 0 }");
+  const auto target = [&](std::vector<int> steps, int rollbacks = 0) {
+    return Decide(diverged,
+                  {.step = 49,
+                   .rollbacks = rollbacks,
+                   .checkpoint_steps = std::move(steps),
+                   .snapshot_step = 49},
+                  spec)
+        .rollback_step;
+  };
+  EXPECT_EQ(target({10, 30, 31, 40}), 30);
+  EXPECT_EQ(target({35, 40}), 35);
+  EXPECT_EQ(target({}), 0);
+  EXPECT_EQ(target({10}, kMostRollbacks), std::nullopt);
+  EXPECT_EQ(Decide(diverged, {.fruitless_restarts = 5}, spec).next, Job::FAILED);
+}
+
+// 100 bytes rest, and each row takes 100 more, or 50 with recomputation.
+constexpr char kSizing[] = R"pb(
+  present {
+    layout { micro_batch_size: 8 }
+    bytes: 900
+  }
+  rungs {
+    layout { micro_batch_size: 4 }
+    bytes: 500
+  }
+  rungs {
+    layout { micro_batch_size: 2 }
+    bytes: 300
+  }
+  rungs {
+    layout { micro_batch_size: 1 }
+    bytes: 200
+  }
+  rungs {
+    layout { micro_batch_size: 8 recompute_activations: true }
+    bytes: 500
+  }
+  rungs {
+    layout { micro_batch_size: 1 recompute_activations: true }
+    bytes: 150
+  }
+  resting_bytes: 100
+  evaluation_rows: 8
+)pb";
+
+std::string RungAfter(int needed, int limit, const std::string& phase = "FORWARD") {
+  const auto exit = Proto<v1::RankExit>(absl::StrCat("phase: ", phase,
+                                                     " failure { memory { asked_bytes: ", needed,
+                                                     " limit_bytes: ", limit, " } }"));
+  return NextRung(exit, Proto<v1::Sizing>(kSizing)).reason;
+}
+
+TEST(MemoryRungs, ThoseThatCannotHelpArePassedOver) {
+  EXPECT_EQ(RungAfter(610, 600), "micro-batch 8 -> 4");
+  EXPECT_EQ(RungAfter(310, 300), "micro-batch 8 -> 2");
+  EXPECT_EQ(RungAfter(1100, 600), "micro-batch 8 -> 2") << "the estimate was 200 short";
+  EXPECT_EQ(RungAfter(130, 120), "micro-batch 8 -> 1 and recomputed activations");
+  EXPECT_THAT(RungAfter(100, 90), HasSubstr("a rank needs about 150 B and has 90 B"));
+  EXPECT_EQ(RungAfter(0, 0), "micro-batch 8 -> 4") << "no numbers";
+}
+
+TEST(MemoryRungs, AnEvaluationShrinksOnlyItself) {
+  EXPECT_EQ(RungAfter(900, 600, "EVALUATING"), "evaluation's micro-batch 8 -> 4");
+  EXPECT_EQ(RungAfter(900, 350, "EVALUATING"), "evaluation's micro-batch 8 -> 2");
+}
+
+TEST(MemoryRungs, AfterTheKernelsKillSnapshotsGoFirst) {
+  const auto exit = Proto<v1::RankExit>("killed_for_memory: true phase: FORWARD");
+  auto sizing = Proto<v1::Sizing>(kSizing);
+  EXPECT_EQ(NextRung(exit, sizing).reason, "micro-batch 8 -> 4");
+  sizing.set_snapshots(true);
+  EXPECT_EQ(NextRung(exit, sizing).reason, "snapshots off");
 }
 
 TEST(Retention, TheNewestAndTheBestStayAndDamageCountsApart) {

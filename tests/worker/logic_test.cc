@@ -1,9 +1,12 @@
-// The trainer's pure functions: the scaler, the batch order and the shard layout.
+// The trainer's pure functions: the scaler, the batch order, the shard layout and the alarms.
+#include <cmath>
 #include <numeric>
 #include <random>
 
 #include "tests/support.h"
 #include "worker/trainer/data/batch_order.h"
+#include "worker/trainer/engine/divergence.h"
+#include "worker/trainer/engine/stragglers.h"
 #include "worker/trainer/optim/scaler.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
@@ -87,6 +90,43 @@ TEST(ShardLayout, RanksOwnEveryElementOnceInWholeBlocks) {
     for (size_t i = 0; i < covered.size(); ++i)
       ASSERT_EQ(covered[i], model.parameters[i].elements());
   }
+}
+
+// The messages from 100 steps with these loads.
+std::vector<std::string> Alarms(const std::function<std::vector<Stragglers::Load>(int)>& loads) {
+  Stragglers stragglers;
+  std::vector<std::string> messages;
+  for (int step = 0; step < 100; ++step) {
+    if (const auto message = stragglers.Note(loads(step))) messages.push_back(*message);
+  }
+  return messages;
+}
+
+TEST(Stragglers, OnlyARankThatStaysSlowAtEqualWorkIsNamedAndOnlyOnce) {
+  using Loads = std::vector<Stragglers::Load>;
+  EXPECT_THAT(Alarms([](int) { return Loads{{1, 9}, {2, 9}, {1, 9}}; }),
+              ElementsAre(HasSubstr("Rank 1 keeps the others waiting: it takes 2.0 times")));
+  EXPECT_THAT(Alarms([](int step) { return Loads{{1, 9}, {step == 33 ? 99.0 : 1, 9}}; }),
+              IsEmpty());
+  EXPECT_THAT(Alarms([](int) { return Loads{{2, 18}, {1, 9}, {0.1, 0}}; }), IsEmpty());
+  EXPECT_THAT(Alarms([](int) { return Loads{{1, 9}}; }), IsEmpty());
+}
+
+TEST(Divergence, ASpikeIsMeasuredAgainstTheMedianOfRecentSteps) {
+  const auto spec = Proto<v1::RecoverySpec>("spike_factor: 3");
+  v1::TrainState state;
+  for (const double loss : {2, 2, 50, 2}) RememberLoss(loss, state);
+  EXPECT_EQ(SpikeLimit(spec, state), std::nullopt);
+  RememberLoss(2, state);
+  EXPECT_EQ(SpikeLimit(spec, state), 6);
+  EXPECT_EQ(SpikeLimit({}, state), std::nullopt);
+  for (int step = 0; step < 13; ++step) RememberLoss(1, state);
+  EXPECT_EQ(SpikeLimit(spec, state), 3);
+}
+
+TEST(Divergence, RowsAreNamedFromOneAndInOrder) {
+  EXPECT_THAT(NameOffendingRows({{8, NAN}, {4, 1}, {1, 9}}, 5), HasSubstr("from rows 2 and 9 of"));
+  EXPECT_THAT(NameOffendingRows({{8, 1}, {4, 1}}, {}), HasSubstr("the batch is rows 5 and 9 of"));
 }
 
 }  // namespace

@@ -13,6 +13,11 @@ namespace {
 // How long a leaving agent waits for the server to take its last reports.
 constexpr absl::Duration kFarewell = absl::Seconds(10);
 
+std::string Describe(const v1::Task& task) {
+  if (task.has_train()) return absl::StrCat("attempt ", task.train().attempt());
+  return task.has_prepare() ? "preparation" : "rescue";
+}
+
 }  // namespace
 
 absl::Status Agent::Run(const Signals& signals) {
@@ -22,23 +27,35 @@ absl::Status Agent::Run(const Signals& signals) {
     while (const int signal = signals.Wait(absl::ZeroDuration())) {
       if (signal != SIGCHLD) Leave();
     }
-    if (std::optional<v1::Orders> orders = link_.TakeOrders()) orders_ = *std::move(orders);
-    RETURN_IF_ERROR(link_.refusal());
+    if (std::optional<v1::Orders> orders = node_.link.TakeOrders()) orders_ = *std::move(orders);
+    RETURN_IF_ERROR(node_.link.refusal());
     const absl::Time now = absl::Now();
     for (auto& [key, group] : groups_) group.Service(now);
+    node_.launcher.ReapOthers();
     Reconcile();
 
     const bool idle =
         std::ranges::all_of(groups_, [](auto& entry) { return entry.second.ended(); });
-    if (!leaving_ || !idle) continue;
+    if (!leaving_ || !idle) {
+      give_up = absl::InfiniteFuture();
+      continue;
+    }
     give_up = std::min(give_up, now + kFarewell);
-    if (link_.AllAcknowledged() || now >= give_up) return absl::OkStatus();
+    // Snapshots that are still wanted, the server will ask us to save.
+    const bool settled = node_.link.AllAcknowledged() && node_.snapshots.empty();
+    if (settled || now >= give_up) return absl::OkStatus();
   }
 }
 
 void Agent::Reconcile() {
   std::set<Key> wanted;
-  for (const v1::Task& task : orders_.tasks()) wanted.emplace(task.job_id(), task.number());
+  std::set<std::string> with_snapshots(orders_.keep_snapshots().begin(),
+                                       orders_.keep_snapshots().end());
+  for (const v1::Task& task : orders_.tasks()) {
+    wanted.emplace(task.job_id(), task.number());
+    with_snapshots.insert(task.job_id());
+  }
+  node_.snapshots.KeepOnly(with_snapshots);
   std::erase_if(groups_,
                 [&](auto& entry) { return entry.second.ended() && !wanted.contains(entry.first); });
   // The server has given up on these, and may have handed their slots on.
@@ -52,13 +69,11 @@ void Agent::Reconcile() {
   for (const v1::Task& task : orders_.tasks()) {
     const Key key(task.job_id(), task.number());
     if (strays && !groups_.contains(key)) continue;
-    const auto [entry, is_new] = groups_.try_emplace(
-        key, task, [this](v1::Report report) { link_.Send(std::move(report)); });
+    const auto [entry, is_new] = groups_.try_emplace(key, task, node_);
     ProcessGroup& group = entry->second;
-    if (is_new && task.order() == v1::Task::RUN && !leaving_) {
-      Log("Starting ", task.job_id(), ": ",
-          task.has_train() ? absl::StrCat("attempt ", task.train().attempt()) : "preparation", ".");
-      group.Start(node_);
+    if (is_new && task.order() == v1::Task::RUN && (!leaving_ || task.has_rescue())) {
+      Log("Starting ", task.job_id(), ": ", Describe(task), ".");
+      group.Start();
     }
     if (task.order() == v1::Task::STOP) group.Stop();
     if (task.order() == v1::Task::KILL) group.Kill();
@@ -69,7 +84,7 @@ void Agent::Reconcile() {
 void Agent::Leave() {
   const bool again = std::exchange(leaving_, true);
   Log(again ? "Killing all jobs." : "Saving all jobs, then leaving.");
-  link_.AnnounceLeaving();
+  node_.link.AnnounceLeaving();
   for (auto& [key, group] : groups_) again ? group.Kill() : group.Stop();
 }
 
@@ -77,11 +92,11 @@ void Agent::AwaitWork(const Signals& signals, absl::Time deadline) const {
   std::vector<pollfd> watched;
   const auto watch = [&](int fd) { watched.push_back({.fd = fd, .events = POLLIN, .revents = 0}); };
   watch(signals.fd());
-  watch(link_.fd());
+  watch(node_.link.fd());
   for (const auto& [key, group] : groups_) {
     if (group.ended()) continue;
     std::ranges::for_each(group.descriptors(), watch);
-    deadline = std::min(deadline, group.deadline());
+    deadline = std::min(deadline, absl::Now() + Watchdog::kPeriod);
   }
   const timespec limit =
       absl::ToTimespec(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(1)));

@@ -14,7 +14,7 @@ namespace ballast {
 // children die with the thread that started them.
 class Agent {
  public:
-  Agent(ServerLink& link, NodeFacts node) : link_(link), node_(std::move(node)) {}
+  explicit Agent(NodeResources node) : node_(std::move(node)) {}
 
   // Until SIGTERM or SIGINT: then jobs save and stop. A second signal kills them.
   // `signals` must include SIGCHLD.
@@ -28,8 +28,7 @@ class Agent {
   void Leave();
   void AwaitWork(const Signals& signals, absl::Time deadline) const;
 
-  ServerLink& link_;
-  NodeFacts node_;
+  NodeResources node_;
   v1::Orders orders_;
   // Ended ones stay while the orders name them, so that none runs twice.
   std::map<Key, ProcessGroup> groups_;

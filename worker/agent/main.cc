@@ -24,6 +24,7 @@ struct Flags {
   std::string address = "127.0.0.1";
   std::string gpus = "all";
   int cpu_slots = DefaultCpuSlots();
+  std::string snapshot_memory;
 };
 
 absl::StatusOr<std::vector<v1::Gpu>> ChooseGpus(const std::string& choice) {
@@ -43,6 +44,14 @@ absl::StatusOr<std::vector<v1::Gpu>> ChooseGpus(const std::string& choice) {
   return chosen;
 }
 
+absl::StatusOr<int64_t> SnapshotBudget(const std::string& flag, const v1::Node& node) {
+  if (flag.empty()) return node.memory_bytes() / 4;
+  if (flag == "0") return 0;
+  absl::StatusOr<int64_t> bytes = ParseBytes(flag);
+  RETURN_IF_ERROR(Within("--snapshot-memory", bytes.status()));
+  return bytes;
+}
+
 absl::Status Serve(const Flags& flags, const Signals& signals) {
   ASSIGN_OR_RETURN(const std::string token, ReadTokenFile(flags.token_file));
   ASSIGN_OR_RETURN(const std::vector<v1::Gpu> gpus, ChooseGpus(flags.gpus));
@@ -54,9 +63,16 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   node.set_memory_bytes(MachineMemoryBytes());
   Log(flags.name, " offers ", Count(node.gpus_size(), "GPU"), " and ",
       Count(flags.cpu_slots, "CPU slot"), ".");
+  ASSIGN_OR_RETURN(const int64_t budget, SnapshotBudget(flags.snapshot_memory, node));
+  SnapshotStore snapshots(budget);
+  Launcher launcher;
   ServerLink link(flags.server, token, node);
-  return Agent(link, {.address = flags.address,
-                      .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots)})
+  return Agent({.link = link,
+                .launcher = launcher,
+                .snapshots = snapshots,
+                .address = flags.address,
+                .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
+                .oom_kill_counter = OomKillCounter()})
       .Run(signals);
 }
 
@@ -76,6 +92,8 @@ int Main(int argc, char** argv) {
   app.add_option("--cpu-slots", flags.cpu_slots, "How many CPU ranks may run at once")
       ->check(CLI::Range(0, 65536))
       ->capture_default_str();
+  app.add_option("--snapshot-memory", flags.snapshot_memory,
+                 "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory");
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });
 }
 

@@ -1,6 +1,5 @@
 #include "worker/agent/process_group.h"
 
-#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -9,10 +8,13 @@
 #include <algorithm>
 
 #include "common/job_folder.h"
+#include "common/machine.h"
 #include "common/manifest.h"
 #include "common/process.h"
 #include "common/proto_json.h"
 #include "common/rpc.h"
+#include "common/shared_memory.h"
+#include "common/snapshot_slot.h"
 
 namespace ballast {
 namespace {
@@ -43,73 +45,105 @@ absl::StatusOr<std::pair<Fd, int>> Listen(const std::string& address) {
 
 }  // namespace
 
-void ProcessGroup::Start(const NodeFacts& node) {
+ProcessGroup::ProcessGroup(v1::Task task, const NodeResources& node)
+    : task_(std::move(task)),
+      node_(node),
+      watchdog_(task_.train().spec().recovery()),
+      checkpoints_(node.link, task_.train().spec().checkpoint().keep_best(),
+                   [this](const v1::SavedCheckpoint& saved) {
+                     v1::RankReport said;
+                     *said.mutable_saved() = saved;
+                     return Report(0, std::move(said));
+                   }),
+      oom_kills_(CountOomKills(node.oom_kill_counter)) {
+  // Even if it never starts: the server has abandoned whatever came after its restore point.
+  if (task_.has_train())
+    snapshot_room_ = node.snapshots.Prepare(task_.train(), task_.devices_size());
+}
+
+void ProcessGroup::Start() {
   absl::Status status;
   if (task_.has_train()) {
-    status = StartRanks(node);
+    status = StartRanks();
+  } else if (task_.has_prepare()) {
+    status = StartProgram("ballast-plan", "prepare.log", task_.prepare(), {});
   } else {
-    status =
-        Launch({SiblingProgram("ballast-plan")}, Path(task_.job_folder()) / "prepare.log", Fd());
-    if (status.ok()) processes_.back().channel->Send(task_.prepare()).IgnoreError();
+    const v1::Snapshot& snapshot = task_.rescue().assignment().snapshot();
+    status = StartProgram("ballast-rescue", "rescue.log", task_.rescue(),
+                          node_.snapshots.Find(task_.job_id(), snapshot));
+    kill_time_ = absl::Now() + kStorageDeadline;
   }
   if (status.ok()) return;
-  v1::RankExit& exit = *exits_.add_exits();
+  v1::RankExit& exit = *outcome_.add_exits();
   exit.set_rank(static_cast<int32_t>(processes_.size()));
   exit.set_exit_code(1);
   exit.set_last_lines(AsUtf8(absl::StrCat("The agent could not start it: ", status.message())));
   Kill();
 }
 
-absl::Status ProcessGroup::StartRanks(const NodeFacts& node) {
-  ASSIGN_OR_RETURN(const auto rendezvous, Listen(node.address));
-  const Fd none;
-  v1::Report report;
-  for (int rank = 0; rank < task_.devices_size(); ++rank) {
-    RETURN_IF_ERROR(Launch({TrainerProgram(), "rank"}, RankLog(task_.train().folder(), rank),
-                           rank == 0 ? rendezvous.first : none));
-    report.mutable_launched()->add_pids(processes_.back().pid);
+absl::Status ProcessGroup::StartRanks() {
+  if (!snapshot_room_.ok()) {
+    v1::RankReport said;
+    said.mutable_event()->set_kind(v1::Event::WARNING);
+    said.mutable_event()->set_message(NoSnapshots(snapshot_room_));
+    Report(0, said);
   }
-  Report(report);
+  ASSIGN_OR_RETURN(const auto rendezvous, Listen(node_.address));
   v1::RankCommand command;
   v1::RankCommand::Start& start = *command.mutable_start();
   *start.mutable_assignment() = task_.train();
-  start.set_address(node.address);
+  start.set_address(node_.address);
   start.set_rendezvous_port(rendezvous.second);
-  start.set_slot_memory_bytes(node.slot_memory_bytes);
-  for (Process& process : processes_) {
-    start.set_rank(process.exit.rank());
-    start.set_device(task_.devices(start.rank()));
-    process.channel->Send(command).IgnoreError();  // If it is dead, reaping will say why.
+  start.set_slot_memory_bytes(node_.slot_memory_bytes);
+  start.set_snapshots(!node_.snapshots.SlotsOf(task_.job_id(), 0).empty());
+  v1::Report report;
+  for (int rank = 0; rank < task_.devices_size(); ++rank) {
+    RETURN_IF_ERROR(StartRank(rank, rendezvous.first));
+    report.mutable_launched()->add_pids(processes_.back().pid);
+    start.set_rank(rank);
+    start.set_device(task_.devices(rank));
+    processes_.back().channel->Send(command).IgnoreError();  // If it is dead, reaping will say why.
   }
+  Report(report);
   return absl::OkStatus();
 }
 
-absl::Status ProcessGroup::Launch(std::vector<std::string> arguments, const Path& log,
-                                  const Fd& rendezvous) {
-  RETURN_IF_ERROR(MakeFolders(log.parent_path()));
-  ASSIGN_OR_RETURN(const File output, File::Open(log, O_WRONLY | O_CREAT | O_APPEND));
-  ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
+absl::Status ProcessGroup::StartRank(int rank, const Fd& rendezvous) {
   ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
-  Command command{.arguments = std::move(arguments),
-                  .descriptors = {{STDIN_FILENO, nothing.fd()},
-                                  {STDOUT_FILENO, output.fd()},
-                                  {STDERR_FILENO, output.fd()},
-                                  {kChannelFd, ends.second.get()}},
-                  .own_session = true};
-  if (rendezvous.valid()) command.descriptors[kRendezvousFd] = rendezvous.get();
-  ASSIGN_OR_RETURN(const pid_t pid, Spawn(command));
-  Process process{.pid = pid, .channel = std::move(ends.first), .log = log, .exit = {}};
-  process.exit.set_rank(static_cast<int32_t>(processes_.size()));
+  ASSIGN_OR_RETURN(const Fd page, MakeSharedMemory("ballast-activity", sizeof(RankActivity)));
+  ASSIGN_OR_RETURN(const auto mapped, MapSharedMemory(page.get(), sizeof(RankActivity)));
+  std::vector<int> descriptors = node_.snapshots.SlotsOf(task_.job_id(), rank);
+  descriptors.insert(descriptors.begin(), {ends.second.get(), rendezvous.get(), page.get()});
+  Process process{.pid = 0,
+                  .channel = std::move(ends.first),
+                  .log = RankLog(task_.train().folder(), rank),
+                  .activity = std::reinterpret_pointer_cast<RankActivity>(mapped),
+                  .exit = {}};
+  process.activity->phase = v1::Attempt::STARTING;
+  process.exit.set_rank(rank);
+  ASSIGN_OR_RETURN(process.pid, node_.launcher.ForkRank(process.log, descriptors));
+  processes_.push_back(std::move(process));
+  return absl::OkStatus();
+}
+
+absl::Status ProcessGroup::StartProgram(const char* name, const char* log,
+                                        const google::protobuf::Message& request,
+                                        std::vector<int> descriptors) {
+  ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
+  descriptors.insert(descriptors.begin(), ends.second.get());
+  Process process;
+  process.log = Path(task_.job_folder()) / log;
+  ASSIGN_OR_RETURN(process.pid, node_.launcher.Run(SiblingProgram(name), process.log, descriptors));
+  ends.second = Fd();
+  process.channel.emplace(std::move(ends.first)).Send(request).IgnoreError();
   processes_.push_back(std::move(process));
   return absl::OkStatus();
 }
 
 void ProcessGroup::Stop() {
   if (std::exchange(stopping_, true)) return;
-  if (!task_.has_train()) {
-    Kill();
-    return;
-  }
+  if (task_.has_prepare()) Kill();
+  if (!task_.has_train()) return;
   v1::RankCommand command;
   command.set_stop(true);
   for (Process& process : processes_) {
@@ -118,10 +152,12 @@ void ProcessGroup::Stop() {
 }
 
 void ProcessGroup::Kill() {
+  // Afterwards our victims could not be told from the kernel's.
+  NoteOomKills();
   kill_time_ = absl::InfiniteFuture();
   for (Process& process : processes_) {
     if (process.pid == 0) continue;
-    process.exit.set_killed_by_agent(true);
+    if (!IsDying(process.pid)) process.exit.set_killed_by_agent(true);
     kill(process.pid, SIGKILL);
   }
 }
@@ -138,18 +174,15 @@ void ProcessGroup::Service(absl::Time now) {
   if (ended_) return;
   for (Process& process : processes_) Read(process);
   for (Process& process : processes_) Reap(process, now);
+  checkpoints_.Service(now);
+  if (now >= watch_time_ || now < watch_time_ - Watchdog::kPeriod) Watch(now);
   // NCCL does not notice a dead peer, so survivors would wait for it.
   if (now >= kill_time_) Kill();
   if (std::ranges::all_of(processes_,
                           [](const Process& each) { return each.exit.has_finished(); })) {
     for (Process& process : processes_) process.channel.reset();  // Their cue to exit.
   }
-  if (std::ranges::any_of(processes_, [](const Process& each) { return each.pid != 0; })) return;
-  ended_ = true;
-  if (task_.has_train()) ReportMissedCheckpoints();
-  v1::Report report;
-  *report.mutable_ended() = exits_;
-  Report(report);
+  if (std::ranges::all_of(processes_, [](const Process& each) { return each.pid == 0; })) End();
 }
 
 void ProcessGroup::Read(Process& process) {
@@ -157,8 +190,8 @@ void ProcessGroup::Read(Process& process) {
     v1::Report report;
     v1::RankReport said;
     const absl::StatusOr<LineChannel::Got> got =
-        task_.has_train() ? process.channel->Poll(said)
-                          : process.channel->Poll(*report.mutable_planning());
+        task_.has_prepare() ? process.channel->Poll(*report.mutable_planning())
+                            : process.channel->Poll(said);
     // One that the server cannot take would hold up every later report of the node.
     const bool broken =
         !got.ok() || said.ByteSizeLong() + report.ByteSizeLong() > kMaxRequestBytes / 2;
@@ -173,42 +206,91 @@ void ProcessGroup::Read(Process& process) {
       process.channel.reset();
     } else if (*got == LineChannel::Got::kNothingYet) {
       return;
-    } else if (said.has_failure()) {
-      *process.exit.mutable_failure() = said.failure();
-    } else if (said.has_finished()) {
-      process.exit.set_finished(said.finished());
-    } else {
-      if (said.has_saved()) saved_step_ = said.saved().checkpoint().step();
-      if (task_.has_train()) {
-        report.mutable_from_rank()->set_rank(process.exit.rank());
-        *report.mutable_from_rank()->mutable_report() = std::move(said);
-      }
+    } else if (task_.has_prepare()) {
       Report(std::move(report));
+    } else {
+      Take(process, std::move(said));
     }
   }
 }
 
-void ProcessGroup::Reap(Process& process, absl::Time now) {
-  siginfo_t info{};
-  if (process.pid == 0 || waitid(P_PID, process.pid, &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
-      info.si_pid == 0) {
-    return;
+void ProcessGroup::Take(Process& process, v1::RankReport said) {
+  if (said.has_failure()) {
+    *process.exit.mutable_failure() = said.failure();
+  } else if (said.has_finished()) {
+    process.exit.set_finished(said.finished());
+  } else if (said.has_saved()) {
+    saved_step_ = said.saved().checkpoint().step();
+    checkpoints_.Add(said.saved());
+  } else {
+    watchdog_.NoteStep(absl::Seconds(said.progress().step().seconds()));
+    Report(process.exit.rank(), std::move(said));
   }
-  // While it is unreaped its number cannot be reused, so this hits only its own children.
-  kill(-process.pid, SIGKILL);
-  const int status = WaitFor(std::exchange(process.pid, 0));
+}
+
+void ProcessGroup::Reap(Process& process, absl::Time now) {
+  if (process.pid == 0 || !HasEnded(process.pid)) return;
+  NoteOomKills();
+  const int status = node_.launcher.Reap(std::exchange(process.pid, 0));
   Read(process);  // Its last words.
   process.channel.reset();
 
   v1::RankExit& exit = process.exit;
   exit.set_exit_code(WIFEXITED(status) ? WEXITSTATUS(status) : 0);
   exit.set_signal(WIFSIGNALED(status) ? WTERMSIG(status) : 0);
-  if (exit.signal() != SIGKILL) exit.set_killed_by_agent(false);  // It got there first.
+  if (exit.signal() != SIGKILL) {  // It got there first.
+    exit.set_killed_by_agent(false);
+    exit.set_killed_for_memory(false);
+  }
   if (status != 0) exit.set_last_lines(LastLines(process.log));
-  *exits_.add_exits() = exit;
+  if (process.activity) {
+    exit.set_phase(static_cast<v1::Attempt::Phase>(process.activity->phase.load()));
+    exit.set_collectives(process.activity->collectives);
+  }
+  *outcome_.add_exits() = exit;
   if (!exit.has_finished()) {
     kill_time_ = std::min(kill_time_, exit.failure().lost_peer() ? now + kEchoGrace : now);
   }
+}
+
+void ProcessGroup::Watch(absl::Time now) {
+  watch_time_ = now + Watchdog::kPeriod;
+  NoteOomKills();
+  if (!task_.has_train() || processes_.empty() || outcome_.hung_seconds() > 0) return;
+  std::vector<const RankActivity*> ranks;
+  for (const Process& process : processes_) ranks.push_back(process.activity.get());
+  const std::optional<absl::Duration> hung = watchdog_.Check(ranks, now);
+  if (!hung) return;
+  outcome_.set_hung_seconds(absl::ToDoubleSeconds(*hung));
+  for (Process& process : processes_) {
+    process.exit.set_silent_seconds(absl::ToDoubleSeconds(watchdog_.Silence(process.exit.rank())));
+  }
+  Kill();
+}
+
+// The count covers the whole control group, so a kill is ours only if one of ours is dying of it.
+void ProcessGroup::NoteOomKills() {
+  const int64_t kills = CountOomKills(node_.oom_kill_counter);
+  if (kills <= std::exchange(oom_kills_, kills)) return;
+  for (Process& process : processes_) {
+    if (process.pid != 0 && !process.exit.killed_by_agent() && IsDying(process.pid)) {
+      process.exit.set_killed_for_memory(true);
+    }
+  }
+}
+
+void ProcessGroup::End() {
+  ended_ = true;
+  if (task_.has_train()) {
+    ReportMissedCheckpoints();
+    if (const auto newest = node_.snapshots.Newest(task_.job_id())) {
+      *outcome_.mutable_snapshot() = *newest;
+    }
+  }
+  checkpoints_.Flush();
+  v1::Report report;
+  *report.mutable_ended() = outcome_;
+  Report(report);
 }
 
 // Rank 0 may die between publishing a manifest and saying so. The shards were
@@ -217,18 +299,23 @@ void ProcessGroup::ReportMissedCheckpoints() {
   for (const auto& [step, folder] : CheckpointFoldersIn(task_.train().folder())) {
     if (step <= saved_step_) continue;
     const absl::StatusOr<v1::Manifest> manifest = ReadManifest(folder);
-    if (!manifest.ok() || !SyncFolder(folder).ok()) continue;
-    v1::Report report;
-    *report.mutable_from_rank()->mutable_report()->mutable_saved() =
-        DescribeCheckpoint(*manifest, folder);
-    Report(report);
+    if (manifest.ok() && SyncFolder(folder).ok()) {
+      checkpoints_.Add(DescribeCheckpoint(*manifest, folder));
+    }
   }
 }
 
-void ProcessGroup::Report(v1::Report report) {
+int64_t ProcessGroup::Report(v1::Report report) {
   report.set_job_id(task_.job_id());
   report.set_task(task_.number());
-  reporter_(std::move(report));
+  return node_.link.Send(std::move(report));
+}
+
+int64_t ProcessGroup::Report(int rank, v1::RankReport said) {
+  v1::Report report;
+  report.mutable_from_rank()->set_rank(rank);
+  *report.mutable_from_rank()->mutable_report() = std::move(said);
+  return Report(std::move(report));
 }
 
 }  // namespace ballast

@@ -35,7 +35,7 @@ ServerLink::~ServerLink() {
   thread_.join();
 }
 
-void ServerLink::Send(v1::Report report) {
+int64_t ServerLink::Send(v1::Report report) {
   const std::scoped_lock lock(mutex_);
   const v1::RankReport& inner = report.from_rank().report();
   urgent_ =
@@ -43,6 +43,7 @@ void ServerLink::Send(v1::Report report) {
   report.set_sequence(++sequence_);
   unacknowledged_.push_back(std::move(report));
   if (urgent_) changed_.notify_all();
+  return sequence_;
 }
 
 void ServerLink::AnnounceLeaving() {
@@ -62,6 +63,16 @@ std::optional<v1::Orders> ServerLink::TakeOrders() {
 bool ServerLink::AllAcknowledged() {
   const std::scoped_lock lock(mutex_);
   return unacknowledged_.empty();
+}
+
+bool ServerLink::IsAcknowledged(int64_t sequence) {
+  const std::scoped_lock lock(mutex_);
+  return unacknowledged_.empty() || unacknowledged_.front().sequence() > sequence;
+}
+
+bool ServerLink::connected() {
+  const std::scoped_lock lock(mutex_);
+  return answered_ && !broken_;
 }
 
 absl::Status ServerLink::refusal() {

@@ -20,14 +20,17 @@ class ServerLink {
   ServerLink(const std::string& address, std::string token, const v1::Node& node);
   ~ServerLink();
 
-  void Send(v1::Report report);
+  // Returns the report's sequence number.
+  int64_t Send(v1::Report report);
   void AnnounceLeaving();
 
-  // Readable when one of the three below may have changed.
+  // Readable when one of those below may have changed.
   int fd() const { return wake_.get(); }
   // The newest orders, once.
   std::optional<v1::Orders> TakeOrders();
   bool AllAcknowledged();
+  bool IsAcknowledged(int64_t sequence);
+  bool connected();
   // Not OK once the server has turned this agent away for good.
   absl::Status refusal();
 

@@ -8,12 +8,16 @@
 #include "worker/trainer/checkpoint/export.h"
 #include "worker/trainer/device/cuda.h"
 #include "worker/trainer/engine/rank.h"
+#include "worker/trainer/warm_parent.h"
 
 namespace {
 
 int Run(const std::vector<std::string>& words) {
   const std::string command = words.empty() ? "" : words.front();
-  if (command == "rank") ballast::RunRank();
+  if (command == "ranks") {
+    if (!ballast::ForkRanks()) return 0;
+    ballast::RunRank();
+  }
   if (command == "devices") {
     ballast::v1::DeviceList list;
     for (const ballast::v1::Gpu& gpu : ballast::ListGpus()) *list.add_gpus() = gpu;
@@ -30,7 +34,7 @@ int Run(const std::vector<std::string>& words) {
     return absl::IsInvalidArgument(status) ? 2 : 1;
   }
   std::cerr << "ballast-trainer is run by `ballast` and ballast-agent, as one of:\n"
-               "  rank\n  devices\n  export CHECKPOINT FOLDER fp32|bf16|fp16 merged|plain\n";
+               "  ranks\n  devices\n  export CHECKPOINT FOLDER fp32|bf16|fp16 merged|plain\n";
   return 2;
 }
 

@@ -1,26 +1,24 @@
-// Moves the ranks' state to and from checkpoint folders.
+// Moves one rank's state to and from shards.
 #pragma once
 
 #include <vector>
 
 #include "worker/trainer/checkpoint/reader.h"
 #include "worker/trainer/checkpoint/state_tensor.h"
-#include "worker/trainer/sharding/collectives.h"
 
 namespace ballast {
 
-// Collective. Every rank writes and syncs its shard, then rank 0 publishes
-// `manifest` with the shards' records, which is returned. All ranks get the same
-// result, and a failed save leaves no folder.
-absl::StatusOr<v1::Manifest> SaveCheckpoint(const Path& folder, v1::Manifest manifest,
-                                            const std::vector<StateTensor>& state,
-                                            Collectives& ranks);
+// A rank's state tensors in the order in which its shard holds them.
+struct ShardContents {
+  explicit ShardContents(std::vector<StateTensor> state);
+
+  std::vector<TensorInfo> infos;
+  std::vector<at::Tensor> tensors;
+};
+
+// Writes and syncs a new file, straight from the live tensors.
+absl::StatusOr<v1::FileRecord> WriteShard(const Path& path, const ShardContents& contents);
 
 absl::Status LoadState(const CheckpointReader& checkpoint, const std::vector<StateTensor>& state);
-
-// Collective. Saves a sample of every kind of state in `folder`, reads it back
-// and removes it.
-absl::Status ProveSavable(const Path& folder, const std::vector<StateTensor>& state,
-                          Collectives& ranks);
 
 }  // namespace ballast

@@ -16,6 +16,8 @@ constexpr int64_t kAlignment = 64;
 std::atomic<int64_t> limit = 0;
 std::atomic<int64_t> in_use = 0;
 std::atomic<int64_t> peak = 0;
+std::atomic<int64_t> refused = 0;
+std::atomic<int64_t> in_use_when_refused = 0;
 
 void Free(void* data) {
   if (data == nullptr) return;
@@ -36,6 +38,8 @@ class CountingAllocator final : public c10::Allocator {
     if (size == 0) return {nullptr, nullptr, &Free, cpu};
     const auto bytes = static_cast<int64_t>(size);
     if (limit > 0 && in_use + bytes > limit) {
+      refused = bytes;
+      in_use_when_refused = in_use.load();
       Refuse(bytes, absl::StrCat("and resources.memory_per_rank is ", FormatBytes(limit)));
     }
     void* block = std::aligned_alloc(kAlignment, (CeilDiv(bytes, kAlignment) + 1) * kAlignment);
@@ -64,5 +68,13 @@ void CountCpuTensors(int64_t limit_bytes) {
 }
 
 int64_t PeakCpuTensorBytes() { return peak; }
+
+v1::RankFailure::Memory RefusedCpuAllocation() {
+  v1::RankFailure::Memory memory;
+  memory.set_asked_bytes(refused);
+  memory.set_in_use_bytes(in_use_when_refused);
+  memory.set_limit_bytes(refused > 0 ? limit.load() : 0);
+  return memory;
+}
 
 }  // namespace ballast

@@ -1,14 +1,17 @@
 #include "worker/trainer/device/cuda.h"
 
 #include <ATen/cuda/CUDAContextLight.h>
+#include <c10/core/Event.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <ifaddrs.h>
 #include <netdb.h>
 
 #include <array>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include "common/log.h"
 #include "common/status.h"
 
 namespace ballast {
@@ -30,6 +33,21 @@ std::string InterfaceOf(const std::string& address) {
   }
   freeifaddrs(list);
   return name;
+}
+
+std::mutex refusal_mutex;
+v1::RankFailure::Memory refusal;
+
+// Fragments are of no use to the allocation, so all that is reserved counts as in use.
+void NoteRefusal(int64_t index, size_t asked, size_t allowed, size_t free) {
+  const int64_t reserved =
+      c10::cuda::CUDACachingAllocator::getDeviceStats(static_cast<c10::DeviceIndex>(index))
+          .reserved_bytes.front()
+          .current;
+  const std::scoped_lock lock(refusal_mutex);
+  refusal.set_asked_bytes(static_cast<int64_t>(asked));
+  refusal.set_in_use_bytes(reserved);
+  refusal.set_limit_bytes(static_cast<int64_t>(std::min(allowed, reserved + free)));
 }
 
 }  // namespace
@@ -61,6 +79,7 @@ absl::StatusOr<CudaDevice> OpenCuda(c10::DeviceIndex index, int64_t limit_bytes)
     c10::cuda::CUDACachingAllocator::setMemoryFraction(
         static_cast<double>(limit_bytes) / static_cast<double>(device.memory_bytes), index);
   }
+  c10::cuda::CUDACachingAllocator::attachOutOfMemoryObserver(NoteRefusal);
   // Sums in 16 bits would overflow where the CPU's, and the tensor cores' own, do not.
   at::globalContext().setAllowFP16ReductionCuBLAS(false);
   at::globalContext().setAllowBF16ReductionCuBLAS(false);
@@ -70,6 +89,35 @@ absl::StatusOr<CudaDevice> OpenCuda(c10::DeviceIndex index, int64_t limit_bytes)
 int64_t PeakCudaTensorBytes(c10::DeviceIndex index) {
   // The first entry sums the allocator's pools.
   return c10::cuda::CUDACachingAllocator::getDeviceStats(index).allocated_bytes.front().peak;
+}
+
+v1::RankFailure::Memory RefusedCudaAllocation() {
+  const std::scoped_lock lock(refusal_mutex);
+  return refusal;
+}
+
+void PinForCuda(std::span<char> memory) {
+  if (cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable) != cudaSuccess) {
+    // Reading the error also clears it.
+    Log("Snapshots go to unpinned memory: ", cudaGetErrorString(cudaGetLastError()));
+  }
+}
+
+std::function<void()> PlanCudaCopy(const std::vector<at::Tensor>& tensors, char* out) {
+  static const c10::cuda::CUDAStream kCopies = c10::cuda::getStreamFromPool();
+  c10::Event written(c10::kCUDA);
+  written.record(c10::cuda::getCurrentCUDAStream());
+  written.block(kCopies);
+  return [tensors, out] {
+    const c10::cuda::CUDAGuard device(kCopies.device_index());
+    char* next = out;
+    for (const at::Tensor& tensor : tensors) {
+      C10_CUDA_CHECK(cudaMemcpyAsync(next, tensor.const_data_ptr(), tensor.nbytes(),
+                                     cudaMemcpyDeviceToHost, kCopies));
+      next += tensor.nbytes();
+    }
+    kCopies.synchronize();
+  };
 }
 
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store,

@@ -1,11 +1,13 @@
 // Everything that needs CUDA's headers. The build picks cuda.cc or no_cuda.cc.
 #pragma once
 
+#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "ballast/v1/records.pb.h"
+#include "ballast/v1/rank.pb.h"
 #include "worker/trainer/torch.h"
 
 namespace ballast {
@@ -23,6 +25,13 @@ absl::StatusOr<CudaDevice> OpenCuda(c10::DeviceIndex index, int64_t limit_bytes)
 
 // These need a device that OpenCuda has opened.
 int64_t PeakCudaTensorBytes(c10::DeviceIndex index);
+// The last allocation that the caching allocator refused; all zero if there was none.
+v1::RankFailure::Memory RefusedCudaAllocation();
+// Locks host memory for good, so that copies to it run beside kernels. If it cannot, they are
+// slower.
+void PinForCuda(std::span<char> memory);
+// As Device::PlanCopyToHost, on a stream of its own.
+std::function<void()> PlanCudaCopy(const std::vector<at::Tensor>& tensors, char* out);
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store,
                                                   int rank, int ranks, const std::string& address,
                                                   std::chrono::milliseconds timeout);

@@ -1,9 +1,12 @@
 #include "worker/trainer/device/device.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <malloc.h>
 
 #include <cstdlib>
+#include <cstring>
 
+#include "absl/strings/match.h"
 #include "common/spec.h"
 #include "common/status.h"
 #include "worker/trainer/device/cpu_allocator.h"
@@ -41,6 +44,39 @@ absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
 
 int64_t Device::PeakTensorBytes() const {
   return device_.is_cpu() ? PeakCpuTensorBytes() : PeakCudaTensorBytes(device_.index());
+}
+
+std::optional<v1::RankFailure::Memory> Device::RefusedAllocation() const {
+  const v1::RankFailure::Memory memory =
+      device_.is_cpu() ? RefusedCpuAllocation() : RefusedCudaAllocation();
+  return memory.asked_bytes() > 0 ? std::optional(memory) : std::nullopt;
+}
+
+void Device::ReadyHostMemory(std::span<char> memory) const {
+  // Reading maps many pages at each fault, where the copy's writes would map one.
+  constexpr size_t kPageBytes = 4096;
+  for (size_t at = 0; at < memory.size(); at += kPageBytes) {
+    [[maybe_unused]] const char touched = *static_cast<volatile char*>(&memory[at]);
+  }
+  const c10::DeviceGuard on_ours(device_);
+  if (!device_.is_cpu()) PinForCuda(memory);
+}
+
+std::function<void()> Device::PlanCopyToHost(const std::vector<at::Tensor>& tensors,
+                                             char* out) const {
+  if (!device_.is_cpu()) return PlanCudaCopy(tensors, out);
+  return [tensors, out] {
+    char* next = out;
+    for (const at::Tensor& tensor : tensors) {
+      std::memcpy(next, tensor.const_data_ptr(), tensor.nbytes());
+      next += tensor.nbytes();
+    }
+  };
+}
+
+bool SaysOutOfMemory(std::string_view error) {
+  return absl::StrContains(error, "out of memory") || absl::StrContains(error, "_ALLOC_FAILED") ||
+         absl::StrContains(error, "_ALLOCATION_FAILED");
 }
 
 void Device::Seed(uint64_t seed) const {

@@ -1,5 +1,11 @@
 #pragma once
 
+#include <functional>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
 #include "absl/status/statusor.h"
 #include "ballast/v1/rank.pb.h"
 #include "worker/trainer/torch.h"
@@ -18,8 +24,16 @@ class Device {
   at::ScalarType wide_type() const { return wide_type_; }
 
   int64_t PeakTensorBytes() const;
+  // The numbers behind an out-of-memory error, where the allocator gave them.
+  std::optional<v1::RankFailure::Memory> RefusedAllocation() const;
   // For the random operations that follow on this device.
   void Seed(uint64_t seed) const;
+
+  // Readies host memory to be copied to, once. It may take a while, on any thread.
+  void ReadyHostMemory(std::span<char> memory) const;
+  // Returns a function, for another thread, that copies contiguous tensors end to end, as they
+  // are once the work queued so far is done. They must not change until it has returned.
+  std::function<void()> PlanCopyToHost(const std::vector<at::Tensor>& tensors, char* out) const;
 
  private:
   explicit Device(at::Device device) : device_(device) {}
@@ -28,5 +42,8 @@ class Device {
   int64_t memory_bytes_ = 0;
   at::ScalarType wide_type_ = at::kFloat;
 };
+
+// CUDA, cuBLAS, cuDNN and NCCL allocate for themselves, and say only in words that they could not.
+bool SaysOutOfMemory(std::string_view error);
 
 }  // namespace ballast

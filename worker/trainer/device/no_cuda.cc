@@ -13,6 +13,14 @@ absl::StatusOr<CudaDevice> OpenCuda(c10::DeviceIndex /*index*/, int64_t /*limit_
 
 int64_t PeakCudaTensorBytes(c10::DeviceIndex /*index*/) { return 0; }
 
+v1::RankFailure::Memory RefusedCudaAllocation() { return {}; }
+
+void PinForCuda(std::span<char> /*memory*/) {}
+
+std::function<void()> PlanCudaCopy(const std::vector<at::Tensor>& /*tensors*/, char* /*out*/) {
+  return {};
+}
+
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                                   int /*rank*/, int /*ranks*/,
                                                   const std::string& /*address*/,

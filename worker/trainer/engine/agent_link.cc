@@ -1,5 +1,6 @@
 #include "worker/trainer/engine/agent_link.h"
 
+#include "common/journal.h"
 #include "common/log.h"
 
 namespace ballast {
@@ -27,8 +28,15 @@ void AgentLink::AwaitClose() {
   }
 }
 
+void AgentLink::Send(const v1::RankReport& report) {
+  const std::scoped_lock lock(sending_);
+  channel_.Send(report).IgnoreError();
+}
+
 void AgentLink::Announce(const v1::RankReport& report) {
-  if (leader_) Send(report);
+  if (!leader_) return;
+  if (report.has_progress() || report.has_event()) journal_ += JournalEntry(report);
+  Send(report);
 }
 
 void AgentLink::Announce(const v1::Event& event) {
@@ -38,9 +46,9 @@ void AgentLink::Announce(const v1::Event& event) {
   Announce(report);
 }
 
-void AgentLink::Warn(int step, const std::string& message) {
+void AgentLink::Announce(v1::Event::Kind kind, int step, const std::string& message) {
   v1::Event event;
-  event.set_kind(v1::Event::WARNING);
+  event.set_kind(kind);
   event.set_step(step);
   event.set_message(message);
   Announce(event);

@@ -2,28 +2,38 @@
 #pragma once
 
 #include "absl/strings/cord.h"
-#include "ballast/v1/records.pb.h"
+#include "ballast/v1/rank.pb.h"
+#include "common/proto_json.h"
 #include "common/status.h"
 
 namespace ballast {
 
-inline constexpr std::string_view kCausePayload = "ballast/cause";
+inline constexpr std::string_view kFailurePayload = "ballast/failure";
 
-template <typename... Parts>
-absl::Status Failure(v1::Attempt::Cause cause, const Parts&... parts) {
-  absl::Status status = absl::AbortedError(absl::StrCat(parts...));
-  status.SetPayload(kCausePayload, absl::Cord(v1::Attempt::Cause_Name(cause)));
+// `facts` are all of the failure but its message.
+inline absl::Status Failure(const v1::RankFailure& facts, std::string_view message) {
+  absl::Status status = absl::AbortedError(message);
+  const std::string bytes = facts.SerializeAsString();
+  status.SetPayload(kFailurePayload, absl::Cord(bytes));
   return status;
 }
 
+template <typename... Parts>
+absl::Status Failure(v1::Attempt::Cause cause, const Parts&... parts) {
+  v1::RankFailure facts;
+  facts.set_cause(cause);
+  return Failure(facts, absl::StrCat(parts...));
+}
+
 // Any other status is the user's mistake if it says so, and otherwise worth a restart.
-inline v1::Attempt::Cause CauseOf(const absl::Status& status) {
-  v1::Attempt::Cause cause =
-      absl::IsInvalidArgument(status) ? v1::Attempt::INVALID : v1::Attempt::CRASH;
-  if (const auto name = status.GetPayload(kCausePayload)) {
-    std::ignore = v1::Attempt::Cause_Parse(std::string(*name), &cause);
+inline v1::RankFailure FailureOf(const absl::Status& status) {
+  v1::RankFailure failure;
+  failure.set_cause(absl::IsInvalidArgument(status) ? v1::Attempt::INVALID : v1::Attempt::CRASH);
+  if (const auto facts = status.GetPayload(kFailurePayload)) {
+    std::ignore = failure.ParseFromString(std::string(*facts));
   }
-  return cause;
+  failure.set_message(AsUtf8(status.message()));
+  return failure;
 }
 
 }  // namespace ballast

@@ -15,101 +15,125 @@ bool MostlyWidened(const v1::TrainState& state, bool finished) {
   return 2 * state.widened_steps() > state.step() && (state.step() >= 3 || finished);
 }
 
-std::optional<double> ValidationLoss(const v1::Step& row) {
-  return row.has_validation_loss() ? std::optional(row.validation_loss()) : std::nullopt;
-}
-
 }  // namespace
 
 absl::StatusOr<bool> Loop::Run() {
+  const v1::TrainState& state = now.state();
   const int evaluate_every = assignment.spec().training().evaluate_every();
   bool advised = false;
-  bool stop = false;
   v1::Step row;
   row.set_step(state.step());
+  // A restart may have cut a checkpoint short that is still due.
+  bool stop = assignment.has_snapshot() && Meet({});
   while (!finished() && !stop) {
-    ASSIGN_OR_RETURN(const std::optional<v1::Step> next, Advance());
+    Stragglers::Load load;
+    ASSIGN_OR_RETURN(const std::optional<v1::Step> next, Advance(load));
     if (!next) break;
     row = *next;
-    bool among_best = false;
+    now.clear_validation_loss();
+    now.clear_among_best();
     if (validation != nullptr && evaluate_every > 0 && row.step() % evaluate_every == 0) {
-      ASSIGN_OR_RETURN(among_best, Evaluate(row));
+      RETURN_IF_ERROR(Evaluate(row));
     }
     Report(&row);
     if (!advised && MostlyWidened(state, finished())) {
       advised = true;
-      agent.Warn(state.step(), absl::StrCat(state.widened_steps(), " of ", state.step(),
-                                            " steps did not fit in fp16 and ran twice. This job "
-                                            "should use training.precision: bf16."));
+      agent.Announce(v1::Event::WARNING, state.step(),
+                     absl::StrCat(state.widened_steps(), " of ", state.step(),
+                                  " steps did not fit in fp16 and ran twice. This job "
+                                  "should use training.precision: bf16."));
     }
-
-    bool due = among_best;
-    for (const auto& wishes : ranks.Exchange(
-             {agent.StopRequested() ? 1.0 : 0.0, saver.IsDue(state.step()) ? 1.0 : 0.0})) {
-      stop = stop || wishes[0] != 0;
-      due = due || wishes[1] != 0;
-    }
-    if (due && !stop && !finished()) saver.TrySave(state, ValidationLoss(row));
+    stop = Meet(load);
   }
   if (state.step() == 0) {
     return Failure(v1::Attempt::DIVERGED, "All ", state.skipped_steps(),
-                   " batches overflowed and were skipped, so nothing was learned. Set "
+                   " batches were skipped, so nothing was learned. If they overflowed, set "
                    "loss_scale.on_overflow to replay, or lower loss_scale.initial.");
   }
-  if (validation != nullptr && finished() && !row.has_validation_loss()) {
-    RETURN_IF_ERROR(Evaluate(row).status());
+  if (validation != nullptr && finished() && !now.has_validation_loss()) {
+    RETURN_IF_ERROR(Evaluate(row));
     Report(&row);
   }
-  saver.MustSave(state, ValidationLoss(row));
+  saver.MustSave(now);
   return finished();
 }
 
-absl::StatusOr<std::optional<v1::Step>> Loop::Advance() {
+absl::StatusOr<std::optional<v1::Step>> Loop::Advance(Stragglers::Load& load) {
+  v1::TrainState& state = *now.mutable_state();
   const absl::Time began = absl::Now();
   const int overflows_before = state.overflows();
+  ranks.TakeWaitTime();
   while (!finished()) {
-    ASSIGN_OR_RETURN(StepOutcome outcome, stepper.Step(train, state));
+    ASSIGN_OR_RETURN(StepOutcome outcome,
+                     stepper.Step(train, state, [&] { saver.AwaitSnapshot(); }));
     for (const v1::Event& event : outcome.events) agent.Announce(event);
+    load.tokens += static_cast<double>(outcome.tokens);
     if (!outcome.row) {
       Report(nullptr);
       continue;
     }
-    const absl::Time now = absl::Now();
+    const absl::Duration waited = ranks.TakeWaitTime();
+    const absl::Time ended = absl::Now();
+    load.busy_seconds = absl::ToDoubleSeconds(ended - began - waited);
     v1::Step& row = *outcome.row;
     row.set_overflows(state.overflows() - overflows_before);
-    row.set_seconds(absl::ToDoubleSeconds(now - began));
-    *row.mutable_end_time() = ToProto(now);
+    row.set_seconds(absl::ToDoubleSeconds(ended - began));
+    *row.mutable_end_time() = ToProto(ended);
     row.set_attempt(assignment.attempt());
     return outcome.row;
   }
   return std::nullopt;
 }
 
-absl::StatusOr<bool> Loop::Evaluate(v1::Step& row) {
+absl::Status Loop::Evaluate(v1::Step& row) {
   ASSIGN_OR_RETURN(const double loss, stepper.Evaluate(*validation));
   if (!std::isfinite(loss)) {
-    agent.Warn(row.step(), absl::StrCat("The validation loss at step ", row.step(),
-                                        " is not finite, and is left out."));
-    return false;
+    agent.Announce(v1::Event::WARNING, row.step(),
+                   absl::StrCat("The validation loss at step ", row.step(),
+                                " is not finite, and is left out."));
+    return absl::OkStatus();
   }
   row.set_validation_loss(loss);
-  auto& best = *state.mutable_best_losses();
+  now.set_validation_loss(loss);
+  auto& best = *now.mutable_state()->mutable_best_losses();
   const int keep = assignment.spec().checkpoint().keep_best();
-  const bool among_best = std::ranges::upper_bound(best, loss) - best.begin() < keep;
+  now.set_among_best(std::ranges::upper_bound(best, loss) - best.begin() < keep);
   best.Add(loss);
   std::ranges::sort(best);
   best.Truncate(std::min(keep, best.size()));
-  return among_best;
+  return absl::OkStatus();
+}
+
+bool Loop::Meet(const Stragglers::Load& load) {
+  const int step = now.state().step();
+  bool stop = false;
+  int tally = 0;
+  std::vector<Stragglers::Load> loads;
+  for (const auto& theirs :
+       ranks.Exchange({agent.StopRequested() ? 1.0 : 0.0, 1.0 * saver.VoteAt(step),
+                       load.busy_seconds, load.tokens})) {
+    stop = stop || theirs[0] != 0;
+    tally |= static_cast<int>(theirs[1]);
+    loads.push_back({.busy_seconds = theirs[2], .tokens = theirs[3]});
+  }
+  if (const auto message = stragglers.Note(loads))
+    agent.Announce(v1::Event::STRAGGLER, step, *message);
+  if (!stop && !finished()) saver.Act(now, tally);
+  return stop;
 }
 
 void Loop::Report(const v1::Step* row) {
   agent.ReportPeak(device.PeakTensorBytes());
   v1::RankReport report;
-  *report.mutable_progress()->mutable_state() = state;
-  if (row != nullptr) *report.mutable_progress()->mutable_step() = *row;
+  v1::RankReport::Progress& progress = *report.mutable_progress();
+  *progress.mutable_state() = now.state();
+  // The server has no use for them at every step.
+  progress.mutable_state()->clear_recent_losses();
+  progress.mutable_state()->clear_best_losses();
+  if (row != nullptr) *progress.mutable_step() = *row;
   agent.Announce(report);
 }
 
-bool Loop::finished() const { return IsFinished(assignment.spec(), train.rows(), state); }
+bool Loop::finished() const { return IsFinished(assignment.spec(), train.rows(), now.state()); }
 
 }  // namespace ballast

@@ -4,6 +4,7 @@
 
 #include "worker/trainer/engine/saver.h"
 #include "worker/trainer/engine/stepper.h"
+#include "worker/trainer/engine/stragglers.h"
 
 namespace ballast {
 
@@ -18,16 +19,19 @@ struct Loop {
   Stepper& stepper;
   Saver& saver;
   AgentLink& agent;
-  v1::TrainState state;
+  // The present state, as a snapshot of it would be recorded.
+  v1::Snapshot now;
+  Stragglers stragglers = {};
 
   // True at the run's end, false when asked to stop. Either way the last step is saved.
   absl::StatusOr<bool> Run();
 
  private:
   // Until an update is applied, or the data ends in skipped batches.
-  absl::StatusOr<std::optional<v1::Step>> Advance();
-  // Returns whether the loss is among the best that checkpoints are kept for.
-  absl::StatusOr<bool> Evaluate(v1::Step& row);
+  absl::StatusOr<std::optional<v1::Step>> Advance(Stragglers::Load& load);
+  absl::Status Evaluate(v1::Step& row);
+  // The one meeting between two steps. Returns whether to stop.
+  bool Meet(const Stragglers::Load& load);
   void Report(const v1::Step* row);
   bool finished() const;
 };

@@ -4,6 +4,7 @@
 
 #include "common/checksum.h"
 #include "common/units.h"
+#include "worker/trainer/activity.h"
 #include "worker/trainer/data/batch_order.h"
 
 namespace ballast {
@@ -43,6 +44,7 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
   if (options.loss_scale) {
     for (Bucket& bucket : buckets_) bucket.ZeroGradient();
   }
+  int64_t tokens = 0;
   for (int64_t index = 0; index < passes; ++index) {
     const int64_t begin = std::min(share.begin + (index * options.micro_batch), share.end);
     const int64_t count = std::min(options.micro_batch, share.end - begin);
@@ -50,6 +52,7 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
     ASSIGN_OR_RETURN(
         pass.batch,
         LoadMicroBatch(*batch.file, std::span(batch.rows).subspan(begin, count), device_.get()));
+    if (!pass.batch.empty()) tokens += pass.batch.ids.numel();
     Forward(pass, sums);
     // Over the whole batch's targets, so the update does not depend on how it is cut up.
     if (options.loss_scale)
@@ -62,7 +65,7 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
 
   const at::Tensor host = sums.cpu();
   const std::span<const double> by_unit(host.data_ptr<double>(), host.numel());
-  PassResult result{.loss_sum = by_unit.back(), .bad_unit = {}};
+  PassResult result{.loss_sum = by_unit.back(), .bad_unit = {}, .tokens = tokens};
   for (int unit = model_.head_unit(); unit >= 0; --unit) {
     if (!std::isfinite(by_unit[unit])) result.bad_unit = unit;
   }
@@ -71,6 +74,7 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
 
 void Passes::Forward(Pass& pass, const at::Tensor& sums) {
   const bool training = pass.options.loss_scale.has_value();
+  if (training) EnterPhase(v1::Attempt::FORWARD);
   pass.links.resize(model_.units());
   at::Tensor x;
   for (int unit = 0; unit < model_.units(); ++unit) {
@@ -90,6 +94,7 @@ void Passes::Forward(Pass& pass, const at::Tensor& sums) {
 }
 
 void Passes::Backward(Pass& pass, double loss_factor) {
+  EnterPhase(v1::Attempt::BACKWARD);
   at::Tensor gradient = at::full({}, loss_factor, at::device(device_.get()).dtype(at::kFloat));
   for (int unit = model_.head_unit(); unit >= first_trained_unit(); --unit) {
     Gather(unit, pass.options.type);
@@ -145,6 +150,7 @@ at::Tensor Passes::Differentiate(int unit, Link link, const at::Tensor& output_g
 }
 
 void Passes::Gather(int unit, at::ScalarType type) {
+  NoteMove();
   for (Bucket* bucket : used_[unit]) bucket->Gather(type);
 }
 

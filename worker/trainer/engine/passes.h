@@ -35,6 +35,8 @@ struct PassResult {
   double loss_sum = 0;
   // The first unit whose output was not finite.
   std::optional<int> bad_unit;
+  // Padding included.
+  int64_t tokens = 0;
 };
 
 class Passes {

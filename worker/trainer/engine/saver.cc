@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "common/job_folder.h"
+#include "common/journal.h"
 #include "common/log.h"
 #include "common/proto_json.h"
 #include "common/units.h"
+#include "worker/trainer/activity.h"
 #include "worker/trainer/engine/failure.h"
 
 namespace ballast {
@@ -13,23 +15,29 @@ namespace {
 
 constexpr absl::Duration kFirstRetryDelay = absl::Seconds(1);
 constexpr absl::Duration kLongestRetryDelay = absl::Seconds(60);
+// How long a checkpoint that is due waits for the one before. Then it is put off.
+constexpr absl::Duration kPatience = absl::Seconds(5);
+constexpr absl::Duration kWarningInterval = absl::Minutes(10);
 
 absl::Duration IntervalOf(const v1::CheckpointSpec& spec) {
   if (spec.has_every_steps()) return absl::InfiniteDuration();
   return ParseSpan(spec.every()).value_or(absl::InfiniteDuration());
 }
 
+double SecondsSince(absl::Time time) { return absl::ToDoubleSeconds(absl::Now() - time); }
+
 }  // namespace
 
 Saver::Saver(const v1::Assignment& assignment, const std::vector<StateTensor>& tensors,
-             int saved_step, Collectives& ranks, AgentLink& agent)
+             Snapshots* snapshots, Collectives& ranks, AgentLink& agent)
     : assignment_(assignment),
       tensors_(tensors),
+      snapshots_(snapshots),
       ranks_(ranks),
       agent_(agent),
-      saved_step_(saved_step),
+      saved_step_(assignment.checkpoint_step()),
       interval_(IntervalOf(assignment.spec().checkpoint())),
-      due_(absl::Now() + interval_) {}
+      due_(absl::Now() + interval_ - absl::Seconds(assignment.unsaved_seconds())) {}
 
 absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
   const Path folder = assignment_.folder();
@@ -51,56 +59,154 @@ absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
                  " of ", FormatBytes(checkpoint_bytes), " at once (see checkpoint.keep).");
 }
 
+void Saver::AwaitSnapshot() {
+  if (snapshots_ == nullptr) return;
+  const absl::Duration waited = snapshots_->Await();
+  if (save_) *stall_seconds_ += absl::ToDoubleSeconds(waited);
+}
+
 bool Saver::IsDue(int step) const {
+  const int covered = save_ ? save_->step : saved_step_;
+  if (step <= covered || absl::Now() < retry_time_) return false;
+  // By division, so that one which a restart or a slow disk has missed is made up for.
   const int every = assignment_.spec().checkpoint().every_steps();
-  return (every > 0 && step % every == 0) || absl::Now() >= due_;
+  return every > 0 ? step / every > covered / every : absl::Now() >= due_;
 }
 
-void Saver::TrySave(const v1::TrainState& state, std::optional<double> validation_loss) {
-  Save(state, validation_loss, /*blocking=*/false);
+int Saver::VoteAt(int step) const {
+  return (IsDue(step) ? kCheckpointDue : 0) |
+         (snapshots_ == nullptr || !snapshots_->Affordable() ? kSnapshotTooSoon : 0) |
+         (save_ && save_->writer.Busy() ? kWriting : 0);
 }
 
-void Saver::MustSave(const v1::TrainState& state, std::optional<double> validation_loss) {
-  while (!Save(state, validation_loss, /*blocking=*/true)) absl::SleepFor(retry_delay_);
-}
-
-bool Saver::Save(const v1::TrainState& state, std::optional<double> validation_loss,
-                 bool blocking) {
-  if (state.step() == saved_step_) return true;
-  const absl::Time began = absl::Now();
-  const Path folder = CheckpointFolder(assignment_.folder(), state.step());
-  v1::Manifest draft;
-  draft.set_job_id(assignment_.job_id());
-  draft.set_attempt(assignment_.attempt());
-  *draft.mutable_create_time() = ToProto(began);
-  draft.set_parent(assignment_.restore_from());
-  *draft.mutable_state() = state;
-  *draft.mutable_spec() = assignment_.spec();
-  *draft.mutable_plan() = assignment_.plan();
-  if (validation_loss) draft.set_validation_loss(*validation_loss);
-  const absl::StatusOr<v1::Manifest> manifest = SaveCheckpoint(folder, draft, tensors_, ranks_);
-
-  v1::RankReport report;
-  if (!manifest.ok()) {
-    retry_delay_ = std::clamp(2 * retry_delay_, kFirstRetryDelay, kLongestRetryDelay);
-    due_ = absl::Now() + retry_delay_;
-    report.mutable_save_failed()->set_message(absl::StrCat(
-        "Step ", state.step(), " could not be saved: ", AsUtf8(manifest.status().message()),
-        ". Trying again in ", FormatSpan(retry_delay_), "."));
-    report.mutable_save_failed()->set_blocking(blocking);
-    Log(report.save_failed().message());
-    agent_.Announce(report);
-    return false;
+void Saver::Act(const v1::Snapshot& now, int tally) {
+  const int step = now.state().step();
+  if (save_ && (tally & kWriting) == 0) Advance();
+  const bool best = now.among_best() && step > saved_step_;
+  const bool due = best || (tally & kCheckpointDue) != 0;
+  if (due && save_ && (best || !save_->outwaited)) {
+    // The best step cannot be put off: the next would be another.
+    if (!Finish(best ? absl::InfiniteDuration() : kPatience)) WarnOfSlowStorage(step);
   }
-  saved_step_ = state.step();
-  retry_delay_ = absl::ZeroDuration();
-  due_ = absl::Now() + interval_;
+  if (due && !save_) {
+    Begin(now, snapshots_ != nullptr);
+    if (snapshots_ == nullptr) Finish(absl::InfiniteDuration());
+    return;
+  }
+  // A restart from a later snapshot would pass over a best step that is not yet on disk.
+  if ((tally & kSnapshotTooSoon) == 0 && step > 0 && !(save_ && save_->among_best)) {
+    snapshots_->Take(now);
+  }
+}
 
-  *report.mutable_saved() = DescribeCheckpoint(*manifest, folder);
-  report.mutable_saved()->set_stall_seconds(absl::ToDoubleSeconds(absl::Now() - began));
+void Saver::MustSave(const v1::Snapshot& now) {
+  Finish(absl::InfiniteDuration());
+  last_ = true;
+  while (saved_step_ != now.state().step()) {
+    Begin(now, /*in_background=*/false);
+    Finish(absl::InfiniteDuration());
+    absl::SleepFor(retry_delay_);
+  }
+}
+
+void Saver::Begin(const v1::Snapshot& now, bool in_background) {
+  EnterPhase(v1::Attempt::SAVING);
+  const absl::Time began = absl::Now();
+  due_ = began + interval_;
+  stall_seconds_ = std::make_shared<std::atomic<double>>(0);
+  const Path folder = CheckpointFolder(assignment_.folder(), now.state().step());
+  const Path shard = ShardFile(folder, ranks_.rank());
+  std::function<CheckpointWriter::Shard()> write_shard;
+  if (in_background) {
+    snapshots_->Take(now);
+    write_shard = snapshots_->Pin(shard);
+  } else {
+    write_shard = [written = WriteShard(shard, ShardContents(tensors_))] { return written; };
+  }
+  save_.emplace(CheckpointWriter(folder, DraftManifest(assignment_, now), write_shard,
+                                 MakePublisher(folder, began, in_background), ranks_),
+                now.state().step(), now.among_best(), began);
+  *stall_seconds_ += SecondsSince(began);
+}
+
+CheckpointWriter::Publisher Saver::MakePublisher(const Path& folder, absl::Time began,
+                                                 bool in_background) {
+  journal_ += agent_.TakeJournal();
+  return [folder, began, in_background, entries = journal_, offset = journal_offset_,
+          stall_seconds = stall_seconds_, &agent = agent_](const v1::Manifest& manifest) {
+    RETURN_IF_ERROR(WriteJournal(JournalFile(folder.parent_path()), offset, entries));
+    RETURN_IF_ERROR(PublishFile(folder / kManifestName, EncodeManifest(manifest)));
+    v1::RankReport report;
+    *report.mutable_saved() = DescribeCheckpoint(manifest, folder);
+    report.mutable_saved()->set_stall_seconds(in_background ? stall_seconds->load()
+                                                            : SecondsSince(began));
+    agent.Send(report);
+    Log("Saved step ", manifest.state().step(), " in ", folder.native());
+    return absl::OkStatus();
+  };
+}
+
+void Saver::Advance() {
+  const absl::Time began = absl::Now();
+  const std::optional<absl::Status> result = save_->writer.Advance();
+  *stall_seconds_ += SecondsSince(began);
+  if (snapshots_ != nullptr) snapshots_->Unpin();
+  if (!result) return;
+  const int step = save_->step;
+  save_.reset();
+  if (result->ok()) {
+    saved_step_ = step;
+    retry_delay_ = absl::ZeroDuration();
+    journal_offset_ += std::ssize(std::exchange(journal_, {}));
+    return;
+  }
+  retry_delay_ = std::clamp(2 * retry_delay_, kFirstRetryDelay, kLongestRetryDelay);
+  due_ = retry_time_ = absl::Now() + retry_delay_;
+  v1::RankReport report;
+  report.mutable_save_failed()->set_message(
+      absl::StrCat("Step ", step, " could not be saved: ", AsUtf8(result->message()),
+                   ". Trying again in ", FormatSpan(retry_delay_), "."));
+  report.mutable_save_failed()->set_blocking(last_);
   agent_.Announce(report);
-  Log("Saved step ", state.step(), " in ", folder.native());
+  Log(report.save_failed().message());
+}
+
+bool Saver::Finish(absl::Duration patience) {
+  const absl::Time deadline = absl::Now() + patience;
+  while (save_) {
+    EnterPhase(v1::Attempt::SAVING);
+    const absl::Time began = absl::Now();
+    const bool busy = save_->writer.Busy(absl::Milliseconds(200));
+    bool any_busy = false;
+    bool any_late = false;
+    for (const auto& theirs : ranks_.Exchange({busy ? 1.0 : 0.0, began >= deadline ? 1.0 : 0.0})) {
+      any_busy = any_busy || theirs[0] != 0;
+      any_late = any_late || theirs[1] != 0;
+    }
+    *stall_seconds_ += SecondsSince(began);
+    if (!any_busy) {
+      Advance();
+    } else if (any_late) {
+      save_->outwaited = true;
+      return false;
+    } else if (patience == absl::InfiniteDuration() &&
+               absl::Now() - save_->began > kWarningInterval) {
+      WarnOfSlowStorage(save_->step);
+    }
+  }
   return true;
+}
+
+void Saver::WarnOfSlowStorage(int step) {
+  if (absl::Now() - warned_ < kWarningInterval) return;
+  warned_ = absl::Now();
+  agent_.Announce(
+      v1::Event::STORAGE_SLOW, step,
+      absl::StrCat("The storage is slow: step ", save_->step, " is still being written after ",
+                   FormatSpan(warned_ - save_->began), ". ",
+                   save_->outwaited
+                       ? "Training goes on, and the next checkpoint is put off until then."
+                       : "Training has to wait for it."));
 }
 
 }  // namespace ballast

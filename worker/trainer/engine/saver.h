@@ -1,41 +1,74 @@
+// Decides when an attempt takes snapshots and checkpoints, takes them, and tells the agent.
+// Clocks differ, so each rank votes and all act on the tally.
 #pragma once
 
 #include <optional>
 
 #include "absl/time/time.h"
-#include "worker/trainer/checkpoint/shards.h"
+#include "worker/trainer/checkpoint/snapshots.h"
 #include "worker/trainer/engine/agent_link.h"
 
 namespace ballast {
 
-// Decides when an attempt saves, saves, and tells the agent. Collective, except IsDue.
 class Saver {
  public:
-  // `saved_step` is the step of the state that the attempt starts from.
-  Saver(const v1::Assignment& assignment, const std::vector<StateTensor>& tensors, int saved_step,
-        Collectives& ranks, AgentLink& agent);
+  // A tally has what any rank's vote has.
+  enum Vote : uint8_t { kCheckpointDue = 1, kSnapshotTooSoon = 2, kWriting = 4 };
 
-  // Nobody should learn at hour ten that the job cannot be saved.
+  // `snapshots` is null for a job that saves in the foreground.
+  Saver(const v1::Assignment& assignment, const std::vector<StateTensor>& tensors,
+        Snapshots* snapshots, Collectives& ranks, AgentLink& agent);
+
+  // Collective. Nobody should learn at hour ten that the job cannot be saved.
   absl::Status Prove(int64_t checkpoint_bytes, int64_t total_steps);
 
-  // Clocks differ, so ranks must agree on the answer before they act on it.
-  bool IsDue(int step) const;
-  // If it fails, training goes on and the next is due soon.
-  void TrySave(const v1::TrainState& state, std::optional<double> validation_loss);
-  // For the end and for a pause: tries until it succeeds.
-  void MustSave(const v1::TrainState& state, std::optional<double> validation_loss);
+  // Call before the state's tensors change.
+  void AwaitSnapshot();
+  int VoteAt(int step) const;
+  // Collective, between steps. If a save fails, training goes on and the next is due soon.
+  void Act(const v1::Snapshot& now, int tally);
+  // Collective, for the end and for a pause: tries until the step is saved.
+  void MustSave(const v1::Snapshot& now);
 
  private:
-  bool Save(const v1::TrainState& state, std::optional<double> validation_loss, bool blocking);
+  bool IsDue(int step) const;
+  void Begin(const v1::Snapshot& now, bool in_background);
+  CheckpointWriter::Publisher MakePublisher(const Path& folder, absl::Time began,
+                                            bool in_background);
+  void Advance();
+  // Waits for the checkpoint that is being written, if any. False if `patience` ran out.
+  bool Finish(absl::Duration patience);
+  void WarnOfSlowStorage(int step);
+
+  // The checkpoint that is being written.
+  struct Save {
+    CheckpointWriter writer;
+    int step = 0;
+    bool among_best = false;
+    absl::Time began;
+    // The next one has waited for it in vain.
+    bool outwaited = false;
+  };
 
   const v1::Assignment& assignment_;
   const std::vector<StateTensor>& tensors_;
+  Snapshots* snapshots_;
   Collectives& ranks_;
   AgentLink& agent_;
+  std::optional<Save> save_;
   int saved_step_;
+  // Nothing else can be done until it is saved.
+  bool last_ = false;
   absl::Duration interval_;
   absl::Time due_;
-  absl::Duration retry_delay_ = absl::ZeroDuration();
+  absl::Duration retry_delay_;
+  absl::Time retry_time_ = absl::InfinitePast();
+  absl::Time warned_ = absl::InfinitePast();
+  // Journal entries that are not yet on disk, and where they go.
+  std::string journal_;
+  int64_t journal_offset_ = 0;
+  // How long training has stood still for the checkpoint that is being written.
+  std::shared_ptr<std::atomic<double>> stall_seconds_;
 };
 
 }  // namespace ballast

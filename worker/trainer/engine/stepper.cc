@@ -1,11 +1,15 @@
 #include "worker/trainer/engine/stepper.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "common/checksum.h"
+#include "common/records.h"
 #include "common/spec.h"
 #include "common/units.h"
+#include "worker/trainer/activity.h"
+#include "worker/trainer/engine/divergence.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/format/scalar_type.h"
 #include "worker/trainer/optim/scaler.h"
@@ -29,6 +33,14 @@ std::string_view NameOf(at::ScalarType type) {
   return type == at::kHalf ? "fp16" : "bf16";
 }
 
+v1::Event MakeEvent(v1::Event::Kind kind, int step, const std::string& message) {
+  v1::Event event;
+  event.set_kind(kind);
+  event.set_step(step);
+  event.set_message(message);
+  return event;
+}
+
 }  // namespace
 
 Stepper::Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout,
@@ -39,44 +51,109 @@ Stepper::Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& 
       device_(device),
       type_(ToScalarType(DTypeOfPrecision(spec.training().precision()))),
       micro_batch_(layout.micro_batch_size()),
+      evaluation_micro_batch_(EvaluationMicroBatch(layout)),
       buckets_(MakeBuckets(model, ranks, device.get())),
       optimizer_(model, buckets_, spec.optimizer(), device.get()),
       passes_(model, buckets_, layout, ranks, device) {}
 
-absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState& state) {
+absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState& state,
+                                          const std::function<void()>& before_update) {
   const BatchOrder order{.rows = data.rows(),
                          .batch_size = spec_.training().batch_size(),
                          .shuffle = spec_.data().shuffle(),
                          .seed = spec_.training().seed()};
-  ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, order.BatchAfter(state.rows_seen())));
-  ASSIGN_OR_RETURN(const Tries tries, TryUntilSettled(batch, state));
-  const v1::Scaler scaler = ScalerAfter(tries, state);
-  StepOutcome outcome{.row = {}, .events = Describe(tries, state, scaler)};
-
-  if (tries.skipped) {
-    state.set_skipped_steps(state.skipped_steps() + 1);
+  const std::vector<int64_t> rows = order.BatchAfter(state.rows_seen());
+  const int64_t rows_seen = state.rows_seen() + std::ssize(rows);
+  StepOutcome outcome;
+  const auto is_passed = [&](int64_t place) { return place < rows_seen; };
+  if (std::ranges::any_of(state.batches_to_skip(), is_passed)) {
+    outcome.events.push_back(MakeEvent(
+        v1::Event::BATCH_SKIPPED, state.step() + 1,
+        absl::StrCat("The batch that diverged was left out before step ", state.step() + 1, ".")));
   } else {
-    // Skipped batches are counted in, so that they do not stretch the schedule of an epoch.
-    const int64_t planned = TotalSteps(spec_, data.rows(), state) +
-                            (spec_.training().has_epochs() ? state.skipped_steps() : 0);
-    v1::Step& row = outcome.row.emplace();
-    row.set_step(state.step() + 1);
-    row.set_loss(tries.last.loss);
-    row.set_grad_norm(tries.last.gradient_norm / tries.scale);
-    row.set_learning_rate(LearningRate(spec_.optimizer(), state.step(), planned));
-    row.set_loss_scale(tries.scale);
-    row.set_target_tokens(batch.targets);
-    const double limit = spec_.optimizer().max_grad_norm();
-    const double clip = limit > 0 ? std::min(1.0, limit / (row.grad_norm() + 1e-6)) : 1;
-    optimizer_.Update(row.step(), row.learning_rate(), clip / tries.scale);
-    state.set_step(row.step());
-    state.set_target_tokens(state.target_tokens() + batch.targets);
-    state.set_widened_steps(state.widened_steps() + (tries.widened ? 1 : 0));
+    ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, rows));
+    ASSIGN_OR_RETURN(const Tries tries, TryUntilSettled(batch, state));
+    const v1::Scaler scaler = ScalerAfter(tries, state);
+    outcome.events = Describe(tries, state, scaler);
+    outcome.tokens = tries.tokens;
+    if (!tries.divergence.empty()) {
+      ASSIGN_OR_RETURN(outcome.events.emplace_back(), HandleDivergence(tries, data, rows, state));
+    } else if (!tries.skipped) {
+      EnterPhase(v1::Attempt::UPDATING);
+      before_update();
+      outcome.row = Update(tries, batch, state);
+    }
+    *state.mutable_scaler() = scaler;
+    state.set_overflows(state.overflows() + tries.overflows);
   }
-  *state.mutable_scaler() = scaler;
-  state.set_overflows(state.overflows() + tries.overflows);
-  state.set_rows_seen(state.rows_seen() + std::ssize(batch.rows));
+  if (!outcome.row) state.set_skipped_steps(state.skipped_steps() + 1);
+  state.set_rows_seen(rows_seen);
+  auto& to_skip = *state.mutable_batches_to_skip();
+  to_skip.erase(std::remove_if(to_skip.begin(), to_skip.end(), is_passed), to_skip.end());
   return outcome;
+}
+
+v1::Step Stepper::Update(const Tries& tries, const Batch& batch, v1::TrainState& state) {
+  // Skipped batches are counted in, so that they do not stretch the schedule of an epoch.
+  const int64_t planned = TotalSteps(spec_, batch.file->rows(), state) +
+                          (spec_.training().has_epochs() ? state.skipped_steps() : 0);
+  v1::Step row;
+  row.set_step(state.step() + 1);
+  row.set_loss(tries.last.loss);
+  row.set_grad_norm(tries.last.gradient_norm / tries.scale);
+  row.set_learning_rate(LearningRate(spec_.optimizer(), state.step(), planned));
+  row.set_loss_scale(tries.scale);
+  row.set_target_tokens(batch.targets);
+  const double limit = spec_.optimizer().max_grad_norm();
+  const double clip = limit > 0 ? std::min(1.0, limit / (row.grad_norm() + 1e-6)) : 1;
+  optimizer_.Update(row.step(), row.learning_rate(), clip / tries.scale);
+  state.set_step(row.step());
+  state.set_target_tokens(state.target_tokens() + batch.targets);
+  state.set_widened_steps(state.widened_steps() + (tries.widened ? 1 : 0));
+  RememberLoss(row.loss(), state);
+  diverged_in_a_row_ = 0;
+  return row;
+}
+
+absl::StatusOr<v1::Event> Stepper::HandleDivergence(const Tries& tries, const TokenFile& data,
+                                                    const std::vector<int64_t>& rows,
+                                                    const v1::TrainState& state) {
+  const bool spiked = tries.last.kind == Kind::kFinite;
+  PassOptions options = Options(1, tries.widened);
+  // A row's loss may be finite although its gradient is not.
+  if (!spiked) options.loss_scale = 1;
+  // One row for each rank at a time, so that each is seen alone.
+  std::vector<RowLoss> losses;
+  for (auto next = rows.begin(); next != rows.end();) {
+    const std::vector<int64_t> some(next,
+                                    next + std::min<int64_t>(ranks_.size(), rows.end() - next));
+    ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, some));
+    ASSIGN_OR_RETURN(const PassResult mine, passes_.Run(batch, options));
+    const bool overflowed = !spiked && std::ranges::any_of(buckets_, [](const Bucket& bucket) {
+      return bucket.FirstOverflow().has_value();
+    });
+    const auto sums = ranks_.Exchange({overflowed ? NAN : mine.loss_sum});
+    for (size_t i = 0; i < some.size(); ++i, ++next) {
+      losses.push_back(
+          {.row = *next, .loss = sums[i][0] / static_cast<double>(batch.rows[i].targets)});
+    }
+  }
+  const std::string story = absl::StrCat(
+      "Step ", state.step() + 1, " diverged: ", tries.divergence, ". ",
+      NameOffendingRows(losses, spiked ? SpikeLimit(spec_.recovery(), state) : std::nullopt));
+  if (spec_.recovery().on_divergence() != "skip") {
+    v1::RankFailure facts;
+    facts.set_cause(v1::Attempt::DIVERGED);
+    facts.set_batch(state.rows_seen());
+    return Failure(facts, story);
+  }
+  if (++diverged_in_a_row_ == kMostDivergedInARow) {
+    return Failure(v1::Attempt::DIVERGED, story, " That makes ", kMostDivergedInARow,
+                   " batches in a row, so skipping does not help.");
+  }
+  return MakeEvent(
+      v1::Event::BATCH_SKIPPED, state.step() + 1,
+      absl::StrCat(story, " The batch was dropped, as recovery.on_divergence is skip."));
 }
 
 absl::StatusOr<Stepper::Tries> Stepper::TryUntilSettled(const Batch& batch,
@@ -84,17 +161,26 @@ absl::StatusOr<Stepper::Tries> Stepper::TryUntilSettled(const Batch& batch,
   Tries tries;
   tries.scale = state.scaler().scale();
   while (true) {
-    PassOptions options = Options(tries.widened);
+    PassOptions options = Options(micro_batch_, tries.widened);
     options.loss_scale = tries.scale;
     options.dropout_seed = StableHash(absl::StrCat(state.rows_seen()), spec_.training().seed());
     ASSIGN_OR_RETURN(const PassResult mine, passes_.Run(batch, options));
     tries.last = Judge(model_, buckets_, batch, options.type, mine, ranks_);
     if (tries.overflows == 0) tries.first = tries.last;
-    if (tries.last.kind == Kind::kFinite) return tries;
+    tries.tokens += mine.tokens;
+    if (tries.last.kind == Kind::kFinite) {
+      if (const auto limit = SpikeLimit(spec_.recovery(), state);
+          limit && tries.last.loss >= *limit) {
+        tries.divergence = absl::StrFormat(
+            "its loss of %.4g is %.3g times the recent median (recovery.spike_factor is %g)",
+            tries.last.loss, tries.last.loss / *limit * spec_.recovery().spike_factor(),
+            spec_.recovery().spike_factor());
+      }
+      return tries;
+    }
     if (options.type != at::kHalf) {
-      return Failure(v1::Attempt::DIVERGED, "Step ", state.step() + 1,
-                     " diverged: ", tries.last.where, " is not finite in ", NameOf(options.type),
-                     ". No weight was changed. A lower optimizer.learning_rate may help.");
+      tries.divergence = absl::StrCat(tries.last.where, " is not finite in ", NameOf(options.type));
+      return tries;
     }
     ++tries.overflows;
     const std::optional<double> lower = LowerScale(spec_.loss_scale(), tries.scale);
@@ -123,10 +209,7 @@ std::vector<v1::Event> Stepper::Describe(const Tries& tries, const v1::TrainStat
   if (tries.overflows == 0) return events;
   const int step = before.step() + 1;
   const auto add = [&](v1::Event::Kind kind, const std::string& message) {
-    v1::Event& event = events.emplace_back();
-    event.set_kind(kind);
-    event.set_step(step);
-    event.set_message(message);
+    events.push_back(MakeEvent(kind, step, message));
   };
   std::string story = absl::StrFormat("Step %d overflowed fp16 at scale %.15g, first in %s.", step,
                                       before.scaler().scale(), tries.first.where);
@@ -141,7 +224,7 @@ std::vector<v1::Event> Stepper::Describe(const Tries& tries, const v1::TrainStat
                                                ", as loss_scale.on_overflow is skip (",
                                                before.skipped_steps() + 1, " so far)."));
   }
-  if (tries.widened) {
+  if (tries.widened && tries.divergence.empty()) {
     add(v1::Event::STEP_WIDENED,
         absl::StrCat("No scale could help step ", step, ", so it was redone in ",
                      NameOf(device_.wide_type()), "."));
@@ -149,16 +232,17 @@ std::vector<v1::Event> Stepper::Describe(const Tries& tries, const v1::TrainStat
   return events;
 }
 
-PassOptions Stepper::Options(bool widened) const {
+PassOptions Stepper::Options(int64_t micro_batch, bool widened) const {
   PassOptions options;
   options.type = widened ? device_.wide_type() : type_;
   // Activations twice as wide must still fit.
   options.micro_batch =
-      widened && options.type == at::kFloat ? CeilDiv(micro_batch_, 2) : micro_batch_;
+      widened && options.type == at::kFloat ? CeilDiv(micro_batch, 2) : micro_batch;
   return options;
 }
 
 absl::StatusOr<double> Stepper::Evaluate(const TokenFile& data) {
+  EnterPhase(v1::Attempt::EVALUATING);
   const BatchOrder order{.rows = data.rows(), .batch_size = spec_.training().batch_size()};
   double loss_sum = 0;
   int64_t targets = 0;
@@ -166,7 +250,8 @@ absl::StatusOr<double> Stepper::Evaluate(const TokenFile& data) {
     ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, order.BatchAfter(seen)));
     double sum = 0;
     for (const bool widened : {false, true}) {
-      ASSIGN_OR_RETURN(const PassResult mine, passes_.Run(batch, Options(widened)));
+      ASSIGN_OR_RETURN(const PassResult mine,
+                       passes_.Run(batch, Options(evaluation_micro_batch_, widened)));
       sum = 0;
       for (const auto& theirs : ranks_.Exchange({mine.loss_sum})) sum += theirs[0];
       if (std::isfinite(sum) || type_ != at::kHalf) break;

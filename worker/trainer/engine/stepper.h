@@ -3,10 +3,11 @@
 // repeated or misordered.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
-#include "ballast/v1/manifest.pb.h"
+#include "ballast/v1/state.pb.h"
 #include "worker/trainer/data/batch_order.h"
 #include "worker/trainer/engine/verdict.h"
 #include "worker/trainer/optim/adamw.h"
@@ -17,6 +18,8 @@ struct StepOutcome {
   // Absent if the batch was skipped. The caller fills in its times and attempt.
   std::optional<v1::Step> row;
   std::vector<v1::Event> events;
+  // What this rank computed on, over all tries.
+  int64_t tokens = 0;
 };
 
 // Owns a rank's share of the model. All that it does is collective.
@@ -29,8 +32,10 @@ class Stepper {
   const std::vector<StateTensor>& state() const { return optimizer_.state(); }
 
   // Trains on the batch that follows `state`, and advances `state`. On an error
-  // neither it nor any weight has changed.
-  absl::StatusOr<StepOutcome> Step(const TokenFile& data, v1::TrainState& state);
+  // neither it nor any weight has changed. Until `before_update`, the tensors of
+  // state() are only read.
+  absl::StatusOr<StepOutcome> Step(const TokenFile& data, v1::TrainState& state,
+                                   const std::function<void()>& before_update);
 
   // The mean loss over all of `data`. It leaves no trace on training.
   absl::StatusOr<double> Evaluate(const TokenFile& data);
@@ -44,13 +49,21 @@ class Stepper {
     int overflows = 0;
     bool widened = false;
     bool skipped = false;
+    int64_t tokens = 0;
+    // Why the batch has diverged; empty if it has not.
+    std::string divergence;
   };
 
+  // Names the rows at fault, and fails unless the batch may be skipped.
+  absl::StatusOr<v1::Event> HandleDivergence(const Tries& tries, const TokenFile& data,
+                                             const std::vector<int64_t>& rows,
+                                             const v1::TrainState& state);
+  v1::Step Update(const Tries& tries, const Batch& batch, v1::TrainState& state);
   absl::StatusOr<Tries> TryUntilSettled(const Batch& batch, const v1::TrainState& state);
   v1::Scaler ScalerAfter(const Tries& tries, const v1::TrainState& state) const;
   std::vector<v1::Event> Describe(const Tries& tries, const v1::TrainState& before,
                                   const v1::Scaler& after) const;
-  PassOptions Options(bool widened) const;
+  PassOptions Options(int64_t micro_batch, bool widened) const;
 
   const Model& model_;
   const v1::JobSpec& spec_;
@@ -58,6 +71,8 @@ class Stepper {
   const Device& device_;
   at::ScalarType type_;
   int64_t micro_batch_;
+  int64_t evaluation_micro_batch_;
+  int diverged_in_a_row_ = 0;
   Buckets buckets_;
   AdamW optimizer_;
   Passes passes_;

@@ -129,48 +129,40 @@ absl::Status SafetensorsReader::Read(const Entry& entry, int64_t begin, int64_t 
   return file_.ReadAt(entry.file_offset + (begin * size), count * size, out);
 }
 
-absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(
-    const Path& path, const std::vector<TensorInfo>& tensors) {
+std::string SafetensorsHeader(const std::vector<TensorInfo>& tensors) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
-    const int64_t end = offset + (Elements(tensor.shape) * SizeOf(tensor.type));
     header[tensor.name] = {{"dtype", kTypeNames.at(static_cast<size_t>(tensor.type))},
                            {"shape", tensor.shape},
-                           {"data_offsets", {offset, end}}};
-    offset = end;
+                           {"data_offsets", {offset, offset + tensor.bytes()}}};
+    offset += tensor.bytes();
   }
   std::string text = header.dump();
   // Readers that map the file want the data aligned.
   text.resize(CeilDiv(std::ssize(text), kLengthBytes) * kLengthBytes, ' ');
   const int64_t length = std::ssize(text);
+  return text.insert(0, reinterpret_cast<const char*>(&length), kLengthBytes);
+}
 
-  ASSIGN_OR_RETURN(File file, File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
+absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(
+    const Path& path, const std::vector<TensorInfo>& tensors) {
+  ASSIGN_OR_RETURN(RecordingWriter file, RecordingWriter::Create(path));
+  RETURN_IF_ERROR(file.Append(SafetensorsHeader(tensors)));
   SafetensorsWriter writer(std::move(file));
-  writer.promised_bytes_ = kLengthBytes + length + offset;
-  RETURN_IF_ERROR(writer.Append(&length, kLengthBytes));
-  RETURN_IF_ERROR(writer.Append(text.data(), length));
+  writer.promised_bytes_ = writer.file_.bytes();
+  for (const TensorInfo& tensor : tensors) writer.promised_bytes_ += tensor.bytes();
   return writer;
 }
 
 absl::Status SafetensorsWriter::Append(const void* data, int64_t bytes) {
-  const std::string_view view(static_cast<const char*>(data), bytes);
-  checksum_.Add(view);
-  written_bytes_ += bytes;
-  return file_.Write(view);
+  return file_.Append(std::string_view(static_cast<const char*>(data), bytes));
 }
 
 absl::StatusOr<v1::FileRecord> SafetensorsWriter::Finish() {
-  if (written_bytes_ != promised_bytes_) {
-    return absl::InternalError(absl::StrCat(file_.path().native(), " got ", written_bytes_,
-                                            " bytes, but its header says ", promised_bytes_, "."));
-  }
-  RETURN_IF_ERROR(file_.Sync());
-  v1::FileRecord record;
-  record.set_path(file_.path().filename());
-  record.set_bytes(written_bytes_);
-  record.set_checksum(checksum_.Finish());
-  return record;
+  if (file_.bytes() == promised_bytes_) return file_.Finish();
+  return absl::InternalError(absl::StrCat(file_.path().native(), " got ", file_.bytes(),
+                                          " bytes, but its header says ", promised_bytes_, "."));
 }
 
 }  // namespace ballast

@@ -30,7 +30,12 @@ struct TensorInfo {
   std::string name;
   DType type = DType::kF32;
   Shape shape;
+
+  int64_t bytes() const { return Elements(shape) * SizeOf(type); }
 };
+
+// All that comes before the tensors' bytes, which follow in this order.
+std::string SafetensorsHeader(const std::vector<TensorInfo>& tensors);
 
 // Thread-safe once open. A malformed file is DATA_LOSS.
 class SafetensorsReader {
@@ -69,11 +74,9 @@ class SafetensorsWriter {
   absl::StatusOr<v1::FileRecord> Finish();
 
  private:
-  explicit SafetensorsWriter(File file) : file_(std::move(file)) {}
+  explicit SafetensorsWriter(RecordingWriter file) : file_(std::move(file)) {}
 
-  File file_;
-  Checksummer checksum_;
-  int64_t written_bytes_ = 0;
+  RecordingWriter file_;
   int64_t promised_bytes_ = 0;
 };
 

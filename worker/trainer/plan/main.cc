@@ -1,10 +1,12 @@
 // ballast-plan: reads a PlanRequest from the socket on descriptor 3, and answers
 // with PlanReports. Agents run it to prepare a job, and so does `ballast check`.
 #include <iostream>
+#include <optional>
 
 #include "common/line_channel.h"
 #include "common/proto_json.h"
 #include "worker/trainer/plan/planner.h"
+#include "worker/trainer/plan/resume_from.h"
 
 namespace ballast {
 namespace {
@@ -21,7 +23,17 @@ absl::Status Answer(LineChannel& channel) {
     update.set_progress(text);
     channel.Send(update).IgnoreError();
   };
+  // A wrong folder is found before a download that may take an hour.
+  std::optional<v1::Manifest> source;
+  if (request.spec().checkpoint().has_resume_from() && !request.has_previous()) {
+    ASSIGN_OR_RETURN(source, OpenResumeSource(request.spec()));
+  }
   ASSIGN_OR_RETURN(*report.mutable_plan(), MakePlan(request, progress));
+  if (source) RETURN_IF_ERROR(CheckResumeSource(*source, request, report.plan()));
+  if (source && !request.check_only()) {
+    progress("Taking in checkpoint.resume_from.");
+    ASSIGN_OR_RETURN(*report.mutable_imported(), ImportCheckpoint(*source, request, report.plan()));
+  }
   if (request.check_only()) {
     const v1::Plan plan = report.plan();
     ASSIGN_OR_RETURN(*report.mutable_check(), CheckPlan(request.spec(), plan));

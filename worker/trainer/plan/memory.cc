@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "common/records.h"
 #include "common/spec.h"
 #include "common/units.h"
 #include "worker/trainer/optim/code_book.h"
@@ -80,18 +81,27 @@ class Estimate {
                      in_embedding, Reducing(0), evaluating});
   }
 
- private:
-  // Shards, moments and, with `optimizer` sharding, whole weights and gradients.
-  double Lasting() const {
-    double bytes = on_cpu_ ? 0 : kCudaWorkspaceBytes;
+  // The shards of weights, gradients and moments.
+  double Resting() const {
+    double bytes = 0;
     for (const BucketLayout& bucket : buckets_) {
-      const double full = Real(bucket.full_elements);
       bytes += Real(bucket.shard_elements * SizeOf(bucket.type));
-      if (bucket.trainable) bytes += kFloat * (Real(bucket.shard_elements) + (full / kBlock));
-      if (resident_) bytes += full * (element_ + (bucket.trainable ? kFloat : 0));
+      if (bucket.trainable)
+        bytes += kFloat * (Real(bucket.shard_elements) + (Real(bucket.full_elements) / kBlock));
     }
     for (const Parameter& parameter : model_.parameters) {
       if (parameter.trainable) bytes += MomentBytes(parameter, spec_) / spec_.resources().ranks();
+    }
+    return bytes;
+  }
+
+ private:
+  // With `optimizer` sharding, whole weights and gradients too.
+  double Lasting() const {
+    double bytes = Resting() + (on_cpu_ ? 0 : kCudaWorkspaceBytes);
+    for (const BucketLayout& bucket : buckets_) {
+      if (resident_)
+        bytes += Real(bucket.full_elements) * (element_ + (bucket.trainable ? kFloat : 0));
     }
     return bytes;
   }
@@ -251,6 +261,42 @@ v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::P
   }
   layout.set_micro_batch_size(fitting);
   return layout;
+}
+
+v1::Sizing SizeUp(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
+                  const v1::Layout& layout) {
+  const auto rows_on_a_rank = [&](const v1::TokenSet& set, int64_t micro_batch) {
+    const int64_t batch = std::min<int64_t>(spec.training().batch_size(), set.rows());
+    return static_cast<int32_t>(std::min(micro_batch, CeilDiv(batch, spec.resources().ranks())));
+  };
+  // Evaluation has a micro-batch of its own to shrink.
+  v1::Plan training = plan;
+  training.clear_validation();
+  const auto rung = [&](const v1::Layout& each) {
+    v1::Sizing::Rung made;
+    *made.mutable_layout() = each;
+    made.set_bytes(EstimatePeakBytes(model, spec, training, each));
+    return made;
+  };
+  v1::Sizing sizing;
+  *sizing.mutable_present() = rung(layout);
+  sizing.set_resting_bytes(static_cast<int64_t>(Estimate(model, spec, training, layout).Resting()));
+  sizing.set_evaluation_rows(rows_on_a_rank(plan.validation(), EvaluationMicroBatch(layout)));
+  for (const bool shard : {false, true}) {
+    for (const bool recompute : {false, true}) {
+      if ((shard && layout.sharding() == "full") || (recompute && layout.recompute_activations()))
+        continue;
+      v1::Layout smaller = layout;
+      if (shard) smaller.set_sharding("full");
+      if (recompute) smaller.set_recompute_activations(true);
+      if (shard || recompute) *sizing.add_rungs() = rung(smaller);
+      for (int32_t rows = rows_on_a_rank(plan.train(), layout.micro_batch_size()); rows > 1;) {
+        smaller.set_micro_batch_size(rows = (rows + 1) / 2);
+        *sizing.add_rungs() = rung(smaller);
+      }
+    }
+  }
+  return sizing;
 }
 
 }  // namespace ballast

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "ballast/v1/plan.pb.h"
+#include "ballast/v1/rank.pb.h"
 #include "worker/trainer/model/model.h"
 
 namespace ballast {
@@ -26,5 +26,10 @@ int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes
 // the smallest.
 v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
                         const std::string& device, int64_t budget_bytes);
+
+// The ladder that the server climbs down if `layout` runs out of memory: a smaller
+// micro-batch, then recomputed activations, then full sharding.
+v1::Sizing SizeUp(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
+                  const v1::Layout& layout);
 
 }  // namespace ballast

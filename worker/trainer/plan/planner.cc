@@ -99,6 +99,7 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request, const Progress
     return Invalid("training.epochs makes ", steps, " steps, past the limit of 2^31 - 1.");
   }
   RETURN_IF_ERROR(CheckSchedule(spec.optimizer(), steps));
+  plan.set_checkpoint_bytes(CheckpointBytes(model, spec));
   if (plan.train().longest_row() > model.config.max_positions) {
     plan.add_warnings(absl::StrCat("Rows have up to ", plan.train().longest_row(),
                                    " tokens, beyond the model's max_position_embeddings of ",
@@ -138,7 +139,7 @@ absl::StatusOr<v1::CheckResult> CheckPlan(const v1::JobSpec& spec, const v1::Pla
                              train.tokens() / train.rows());
   result.set_memory_per_rank_bytes(EstimatePeakBytes(model, spec, plan, layout));
   result.set_memory_budget_bytes(budget);
-  result.set_checkpoint_bytes(CheckpointBytes(model, spec));
+  result.set_checkpoint_bytes(plan.checkpoint_bytes());
   *result.mutable_sample() = plan.sample();
   *result.mutable_warnings() = plan.warnings();
   if (plan.model().weights_absent()) {

@@ -1,17 +1,23 @@
 #include "worker/trainer/sharding/collectives.h"
 
-#include "common/line_channel.h"
+#include "common/rank_process.h"
+#include "common/spec.h"
+#include "worker/trainer/activity.h"
 #include "worker/trainer/device/cuda.h"
 #include "worker/trainer/sharding/gloo_backend.h"
 
 namespace ballast {
 namespace {
 
-// Long enough for the slowest rank to load or save a large model.
-constexpr std::chrono::minutes kTimeout(30);
+// Hangs are for the agent to find, since it can name the rank and c10d cannot.
+const std::chrono::milliseconds kTimeout = absl::ToChronoMilliseconds(2 * kLongestHangTimeout);
+
+}  // namespace
 
 template <typename Call>
-void Guarded(const Call& call) {
+void Collectives::Guarded(const Call& call) {
+  EnterCollective();
+  waits_.Start();
   try {
     call();
   } catch (const c10::OutOfMemoryError&) {
@@ -21,11 +27,11 @@ void Guarded(const Call& call) {
   } catch (const std::exception& error) {
     throw PeerLost(error.what());
   }
+  waits_.Stop();
 }
 
-}  // namespace
-
-Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device) : device_(device) {
+Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
+    : device_(device), waits_(device) {
   const int ranks = start.assignment().spec().resources().ranks();
   c10d::TCPStoreOptions options;
   options.port = static_cast<uint16_t>(start.rendezvous_port());
@@ -103,6 +109,13 @@ std::vector<std::string> Collectives::ExchangeText(const std::string& mine) {
     texts.emplace_back(static_cast<const char*>(row.data_ptr()));
   }
   return texts;
+}
+
+absl::Status Collectives::Agree(const absl::Status& mine) {
+  for (const std::string& error : ExchangeText(std::string(mine.message()))) {
+    if (!error.empty()) return absl::UnavailableError(error);
+  }
+  return absl::OkStatus();
 }
 
 void ReleaseStorage(const at::Tensor& tensor) {

@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "ballast/v1/rank.pb.h"
+#include "worker/trainer/device/wait_clock.h"
 #include "worker/trainer/torch.h"
 
 namespace ballast {
@@ -34,12 +36,21 @@ class Collectives {
   std::vector<std::vector<double>> Exchange(const std::vector<double>& mine);
   // By rank; each is cut to 2 KiB.
   std::vector<std::string> ExchangeText(const std::string& mine);
+  // The first error that any rank has.
+  absl::Status Agree(const absl::Status& mine);
+  void Barrier() { Exchange({0}); }
+
+  // The time spent in collectives since the last call: mostly waiting for slower ranks.
+  absl::Duration TakeWaitTime() { return waits_.Take(); }
 
  private:
+  template <typename Call>
+  void Guarded(const Call& call);
   // By rank, on the CPU.
   at::Tensor GatherRows(const at::Tensor& mine);
 
   at::Device device_;
+  WaitClock waits_;
   c10::intrusive_ptr<c10d::Backend> backend_;
 };
 

@@ -1,4 +1,4 @@
-#include "server/recovery/retention.h"
+#include "common/retention.h"
 
 #include <algorithm>
 #include <ranges>

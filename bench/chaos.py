@@ -1,0 +1,199 @@
+"""Kills ranks, the agent and the server at seeded random moments, and demands the same bytes.
+
+The job is fp16 with a moving scale, dropout and many short epochs, and saves every few steps.
+Some kills wait for a save or a restore. Jobs follow one another until the faults are spent,
+and each must end with the undisturbed run's step rows, scaler, weights and moments.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from ._service import Record, Service, until
+
+_ROOT = Path(__file__).resolve().parents[1]
+_VICTIMS = {"rank": 6, "agent": 2, "server": 2}
+_MOMENTS = {"at random": 2, "in a save": 1, "in a restore": 1}
+_STOPPED = {"SUCCEEDED", "FAILED", "CANCELLED", "PAUSED"}
+
+
+def _spec(folder: Path, steps: int) -> Record:
+    config = json.loads((_ROOT / "bench/workloads/tiny/config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attention_dropout": 0.1}))
+    return {
+        "resources": {"ranks": 2, "device": "cpu"},
+        "model": {"path": folder, "init": "random"},
+        "data": {"train": _ROOT / "docs/data.md", "tokenizer": "bytes", "sequence_length": 128},
+        "training": {
+            "steps": steps,
+            "batch_size": 6,
+            "micro_batch_size": 2,
+            "precision": "fp16",
+            "sharding": "full",
+        },
+        "optimizer": {"learning_rate": 3e-3, "schedule": "cosine", "warmup_steps": 10},
+        "loss_scale": {"initial": 2**20, "growth_interval": 3, "hysteresis": 2},
+        "checkpoint": {"every_steps": 3},
+        "recovery": {"max_restarts": 1000},
+    }
+
+
+def _outcome(service: Service, job_id: str) -> object:
+    """All that two runs of one job must have in common."""
+    service.call("wait", job_id)
+    job, last = service.show(job_id), service.records("checkpoints", job_id)[-1]
+    timing = {"seconds", "end_time", "attempt"}
+    return (
+        [job[total] for total in ("step", "overflows", "skipped_steps", "widened_steps")],
+        [
+            {k: v for k, v in row.items() if k not in timing}
+            for row in service.records("steps", job_id)
+        ],
+        last["scaler"],
+        [(Path(last["path"]) / file["path"]).read_bytes() for file in last["files"]],
+    )
+
+
+def _descends_from(pid: int, ancestor: int) -> bool:
+    """Guards against a number that has been given to another process since we read it."""
+    with contextlib.suppress(OSError):
+        while pid > 1 and pid != ancestor:
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return pid == ancestor
+
+
+def _kill(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        alive = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        if alive and _descends_from(pid, os.getpid()):
+            os.kill(pid, signal.SIGKILL)
+            return True
+    return False
+
+
+def _is_saving(attempt: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return any(not (save / "manifest.json").exists() for save in attempt.glob("step-*"))
+    return False
+
+
+def _watch_for(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if condition():
+            return True
+        time.sleep(0.0005)
+    return False
+
+
+class _Striker:
+    def __init__(self, service: Service, rng: random.Random) -> None:
+        self._service = service
+        self._rng = rng
+        self.dealt: Counter[tuple[str, str]] = Counter()
+
+    def strike(self, job_id: str) -> bool:
+        """Deals a fault, or two if the second is to hit the restore. False once the job has ended."""
+        victim, moment = (
+            self._rng.choices([*table], [*table.values()])[0] for table in (_VICTIMS, _MOMENTS)
+        )
+        rank, delay = self._rng.randrange(2), self._rng.random()
+        job = until(lambda: self._moving(job_id), "the job to go on", 0.02)
+        if job["state"] in _STOPPED:
+            return False
+        attempt = job["attempts"][-1]
+        folder = Path(job["folder"]) / f"attempt-{attempt['number']}"
+        pids = [each["pid"] for each in attempt["ranks"]]
+        if moment == "in a save":
+            moment = moment if _watch_for(lambda: _is_saving(folder), 1) else "at random"
+        elif moment == "in a restore":
+            self._deal("rank", "at random", pids[rank])
+            following = folder.with_name(f"attempt-{attempt['number'] + 1}")
+            moment = moment if _watch_for((following / "rank-1.log").exists, 1) else "at random"
+            time.sleep(0.03 * delay)
+            pids = self._ranks() or pids
+        else:
+            time.sleep(0.3 * delay)
+        endpoint = self._service.endpoint() or {}
+        self._deal(
+            victim,
+            moment,
+            pids[rank % len(pids)] if victim == "rank" else endpoint.get(f"{victim}_pid", 0),
+        )
+        return True
+
+    def _deal(self, victim: str, moment: str, pid: int) -> None:
+        if _kill(pid):
+            self.dealt[victim, moment] += 1
+
+    def _moving(self, job_id: str) -> Record | None:
+        """The job, once it has got further than ever, so that back-offs stay short."""
+        job = self._service.show(job_id)
+        *earlier, last = job["attempts"] or [{"end_step": 0}]
+        further = last["end_step"] > max((each["end_step"] for each in earlier), default=0)
+        return job if job["state"] in _STOPPED or (job["state"] == "RUNNING" and further) else None
+
+    def _ranks(self) -> list[int]:
+        """Sooner than the records have them."""
+        agent = (self._service.endpoint() or {}).get("agent_pid")
+        ranks = []
+        with contextlib.suppress(OSError):
+            for pid in Path(f"/proc/{agent}/task/{agent}/children").read_text().split():
+                if Path(f"/proc/{pid}/comm").read_text() == "ballast-rank\n":
+                    ranks.append(int(pid))
+        return ranks
+
+
+def run(folder: Path, faults: int, seed: int, steps: int) -> Counter[tuple[str, str]]:
+    """Returns the faults that were dealt, by victim and moment. Raises if a job ends differently."""
+    with Service(folder) as service:
+        spec = _spec(folder, steps)
+        expected = _outcome(service, service.submit(spec))
+        striker = _Striker(service, random.Random(seed))
+        while striker.dealt.total() < faults:
+            job_id = service.submit(spec)
+            while striker.dealt.total() < faults and striker.strike(job_id):
+                pass
+            if _outcome(service, job_id) != expected:
+                raise AssertionError(
+                    f"Seed {seed}: {job_id} differs.\n{service.call('show', job_id)}"
+                )
+            causes = Counter(attempt["cause"] for attempt in service.show(job_id)["attempts"])
+            print(
+                f"{striker.dealt.total()} faults; {job_id} is identical after {dict(causes)}",
+                file=sys.stderr,
+            )
+        return striker.dealt
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=400, help="in each job")
+    arguments = parser.parse_args()
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        dealt = run(Path(folder), arguments.faults, arguments.seed, arguments.steps)
+    print(
+        f"Seed {arguments.seed}: {dealt.total()} faults in {time.monotonic() - began:.0f} s.",
+        end=" ",
+    )
+    print("Every job ended bit-identical to the undisturbed run.")
+    for victim in _VICTIMS:
+        print(
+            f"  {victim}: " + ", ".join(f"{dealt[victim, moment]} {moment}" for moment in _MOMENTS)
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,240 @@
+// Lifecycle: what follows when a job's task ends.
+#include "absl/strings/str_format.h"
+#include "common/process.h"
+#include "common/snapshot_slot.h"
+#include "common/units.h"
+#include "server/core/lifecycle.h"
+#include "server/core/tasks.h"
+
+namespace ballast {
+namespace {
+
+using v1::Attempt;
+using v1::Event;
+using v1::Job;
+
+std::string Summary(const v1::JobRecord& record) {
+  const Job& job = record.job();
+  std::string text = absl::StrFormat("Trained %s to a loss of %.4f.", Count(job.step(), "step"),
+                                     record.last_step().loss());
+  if (job.skipped_steps() > 0) {
+    absl::StrAppend(&text, " It skipped ", Count(job.skipped_steps(), "batch"), ".");
+  }
+  return text;
+}
+
+// One line, unless there is a log to quote.
+std::string Story(const Diagnosis& diagnosis, const RecoveryDecision& decision) {
+  const v1::RankExit& exit = diagnosis.exit;
+  // A rank that is killed from outside has no last words, and one that fails has said why.
+  const bool quote = !exit.last_lines().empty() && exit.signal() != SIGKILL && !exit.has_failure();
+  return absl::StrCat(diagnosis.detail, decision.reason.empty() ? "" : " ", decision.reason,
+                      quote ? " Its log ends:\n" + exit.last_lines() : "");
+}
+
+}  // namespace
+
+void Lifecycle::LoseNode(const std::string& node, const std::string& detail) {
+  if (SnapshotNode(record_) == node) DropSnapshot();
+  const Running running = record_.running();
+  if (running.node() != node) return;
+  if (running.kind() == Running::PREPARATION) {
+    EndPreparation({});
+  } else if (running.kind() == Running::RESCUE) {
+    // Another node can search in its place.
+    const bool unsearched = record_.unsearched();
+    EndRescue();
+    record_.set_unsearched(unsearched && !IsStopped(job_.state()));
+  } else if (running.order() == v1::Task::KILL) {
+    EndAttempt(Diagnose({}, v1::Task::KILL, job_.step()), {});
+  } else {
+    EndAttempt({.cause = Attempt::NODE_LOST, .culprit_rank = {}, .detail = detail}, {});
+    record_.set_unsearched(job_.state() == Job::RECOVERING);
+  }
+}
+
+void Lifecycle::EndPreparation(const v1::Report::Ended& ended) {
+  const Running running = Release();
+  if (running.order() == v1::Task::KILL) {
+    SetState(Job::CANCELLED, "It was cancelled while it was being prepared.");
+    return;
+  }
+  if (running.result().has_invalid()) {
+    SetState(Job::FAILED, running.result().invalid());
+    return;
+  }
+  if (!ended.exits().empty() && ended.exits(0).has_failure()) {
+    SetState(Job::FAILED,
+             absl::StrCat("Preparation failed: ", ended.exits(0).failure().message(), "."));
+    return;
+  }
+  if (running.result().has_plan()) {
+    AdoptPlan(running.result());
+  } else if (!ended.exits().empty() && !ended.exits(0).killed_by_agent()) {
+    const v1::RankExit& exit = ended.exits(0);
+    const std::string detail =
+        absl::StrCat("Preparation ", DescribeExit(exit.exit_code(), exit.signal()), ".",
+                     exit.last_lines().empty() ? "" : " Its log ends:\n", exit.last_lines());
+    if (record_.fruitless_restarts() >= job_.spec().recovery().max_restarts()) {
+      SetState(Job::FAILED, detail);
+      return;
+    }
+    Note(Event::WARNING, detail);
+    *record_.mutable_not_before() = ToProto(now_ + BackOff(record_.fruitless_restarts()));
+    record_.set_fruitless_restarts(record_.fruitless_restarts() + 1);
+  }
+  if (running.order() == v1::Task::STOP) {
+    SetState(Job::PAUSED, "It was paused while it was being prepared.");
+  } else {
+    SetState(Job::QUEUED, "Waiting for an agent to connect.");
+  }
+}
+
+void Lifecycle::AdoptPlan(const v1::PlanReport& result) {
+  const v1::Plan& plan = result.plan();
+  // Losses on other data cannot compete for keep_best. The path is named by its content.
+  if (plan.validation().path() != record_.plan().validation().path()) {
+    for (StoredCheckpoint& stored : store_.ListCheckpoints(job_.id())) {
+      stored.checkpoint.clear_validation_loss();
+      store_.PutCheckpoint(job_.id(), stored);
+    }
+  }
+  *record_.mutable_plan() = plan;
+  record_.set_plan_outdated(false);
+  record_.set_fruitless_restarts(0);
+  job_.set_model_revision(plan.model().revision());
+  if (result.has_imported()) {
+    Adopt(result.imported().state());
+    Commit(result.imported());
+  }
+  Rewind();
+  Note(Event::PREPARED, absl::StrCat("Prepared ", Count(plan.train().rows(), "row"), " of ",
+                                     Count(plan.train().tokens(), "token"), " in all, for ",
+                                     Count(job_.total_steps(), "step"), "."));
+  for (const std::string& warning : plan.warnings()) Note(Event::WARNING, warning);
+}
+
+void Lifecycle::EndAttempt(Diagnosis diagnosis, const v1::Report::Ended& ended) {
+  const Running running = Release();
+  if (diagnosis.exit.failure().checkpoint_damaged())
+    MarkDamaged(running.checkpoint(), diagnosis.detail);
+  const int checkpoint_step = NewestCheckpointStep();
+  if (diagnosis.cause == Attempt::COMPLETED && checkpoint_step != job_.step()) {
+    diagnosis.cause = Attempt::CRASH;
+    diagnosis.detail = "The ranks finished, but their last step was never committed.";
+  }
+  const v1::Snapshot& snapshot = ended.snapshot();
+  // Any other belongs to a history that has been abandoned.
+  const bool ours =
+      snapshot.attempt() == attempt().number() || IsSameSnapshot(snapshot, running.snapshot());
+  const int step = snapshot.state().step();
+  if (ended.has_snapshot() && ours && step >= checkpoint_step && step <= job_.step()) {
+    *record_.mutable_snapshot() = snapshot;
+  }
+  const RecoveryDecision decision = Decide(diagnosis, HistoryAfter(running), job_.spec());
+
+  *attempt().mutable_end_time() = ToProto(now_);
+  attempt().set_cause(diagnosis.cause);
+  if (diagnosis.culprit_rank) attempt().set_culprit_rank(*diagnosis.culprit_rank);
+  attempt().set_detail(diagnosis.detail);
+  attempt().set_phase(diagnosis.exit.phase());
+  attempt().set_last_lines(diagnosis.exit.last_lines());
+  attempt().set_action(decision.reason);
+  Note(Event::ATTEMPT_ENDED,
+       absl::StrCat("Attempt ", attempt().number(), " ended (",
+                    Attempt::Cause_Name(diagnosis.cause), "). ", Story(diagnosis, decision)));
+  // If it never began to train, its time so far is owed to the fault before it.
+  if (record_.failed_attempt() != 0) ChargeUntil(now_);
+  record_.set_failed_attempt(attempt().number());
+  CarryOut(decision, diagnosis);
+}
+
+JobHistory Lifecycle::HistoryAfter(const Running& running) {
+  JobHistory history{.step = job_.step(),
+                     .fruitless_restarts = record_.fruitless_restarts(),
+                     .rollbacks = record_.batches_to_skip_size(),
+                     .pause_wanted = running.order() == v1::Task::STOP,
+                     .sizing = running.sizing()};
+  for (const StoredCheckpoint& stored : store_.ListCheckpoints(job_.id())) {
+    if (stored.checkpoint.state() == v1::Checkpoint::COMMITTED) {
+      history.checkpoint_steps.push_back(stored.checkpoint.step());
+    }
+  }
+  if (record_.has_snapshot()) history.snapshot_step = record_.snapshot().state().step();
+  return history;
+}
+
+void Lifecycle::CarryOut(const RecoveryDecision& decision, const Diagnosis& diagnosis) {
+  if (decision.layout) *record_.mutable_layout() = *decision.layout;
+  if (decision.rollback_step) {
+    record_.add_batches_to_skip(diagnosis.exit.failure().batch());
+    record_.set_rolling_back(true);
+    DropSnapshot();
+    DropCheckpoints(
+        [&](const v1::Checkpoint& each) { return each.step() > *decision.rollback_step; });
+  }
+  if (IsStopped(decision.next)) {
+    Stop(decision.next,
+         decision.next == Job::SUCCEEDED ? Summary(record_) : Story(diagnosis, decision));
+    return;
+  }
+  SetState(decision.next, Story(diagnosis, decision));
+  // A job that may wait long, or that gives its slots up, keeps no snapshot.
+  if (decision.next == Job::QUEUED || record_.layout().snapshots_off()) SaveSnapshot();
+  if (decision.next == Job::QUEUED) return;
+
+  job_.set_restarts(job_.restarts() + 1);
+  ++(*record_.mutable_restarts_by_cause())[Attempt::Cause_Name(diagnosis.cause)];
+  if (!decision.layout) record_.set_fruitless_restarts(record_.fruitless_restarts() + 1);
+  *record_.mutable_not_before() = ToProto(now_ + decision.delay);
+  if (!record_.has_fault_time()) *record_.mutable_fault_time() = ToProto(now_);
+  if (now_ - FromProto(record_.restart_loop_time()) < kRestartLoopWindow) return;
+  if (const std::optional<std::string> warning = FindRestartLoop(job_, now_)) {
+    *record_.mutable_restart_loop_time() = ToProto(now_);
+    Note(Event::RESTART_LOOP, *warning);
+  }
+}
+
+void Lifecycle::EndRescue() {
+  const Running running = Release();
+  record_.clear_unsearched();
+  if (running.stop_state() != Job::STATE_UNSPECIFIED) {
+    Stop(running.stop_state(), running.stop_reason());
+  } else if (!running.has_snapshot() && NewestCheckpointStep() > running.checkpoint_step()) {
+    attempt().set_action(absl::StrCat("Restarting from the checkpoint of step ",
+                                      NewestCheckpointStep(),
+                                      ", which it had saved but not yet reported."));
+  }
+}
+
+void Lifecycle::Stop(Job::State state, const std::string& reason) {
+  SaveSnapshot();
+  if (record_.has_running()) {
+    record_.mutable_running()->set_stop_state(state);
+    record_.mutable_running()->set_stop_reason(reason);
+    job_.set_state_reason(absl::StrCat("Saving step ", record_.running().snapshot().state().step(),
+                                       " before it stops."));
+    return;
+  }
+  record_.clear_unsearched();
+  if (state == Job::PAUSED) Rewind();
+  const int saved = NewestCheckpointStep();
+  std::string advice;
+  if (state != Job::SUCCEEDED && saved > 0) {
+    advice = absl::StrCat(reason.find('\n') == std::string::npos ? " " : "\n",
+                          "A resume would start from the checkpoint of step ", saved, ".");
+  }
+  SetState(state, reason + advice);
+}
+
+void Lifecycle::MarkDamaged(const std::string& path, const std::string& why) {
+  for (StoredCheckpoint& stored : store_.ListCheckpoints(job_.id())) {
+    if (stored.checkpoint.path() != path) continue;
+    stored.checkpoint.set_state(v1::Checkpoint::DAMAGED);
+    store_.PutCheckpoint(job_.id(), stored);
+    Note(Event::CHECKPOINT_DAMAGED,
+         absl::StrCat("The checkpoint of step ", stored.checkpoint.step(), " is damaged: ", why));
+  }
+}
+
+}  // namespace ballast

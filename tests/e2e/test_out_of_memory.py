@@ -1,0 +1,195 @@
+"""A job that runs out of memory climbs down to a layout that fits, with the same batch."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.e2e import reference
+from tests.e2e.service import ROOT, merged, until
+
+SMALL = {"path": ROOT / "bench/workloads/small"}
+
+
+def limited(spec, mebibytes):
+    return merged(spec, {"resources": {"memory_per_rank": f"{mebibytes}MiB"}})
+
+
+def layouts(job):
+    fields = ("micro_batch_size", "recompute_activations", "sharding")
+    return list(zip(*map(job.attempts, fields), strict=True))
+
+
+def assert_same_training(job, roomy):
+    assert job.column("target_tokens") == roomy.column("target_tokens")
+    assert job.column("loss") == pytest.approx(roomy.column("loss"), rel=1e-4)
+    assert job.column("grad_norm") == pytest.approx(roomy.column("grad_norm"), rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def spec(text_spec):
+    training = {
+        "steps": 2,
+        "batch_size": 16,
+        "micro_batch_size": 8,
+        "precision": "fp32",
+        "sharding": "optimizer",
+    }
+    return text_spec(
+        model=SMALL,
+        training=training,
+        optimizer={"learning_rate": 1e-4},
+        recovery={"max_restarts": 0},
+    )
+
+
+@pytest.fixture(scope="module")
+def roomy(ballast, spec):
+    return ballast.train(spec)
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "layout"),
+    [
+        (110, (4, False, "optimizer")),
+        (64, (1, False, "optimizer")),
+        (57, (2, True, "optimizer")),
+        (45, (1, False, "full")),
+    ],
+)
+def test_one_restart_goes_straight_to_the_first_rung_that_fits(
+    ballast, spec, roomy, mebibytes, layout
+):
+    job = ballast.train(limited(spec, mebibytes))
+    assert job.causes() == ["OUT_OF_MEMORY", "COMPLETED"]
+    assert layouts(job) == [(8, False, "optimizer"), layout]
+    assert_same_training(job, roomy)
+    assert re.search(r"ran out of memory in step 1: asked for", job.attempts("detail")[0])
+    assert "the batch is still 16" in job.attempts("action")[0]
+    assert job.metric("ballast_job_restarts_total", cause="OUT_OF_MEMORY") == 1
+
+
+def test_out_of_rungs_it_fails_with_the_bytes_and_skips_what_is_hopeless(ballast, spec):
+    job = ballast.submit(limited(spec, 10))
+    assert re.search(r"a rank needs about [\d.]+ MiB and has 10.0 MiB", job.failure())
+    assert job.causes() == ["OUT_OF_MEMORY"]
+
+
+def test_rungs_last_until_the_user_sets_the_field_again(ballast, spec):
+    job = ballast.train(limited(spec, 110))
+    job.resume("training.steps=3")
+    assert job.wait().attempts("micro_batch_size") == [8, 4, 4]
+    job.resume("training.steps=4", "training.micro_batch_size=8")
+    assert job.wait().attempts("micro_batch_size") == [8, 4, 4, 8, 4]
+
+
+def test_a_late_long_batch_costs_no_more_than_its_own_step(ballast, rows_spec, llama):
+    rows = reference.random_rows([16] * 48 + [256] * 8 + [16] * 8)
+    spec = rows_spec(llama, rows, training={"steps": 8, "batch_size": 8, "micro_batch_size": 4})
+    job = ballast.train(limited(spec, 6))
+    reference.assert_follows(job, reference.train(reference.load_model(llama), rows, 8, 8))
+    assert job.causes() == ["OUT_OF_MEMORY", "COMPLETED"]
+    assert "in step 7" in job.attempts("detail")[0]
+    assert job.attempts("restored_from") == ["NOTHING", "SNAPSHOT"]
+
+
+def test_an_evaluation_shrinks_only_its_own_batch(ballast, rows_spec, llama, tmp_path):
+    validation = reference.write_rows(tmp_path / "long.jsonl", reference.random_rows([256] * 16))
+    spec = rows_spec(
+        llama,
+        reference.random_rows([8] * 64),
+        data={"validation": validation},
+        training={"steps": 6, "batch_size": 16, "micro_batch_size": 8, "evaluate_every": 3},
+    )
+    job, roomy = ballast.train(limited(spec, 3)), ballast.train(spec)
+    assert "ran out of memory in an evaluation" in job.attempts("detail")[0]
+    assert set(layouts(job)) == {(8, False, "full")}
+    assert job.attempts("evaluation_micro_batch_size")[-1] < 8
+    assert job.state_bytes() == roomy.state_bytes()
+    assert job.steps()[-1]["validation_loss"] == pytest.approx(
+        roomy.steps()[-1]["validation_loss"], rel=1e-5
+    )
+
+
+@pytest.fixture
+def cramped(tmp_path):
+    """A command prefix that enters a control group of 800 MiB, made inside this process's own."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        limit, no_swap = (
+            ("memory.limit_in_bytes", "memory.swappiness")
+            if controller
+            else ("memory.max", "memory.swap.max")
+        )
+        group = Path(f"/sys/fs/cgroup/{controller}{path}") / f"ballast-{tmp_path.name}"
+        if controller not in ("", "memory") or not (group.parent / limit).exists():
+            continue
+        try:
+            group.mkdir()
+        except OSError:
+            continue
+        try:
+            if (group / limit).exists():
+                (group / limit).write_text(str(800 << 20))
+                if (group / no_swap).exists():
+                    (group / no_swap).write_text("0")
+                yield ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs")]
+                until(
+                    lambda group=group: not (group / "cgroup.procs").read_text(), "an empty group"
+                )
+                return
+        finally:
+            group.rmdir()
+    pytest.skip("this user may not make a memory control group")
+
+
+def test_after_the_kernels_kill_snapshots_go_first(cramped, alone, text_spec, tmp_path):
+    # 300 MiB of state fits, with its gradients; two more copies do not.
+    model = reference.save_model(
+        tmp_path / "m", hidden_size=512, intermediate_size=2048, num_hidden_layers=6
+    )
+    spec = text_spec(
+        model={"path": model},
+        data={"sequence_length": 16},
+        training={
+            "steps": 2,
+            "batch_size": 4,
+            "micro_batch_size": 2,
+            "precision": "fp32",
+            "sharding": "full",
+        },
+    )
+    job = alone.up("--snapshot-memory=2GiB", prefix=cramped).train(spec)
+    assert job.causes() == ["OUT_OF_MEMORY", "COMPLETED"]
+    assert "killed by the kernel" in job.attempts("detail")[0]
+    assert "with snapshots off" in job.attempts("action")[0]
+    assert layouts(job) == [(2, False, "full")] * 2
+    job.discard_files()
+
+
+def test_the_kernels_kill_then_shrinks_the_micro_batch_and_keeps_the_steps(
+    cramped, alone, rows_spec, tmp_path
+):
+    model = reference.save_model(tmp_path / "m", vocab_size=32768)
+    rows = reference.random_rows([4] * 48 + [256] * 16)
+    spec = rows_spec(model, rows, training={"steps": 4, "batch_size": 16, "micro_batch_size": 8})
+    job = alone.up(prefix=cramped).train(spec)
+    reference.assert_follows(job, reference.train(reference.load_model(model), rows, 16, 4))
+    *failed, last = job.show()["attempts"]
+    assert {attempt["cause"] for attempt in failed} == {"OUT_OF_MEMORY"}
+    assert [attempt["micro_batch_size"] for attempt in failed[:2]] == [8, 8]
+    assert last["micro_batch_size"] < 8
+    assert last["start_step"] > 0, "the snapshot was saved before its slots were given up"
+
+
+def test_an_ordinary_sigkill_is_no_oom_even_after_anothers(cramped, alone, moving_spec):
+    job = alone.up(prefix=cramped).submit(merged(moving_spec, {"training": {"steps": 10**6}}))
+    attempt = job.attempt(1, step=2)
+    hog = "import pathlib; pathlib.Path('/proc/self/oom_score_adj').write_text('1000'); bytes([1]) * (1 << 30)"
+    assert subprocess.run([*cramped, sys.executable, "-c", hog]).returncode == -9
+    job.attempt(1, step=job.show()["step"] + 40)
+    attempt.kill(1)
+    job.attempt(2)
+    assert job.causes()[0] == "CRASH"

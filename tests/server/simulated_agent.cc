@@ -1,0 +1,164 @@
+#include "tests/server/simulated_agent.h"
+
+#include "common/job_folder.h"
+#include "common/rpc.h"
+#include "tests/support.h"
+
+namespace ballast {
+
+SimulatedAgent::SimulatedAgent(v1::Node node, SimulatedWorld& world) : world_(world) {
+  hello_.set_protocol_version(kAgentProtocolVersion);
+  hello_.set_incarnation(absl::StrCat(world.random()));
+  *hello_.mutable_node() = std::move(node);
+}
+
+std::vector<v1::Task> SimulatedAgent::LiveAttempts() const {
+  std::vector<v1::Task> live;
+  for (const auto& [key, running] : tasks_) {
+    if (running.task.has_train() && !running.ended) live.push_back(running.task);
+  }
+  return live;
+}
+
+void SimulatedAgent::Hear(const v1::ServerMessage& message) {
+  std::erase_if(unacknowledged_,
+                [&](const auto& each) { return each.sequence() <= message.acknowledged(); });
+  if (!message.has_orders()) return;
+  orders_ = message.orders();
+  std::set<std::pair<std::string, int>> wanted;
+  std::set<std::string> jobs(orders_.keep_snapshots().begin(), orders_.keep_snapshots().end());
+  for (const v1::Task& task : orders_.tasks()) {
+    wanted.emplace(task.job_id(), task.number());
+    jobs.insert(task.job_id());
+  }
+  std::erase_if(tasks_, [&](const auto& entry) { return !wanted.contains(entry.first); });
+  std::erase_if(snapshots_, [&](const auto& entry) { return !jobs.contains(entry.first); });
+  for (const v1::Task& task : orders_.tasks()) {
+    if (!tasks_.contains({task.job_id(), task.number()})) Start(task);
+    tasks_[{task.job_id(), task.number()}].task.set_order(task.order());
+  }
+}
+
+void SimulatedAgent::Start(const v1::Task& task) {
+  EXPECT_TRUE(world_.started_tasks.emplace(task.job_id(), task.number()).second)
+      << "a task ran twice";
+  Running& running = tasks_[{task.job_id(), task.number()}];
+  running.task = task;
+  if (!task.has_train()) return;
+  const v1::Assignment& job = task.train();
+  if (job.has_snapshot()) {
+    EXPECT_EQ(snapshots_[task.job_id()].DebugString(), job.snapshot().DebugString())
+        << "a snapshot is gone";
+    running.state = job.snapshot().state();
+  } else {
+    snapshots_.erase(task.job_id());
+    if (!job.checkpoint().empty()) running.state = world_.checkpoints.at(job.checkpoint()).state();
+  }
+  Tell(running, Proto<v1::RankReport>(R"(sizing {
+    present { layout { micro_batch_size: 2 } bytes: 9 } rungs { layout { micro_batch_size: 1 } bytes: 1 }
+    snapshots: true })"));
+  v1::RankReport said;
+  *said.mutable_started()->mutable_state() = running.state;
+  Tell(running, said);
+}
+
+void SimulatedAgent::Work(bool faults) {
+  for (auto& [key, running] : tasks_) {
+    if (running.ended) continue;
+    if (running.task.order() == v1::Task::KILL) {
+      End(running, "signal: 9 killed_by_agent: true");
+    } else if (running.task.has_train()) {
+      Train(running, faults);
+    } else {
+      if (running.task.has_rescue()) Rescue(running);
+      if (running.task.has_prepare())
+        Tell(running, Proto<v1::Report>("planning { plan { train { rows: 100 } } }"));
+      End(running, "");
+    }
+  }
+}
+
+void SimulatedAgent::Train(Running& running, bool faults) {
+  const v1::Assignment& job = running.task.train();
+  v1::TrainState& state = running.state;
+  if (faults && world_.OneIn(12)) {
+    constexpr std::array kEnds = {"signal: 9", "signal: 9", "signal: 9 killed_for_memory: true",
+                                  "exit_code: 1 failure { cause: DIVERGED batch: 0 }"};
+    End(running, kEnds[world_.random() % kEnds.size()]);
+    return;
+  }
+  const bool finished = state.step() == job.spec().training().steps();
+  if (finished || running.task.order() == v1::Task::STOP) {
+    if (state.step() > job.checkpoint_step()) Save(running, job.folder(), state);
+    End(running, finished ? "finished: true" : "finished: false");
+    return;
+  }
+  state.set_step(state.step() + 1);
+  state.set_target_tokens(NextLineage(state.target_tokens(), job.attempt()));
+  v1::RankReport said;
+  *said.mutable_progress()->mutable_state() = state;
+  v1::Step& row = *said.mutable_progress()->mutable_step();
+  row.set_step(state.step());
+  row.set_attempt(job.attempt());
+  world_.journals[job.folder()].push_back(said);
+  Tell(running, said);
+  if (state.step() % 5 == 0) Save(running, job.folder(), state);
+  if (job.layout().snapshots_off() || world_.OneIn(3)) return;
+  snapshots_[job.job_id()].set_attempt(job.attempt());
+  *snapshots_[job.job_id()].mutable_state() = state;
+}
+
+void SimulatedAgent::Rescue(const Running& running) {
+  const v1::Rescue& rescue = running.task.rescue();
+  const v1::Assignment& job = rescue.assignment();
+  if (job.has_snapshot()) {
+    EXPECT_EQ(snapshots_[job.job_id()].DebugString(), job.snapshot().DebugString())
+        << "a snapshot is gone";
+    Save(running, rescue.folder(), job.snapshot().state());
+    return;
+  }
+  for (int step = job.spec().training().steps(); step > job.checkpoint_step(); --step) {
+    const auto found = world_.checkpoints.find(CheckpointFolder(job.folder(), step));
+    if (found == world_.checkpoints.end()) continue;
+    for (const v1::RankReport& said : world_.journals[job.folder()]) {
+      const int row = said.progress().step().step();
+      if (row > rescue.known_step() && row <= step) Tell(running, said);
+    }
+    Save(running, rescue.folder(), found->second.state());
+    return;
+  }
+}
+
+void SimulatedAgent::Save(const Running& running, const std::string& folder,
+                          const v1::TrainState& state) {
+  v1::RankReport said;
+  *said.mutable_saved()->mutable_state() = state;
+  said.mutable_saved()->mutable_checkpoint()->set_step(state.step());
+  said.mutable_saved()->mutable_checkpoint()->set_path(CheckpointFolder(folder, state.step()));
+  if (world_.checkpoints.emplace(said.saved().checkpoint().path(), said.saved()).second)
+    Tell(running, said);
+}
+
+void SimulatedAgent::End(Running& running, const std::string& exit) {
+  running.ended = true;
+  auto report = Proto<v1::Report>(absl::StrCat("ended { exits { ", exit, " } }"));
+  if (const auto held = snapshots_.find(running.task.job_id()); held != snapshots_.end()) {
+    *report.mutable_ended()->mutable_snapshot() = held->second;
+  }
+  Tell(running, report);
+}
+
+void SimulatedAgent::Tell(const Running& running, v1::Report report) {
+  report.set_sequence(++sequence_);
+  report.set_job_id(running.task.job_id());
+  report.set_task(running.task.number());
+  unacknowledged_.push_back(std::move(report));
+}
+
+void SimulatedAgent::Tell(const Running& running, const v1::RankReport& said) {
+  v1::Report report;
+  *report.mutable_from_rank()->mutable_report() = said;
+  Tell(running, std::move(report));
+}
+
+}  // namespace ballast

@@ -1,0 +1,70 @@
+// A model of an agent and its ranks, for the server's simulation.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <random>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "ballast/v1/agent.pb.h"
+
+namespace ballast {
+
+// Stands for the weights: it depends on which attempt made each step so far.
+inline int64_t NextLineage(int64_t before, int attempt) {
+  return ((before * 31) + attempt) % 1'000'003;
+}
+
+// What all nodes share.
+struct SimulatedWorld {
+  std::mt19937 random;
+  // By path.
+  std::map<std::string, v1::SavedCheckpoint> checkpoints = {};
+  // By attempt folder.
+  std::map<std::string, std::vector<v1::RankReport>> journals = {};
+  std::set<std::pair<std::string, int>> started_tasks = {};
+
+  bool OneIn(int count) { return random() % count == 0; }
+};
+
+// One process's lifetime: a new agent on the same node is a new object.
+class SimulatedAgent {
+ public:
+  SimulatedAgent(v1::Node node, SimulatedWorld& world);
+
+  const v1::Hello& hello() const { return hello_; }
+  const std::deque<v1::Report>& unacknowledged() const { return unacknowledged_; }
+  // The attempts whose ranks are alive.
+  std::vector<v1::Task> LiveAttempts() const;
+
+  void Hear(const v1::ServerMessage& message);
+  // Lets every task go a little further. With `faults`, some crash, diverge or run out of memory.
+  void Work(bool faults);
+
+ private:
+  struct Running {
+    v1::Task task;
+    v1::TrainState state;
+    bool ended = false;
+  };
+
+  void Start(const v1::Task& task);
+  void Train(Running& running, bool faults);
+  void Rescue(const Running& running);
+  void Save(const Running& running, const std::string& folder, const v1::TrainState& state);
+  void End(Running& running, const std::string& exit);
+  void Tell(const Running& running, v1::Report report);
+  void Tell(const Running& running, const v1::RankReport& said);
+
+  v1::Hello hello_;
+  SimulatedWorld& world_;
+  v1::Orders orders_;
+  std::map<std::pair<std::string, int>, Running> tasks_;
+  std::map<std::string, v1::Snapshot> snapshots_;
+  std::deque<v1::Report> unacknowledged_;
+  int64_t sequence_ = 0;
+};
+
+}  // namespace ballast

@@ -1,0 +1,305 @@
+// The real server logic and database among simulated agents, under lost, repeated and
+// late messages, partitions and restarts. Safety is checked after every transaction;
+// then everything heals, and every job must end. BALLAST_SEEDS=N runs more seeds.
+#include <list>
+
+#include "absl/strings/numbers.h"
+#include "server/core/cluster.h"
+#include "server/store/database.h"
+#include "tests/server/simulated_agent.h"
+#include "tests/support.h"
+
+namespace ballast {
+namespace {
+
+using v1::Job;
+
+constexpr int kNodes = 3;
+constexpr int kSlots = 2;
+constexpr int kJobs = 10;
+
+class Simulation {
+ public:
+  explicit Simulation(int seed)
+      : world_{.random = std::mt19937(seed)}, store_(OpenWriter(":memory:").value()) {
+    RestartServer();
+    for (int node = 0; node < kNodes; ++node) RestartAgent(node);
+  }
+
+  void Run() {
+    for (int round = 0; round < 400 && !testing::Test::HasFailure(); ++round) {
+      Disturb();
+      Round(/*faults=*/true);
+    }
+    cut_off_until_.fill(now_);
+    for (int round = 0; round < 3000 && !AllEnded() && !testing::Test::HasFailure(); ++round) {
+      for (const auto& [request, id] : acknowledged_) {
+        if (store_.FindJob(id)->job().state() == Job::PAUSED) Resume(id);
+      }
+      Round(/*faults=*/false);
+    }
+    EXPECT_TRUE(AllEnded());
+    for (const auto& [request, id] : acknowledged_) CheckHistory(store_.FindJob(id).value());
+  }
+
+  // How often each thing that the simulation is for has happened.
+  void Count(std::map<std::string, int>& counts) {
+    for (const auto& [request, id] : acknowledged_) {
+      const Job job = store_.FindJob(id)->job();
+      ++counts[std::string(Job::State_Name(job.state()))];
+      for (const v1::Attempt& attempt : job.attempts()) {
+        ++counts[absl::StrCat("ended ", v1::Attempt::Cause_Name(attempt.cause()))];
+        ++counts[absl::StrCat("from ", v1::Attempt::Source_Name(attempt.restored_from()))];
+      }
+    }
+  }
+
+ private:
+  // Ordered, as gRPC's are. Each end finds out on its own that it has broken.
+  struct Stream {
+    int node = 0;
+    bool agent_open = true;
+    bool server_open = true;
+    int64_t session = 0;
+    int64_t sent = 0;
+    // Orders go out only when the logic says that they have changed.
+    bool new_orders = true;
+    std::deque<v1::AgentMessage> up = {};
+    std::deque<v1::ServerMessage> down = {};
+  };
+
+  static std::string NameOf(int node) { return absl::StrCat("node-", node); }
+
+  void RestartServer() {
+    cluster_.emplace(store_, "/jobs");
+    cluster_->Load(now_);
+    for (Stream& stream : streams_) stream.server_open = false;
+  }
+
+  void RestartAgent(int index) {
+    v1::Node node;
+    node.set_name(NameOf(index));
+    node.set_cpu_slots(kSlots);
+    for (int gpu = 0; gpu < kSlots; ++gpu) node.add_gpus()->set_index(gpu);
+    agents_[index].emplace(node, world_);
+    for (Stream& stream : streams_) stream.agent_open = stream.agent_open && stream.node != index;
+  }
+
+  // False if the server died before the commit. It may also die after it, before it answers.
+  bool Transact(const std::function<void()>& change) {
+    const bool dies = faults_ && world_.OneIn(300);
+    {
+      SQLite::Transaction transaction(store_.database());
+      change();
+      if (!dies || world_.OneIn(2)) transaction.commit();
+    }
+    if (dies) RestartServer();
+    const Effects effects = cluster_->TakeEffects();
+    for (Stream& stream : streams_) {
+      stream.new_orders =
+          stream.new_orders || effects.nodes_with_new_orders.contains(NameOf(stream.node));
+    }
+    CheckSafety();
+    return !dies;
+  }
+
+  void Submit() {
+    const int number = static_cast<int>(world_.random() % kJobs);
+    const auto request = Proto<v1::CreateJobRequest>(absl::StrCat(
+        "request_id: '", number,
+        "' spec { model { path: 'm' } data { train: '/t' } training { steps: 40 }",
+        " resources { ranks: ", 1 + (number % kSlots), " device: '",
+        number % 3 == 0 ? "cuda" : "cpu", "' }",
+        " recovery { max_restarts: 1 on_divergence: 'rollback' rollback_steps: 4 } }"));
+    std::string id;
+    const auto new_id = [&] { return absl::StrCat("job-", world_.random()); };
+    if (!Transact([&] { id = cluster_->Create(request, "me", new_id, now_).value().id(); })) return;
+    EXPECT_EQ(acknowledged_.try_emplace(number, id).first->second, id)
+        << "one request made two jobs";
+  }
+
+  void Ask(const std::string& id, const std::function<absl::Status(Lifecycle&)>& change) {
+    Transact([&] { cluster_->Change(id, now_, change).IgnoreError(); });
+  }
+  void Resume(const std::string& id) {
+    Ask(id, [](Lifecycle& life) { return life.Resume({}); });
+  }
+
+  void Disturb() {
+    const int node = static_cast<int>(world_.random() % kNodes);
+    if (world_.OneIn(10)) Submit();
+    if (world_.OneIn(100)) RestartServer();
+    if (world_.OneIn(60)) RestartAgent(node);
+    if (world_.OneIn(40)) cut_off_until_[node] = now_ + absl::Seconds(world_.random() % 45);
+    for (Stream& stream : streams_) {
+      if (world_.OneIn(40)) (world_.OneIn(2) ? stream.agent_open : stream.server_open) = false;
+    }
+    for (const auto& [request, id] : acknowledged_) {
+      if (world_.OneIn(80)) Ask(id, [](Lifecycle& life) { return life.Pause(); });
+      if (world_.OneIn(200)) Ask(id, [](Lifecycle& life) { return life.Cancel(); });
+      if (world_.OneIn(30)) Resume(id);
+    }
+  }
+
+  void Round(bool faults) {
+    faults_ = faults;
+    now_ += absl::Seconds(1);
+    Transact([&] { cluster_->Tick(now_); });
+    for (int node = 0; node < kNodes; ++node) {
+      agents_[node]->Work(faults);
+      Speak(node);
+    }
+    for (Stream& stream : streams_) {
+      if (now_ < cut_off_until_[stream.node]) continue;
+      while (!stream.up.empty() && stream.server_open && !Late()) Deliver(stream);
+      if (stream.server_open && stream.session != 0) Answer(stream);
+      while (!stream.down.empty() && stream.agent_open && !Late()) {
+        agents_[stream.node]->Hear(stream.down.front());
+        if (!Repeated()) stream.down.pop_front();
+      }
+      if ((!stream.agent_open || !stream.server_open) && !Late()) Close(stream);
+    }
+    std::erase_if(streams_, [](const Stream& each) {
+      return !each.agent_open && !each.server_open && each.session == 0;
+    });
+  }
+
+  bool Late() { return faults_ && world_.OneIn(3); }
+  bool Repeated() { return faults_ && world_.OneIn(8); }
+
+  void Speak(int node) {
+    auto stream = std::ranges::find_if(
+        streams_, [&](const Stream& each) { return each.node == node && each.agent_open; });
+    if (stream == streams_.end()) {
+      *streams_.emplace_back(node).up.emplace_back().mutable_hello() = agents_[node]->hello();
+      return;
+    }
+    v1::AgentMessage& message = stream->up.emplace_back();
+    for (const v1::Report& report : agents_[node]->unacknowledged()) {
+      if (report.sequence() > stream->sent)
+        stream->sent = (*message.add_reports() = report).sequence();
+    }
+  }
+
+  void Deliver(Stream& stream) {
+    const v1::AgentMessage message = stream.up.front();
+    if (message.has_hello() || !Repeated()) stream.up.pop_front();
+    Transact([&] {
+      if (message.has_hello()) {
+        stream.session = cluster_->Attach(message.hello(), now_).value_or(0);
+        stream.server_open = stream.session != 0;
+      } else {
+        stream.server_open =
+            cluster_->Receive(NameOf(stream.node), stream.session, message, now_).ok();
+      }
+    });
+  }
+
+  void Answer(Stream& stream) {
+    const Cluster::NodeState& node = cluster_->node(NameOf(stream.node));
+    if (node.session != stream.session) {
+      stream.server_open = false;
+      return;
+    }
+    v1::ServerMessage& message = stream.down.emplace_back();
+    message.set_acknowledged(node.record.applied_sequence());
+    if (std::exchange(stream.new_orders, false))
+      *message.mutable_orders() = cluster_->OrdersFor(NameOf(stream.node));
+  }
+
+  // What is still on its way is lost.
+  void Close(Stream& stream) {
+    stream.agent_open = stream.server_open = false;
+    const int64_t session = std::exchange(stream.session, 0);
+    if (session != 0) Transact([&] { cluster_->Detach(NameOf(stream.node), session, now_); });
+  }
+
+  void CheckSafety() {
+    std::map<std::string, int> slots;
+    for (const auto& [id, record] : cluster_->jobs()) {
+      for (const v1::Attempt& attempt : record.job().attempts()) {
+        if (attempt.has_end_time()) continue;
+        ASSERT_EQ(attempt.number(), record.job().attempts_size()) << id << " has two live attempts";
+        for (const v1::Attempt::Rank& rank : attempt.ranks()) {
+          ASSERT_LE(++slots[rank.node() + rank.device()], rank.device() == "cpu" ? kSlots : 1)
+              << "a slot was given twice";
+        }
+      }
+    }
+    for (const auto& agent : agents_) {
+      for (const v1::Task& task : agent->LiveAttempts()) CheckIsCurrentOrFenced(task);
+    }
+    if (!world_.OneIn(10)) return;
+    for (const auto& [request, id] : acknowledged_) {
+      const std::optional<v1::JobRecord> stored = store_.FindJob(id);
+      ASSERT_TRUE(stored) << "an acknowledged job was lost";
+      CheckHistory(*stored);
+    }
+  }
+
+  // Ranks may outlive their attempt only on a node that the server has given up for lost.
+  void CheckIsCurrentOrFenced(const v1::Task& task) {
+    const auto job = cluster_->jobs().find(task.job_id());
+    if (job == cluster_->jobs().end()) return;
+    const v1::Attempt& attempt = job->second.job().attempts(task.train().attempt() - 1);
+    EXPECT_THAT(attempt.cause(), testing::AnyOf(v1::Attempt::CAUSE_UNSPECIFIED,
+                                                v1::Attempt::NODE_LOST, v1::Attempt::CANCELLED));
+  }
+
+  // A stale commit would be a checkpoint that the rows before it do not lead to.
+  void CheckHistory(const v1::JobRecord& record) {
+    const Job& job = record.job();
+    std::vector<int64_t> lineage = {0};
+    for (const v1::Step& row : store_.ListSteps(job.id(), 0, -1)) {
+      ASSERT_EQ(row.step(), std::ssize(lineage)) << job.id() << " has a hole in its rows";
+      lineage.push_back(NextLineage(lineage.back(), row.attempt()));
+    }
+    ASSERT_EQ(std::ssize(lineage) - 1, job.step());
+    ASSERT_EQ(record.state().target_tokens(), lineage.back());
+    int newest = 0;
+    for (const StoredCheckpoint& stored : store_.ListCheckpoints(job.id())) {
+      newest = stored.checkpoint.step();
+      ASSERT_LE(newest, job.step());
+      ASSERT_EQ(stored.state.target_tokens(), lineage[newest])
+          << "a stale commit: " << stored.checkpoint.path();
+    }
+    if (job.state() == Job::SUCCEEDED || job.state() == Job::PAUSED) ASSERT_EQ(newest, job.step());
+  }
+
+  bool AllEnded() {
+    return std::ranges::all_of(cluster_->jobs(),
+                               [](const auto& entry) { return entry.second.job().has_end_time(); });
+  }
+
+  SimulatedWorld world_;
+  Store store_;
+  absl::Time now_ = absl::FromUnixSeconds(1'000'000);
+  bool faults_ = true;
+  std::optional<Cluster> cluster_;
+  std::array<std::optional<SimulatedAgent>, kNodes> agents_;
+  std::array<absl::Time, kNodes> cut_off_until_;
+  std::list<Stream> streams_;
+  // Job ids by request.
+  std::map<int, std::string> acknowledged_;
+};
+
+TEST(Simulation, NothingIsLostOrDoneTwiceAndAfterHealingEveryJobEnds) {
+  int seeds = 20;
+  if (const char* asked = std::getenv("BALLAST_SEEDS"))
+    ASSERT_TRUE(absl::SimpleAtoi(asked, &seeds));
+  std::map<std::string, int> counts;
+  for (int seed = 1; seed <= seeds && !HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    Simulation simulation(seed);
+    simulation.Run();
+    simulation.Count(counts);
+  }
+  for (const char* name :
+       {"SUCCEEDED", "FAILED", "CANCELLED", "ended NODE_LOST", "ended PAUSED", "ended DIVERGED",
+        "ended OUT_OF_MEMORY", "from SNAPSHOT", "from CHECKPOINT"}) {
+    EXPECT_GT(counts[name], 0) << name << " never happened";
+  }
+}
+
+}  // namespace
+}  // namespace ballast

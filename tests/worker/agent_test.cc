@@ -1,0 +1,110 @@
+// The agent's logic that needs no processes: snapshot slots and the watchdog.
+#include <array>
+
+#include "common/snapshot_slot.h"
+#include "tests/support.h"
+#include "worker/agent/snapshot_store.h"
+#include "worker/agent/watchdog.h"
+
+namespace ballast {
+namespace {
+
+v1::Snapshot At(int step, int attempt = 1) {
+  return Proto<v1::Snapshot>(absl::StrCat("attempt: ", attempt, " state { step: ", step, " }"));
+}
+
+v1::Assignment Job(const std::string& id) {
+  return Proto<v1::Assignment>(
+      absl::StrCat("job_id: '", id,
+                   "' spec { checkpoint { snapshots: true } } plan { checkpoint_bytes: 1000000 }"));
+}
+
+void Seal(const SnapshotStore& store, int rank, int slot, const v1::Snapshot& snapshot) {
+  EXPECT_EQ(ErrorOf(SnapshotSlot(store.SlotsOf("a", rank).at(slot)).Seal(snapshot)), "");
+}
+
+int NewestStep(const SnapshotStore& store) {
+  return store.Newest("a").value_or(v1::Snapshot()).state().step();
+}
+
+TEST(SnapshotStore, TheNewestIsOneThatEveryRankHasSealed) {
+  SnapshotStore store(1 << 30);
+  ASSERT_TRUE(store.Prepare(Job("a"), 2).ok());
+  Seal(store, 0, 0, At(1));
+  EXPECT_EQ(NewestStep(store), 0);
+  Seal(store, 1, 0, At(1));
+  Seal(store, 0, 1, At(2));
+  EXPECT_EQ(NewestStep(store), 1);
+  Seal(store, 1, 1, At(2, /*attempt=*/2));
+  EXPECT_EQ(NewestStep(store), 1);
+  Seal(store, 1, 1, At(2));
+  EXPECT_EQ(NewestStep(store), 2);
+}
+
+TEST(SnapshotStore, AnAttemptAbandonsAllButItsRestorePoint) {
+  SnapshotStore store(1 << 30);
+  v1::Assignment job = Job("a");
+  ASSERT_TRUE(store.Prepare(job, 1).ok());
+  Seal(store, 0, 0, At(1));
+  Seal(store, 0, 1, At(2));
+  *job.mutable_snapshot() = At(1);
+  ASSERT_TRUE(store.Prepare(job, 1).ok());
+  EXPECT_EQ(NewestStep(store), 1);
+  ASSERT_TRUE(store.Prepare(Job("a"), 1).ok());
+  EXPECT_EQ(NewestStep(store), 0);
+}
+
+TEST(SnapshotStore, JobsShareTheBudget) {
+  SnapshotStore store(3'000'000);
+  EXPECT_EQ(ErrorOf(store.Prepare(Job("a"), 1)), "");
+  EXPECT_THAT(ErrorOf(store.Prepare(Job("b"), 1)),
+              HasSubstr("they need 2.0 MiB, and 848.6 KiB of"));
+  EXPECT_THAT(store.SlotsOf("b", 0), IsEmpty());
+  store.KeepOnly({"b"});
+  EXPECT_EQ(ErrorOf(store.Prepare(Job("b"), 1)), "");
+}
+
+// How long two ranks in `phase` may run without moving, the second perhaps not at all.
+int64_t SecondsUntilHung(Watchdog watchdog, v1::Attempt::Phase phase, bool second_runs = true) {
+  std::array<RankActivity, 2> ranks{};
+  for (RankActivity& rank : ranks) rank.phase = phase;
+  for (absl::Time now = absl::UnixEpoch();; now += Watchdog::kPeriod) {
+    ++ranks[0].heartbeats;
+    ranks[1].heartbeats += second_runs ? 1 : 0;
+    if (const auto hung = watchdog.Check({&ranks[0], &ranks[1]}, now))
+      return absl::ToInt64Seconds(*hung);
+  }
+}
+
+TEST(Watchdog, TheDeadlineIsGivenOrLearnedAndEachPhaseHasItsOwn) {
+  using v1::Attempt;
+  const Watchdog given(Proto<v1::RecoverySpec>("hang_timeout: '5s'"));
+  EXPECT_EQ(SecondsUntilHung(given, Attempt::FORWARD), 5);
+  EXPECT_EQ(SecondsUntilHung(given, Attempt::EVALUATING), 120);
+  EXPECT_EQ(SecondsUntilHung(given, Attempt::SAVING), 1200);
+  EXPECT_EQ(SecondsUntilHung(given, Attempt::SAVING, /*second_runs=*/false), 5);
+
+  Watchdog learning{v1::RecoverySpec()};
+  EXPECT_EQ(SecondsUntilHung(learning, Attempt::FORWARD), 1200);
+  learning.NoteStep(absl::Seconds(1));
+  EXPECT_EQ(SecondsUntilHung(learning, Attempt::FORWARD), 30);
+  learning.NoteStep(absl::Seconds(9));
+  learning.NoteStep(absl::Seconds(2));
+  EXPECT_EQ(SecondsUntilHung(learning, Attempt::BACKWARD), 90);
+}
+
+TEST(Watchdog, NeitherSlowProgressNorASuspendedMachineIsAHang) {
+  Watchdog watchdog(Proto<v1::RecoverySpec>("hang_timeout: '5s'"));
+  RankActivity rank{};
+  rank.phase = v1::Attempt::FORWARD;
+  absl::Time now = absl::UnixEpoch();
+  for (int tick = 0; tick < 1000; ++tick) {
+    ++rank.heartbeats;
+    rank.moves += tick % 16 == 0 ? 1 : 0;
+    ASSERT_EQ(watchdog.Check({&rank}, now += Watchdog::kPeriod), std::nullopt);
+  }
+  EXPECT_EQ(watchdog.Check({&rank}, now + absl::Hours(8)), std::nullopt);
+}
+
+}  // namespace
+}  // namespace ballast

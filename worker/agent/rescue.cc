@@ -1,0 +1,100 @@
+// ballast-rescue: makes a checkpoint of what an ended attempt left behind. It reads one
+// Rescue from the agent's socket, and finds the snapshot's slots, by rank, after that.
+#include <ranges>
+
+#include "common/job_folder.h"
+#include "common/journal.h"
+#include "common/line_channel.h"
+#include "common/log.h"
+#include "common/manifest.h"
+#include "common/proto_json.h"
+#include "common/snapshot_slot.h"
+
+namespace ballast {
+namespace {
+
+absl::Status Announce(const v1::Manifest& manifest, const Path& folder, LineChannel& agent) {
+  v1::RankReport report;
+  *report.mutable_saved() = DescribeCheckpoint(manifest, folder);
+  return agent.Send(report);
+}
+
+absl::Status SaveSnapshot(const v1::Rescue& rescue, LineChannel& agent) {
+  const v1::Assignment& attempt = rescue.assignment();
+  const Path folder = CheckpointFolder(rescue.folder(), attempt.snapshot().state().step());
+  v1::Manifest manifest = DraftManifest(attempt, attempt.snapshot());
+  for (int rank = 0; rank < attempt.spec().resources().ranks(); ++rank) {
+    SnapshotSlot slot(kChannelFd + 1 + rank);
+    const std::optional<v1::Snapshot> held = slot.Read();
+    if (!held || !IsSameSnapshot(*held, attempt.snapshot())) {
+      return absl::NotFoundError("its agent no longer has it");
+    }
+    RETURN_IF_ERROR(slot.Map());
+    ASSIGN_OR_RETURN(*manifest.add_files(), slot.WriteShard(ShardFile(folder, rank)));
+  }
+  RETURN_IF_ERROR(PublishFile(folder / kManifestName, EncodeManifest(manifest)));
+  return Announce(manifest, folder, agent);
+}
+
+// The attempt may live on behind a partition and delete its own, so we take a copy.
+absl::Status TakeOver(const v1::Rescue& rescue, const Path& source, LineChannel& agent) {
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(source));
+  const int last = manifest.state().step();
+  const Path folder = CheckpointFolder(rescue.folder(), last);
+  RETURN_IF_ERROR(CopyCheckpoint(source, folder, manifest));
+
+  std::vector<v1::RankReport> missed;
+  int rows_up_to = rescue.known_step();
+  ReadJournal(JournalFile(source.parent_path()), [&](const v1::RankReport& report) {
+    const int step = report.has_event() ? report.event().step() : report.progress().state().step();
+    if (step <= rescue.known_step() || step > last) return;
+    if (report.progress().step().step() == rows_up_to + 1) ++rows_up_to;
+    missed.push_back(report);
+  });
+  if (rows_up_to < last) return absl::DataLossError("the journal lacks the steps that led to it");
+  for (const v1::RankReport& report : missed) RETURN_IF_ERROR(agent.Send(report));
+  return Announce(manifest, folder, agent);
+}
+
+void Complain(int step, const absl::Status& status, LineChannel& agent) {
+  v1::RankReport report;
+  report.mutable_save_failed()->set_message(
+      absl::StrCat("Step ", step, " could not be saved: ", AsUtf8(status.message())));
+  Log(report.save_failed().message());
+  agent.Send(report).IgnoreError();
+}
+
+int Main() {
+  LineChannel agent{Fd(kChannelFd)};
+  v1::Rescue rescue;
+  if (agent.Receive(rescue).value_or(LineChannel::Got::kClosed) != LineChannel::Got::kMessage) {
+    Log("ballast-rescue is run by ballast-agent.");
+    return 2;
+  }
+  const v1::Assignment& attempt = rescue.assignment();
+  if (attempt.has_snapshot()) {
+    const absl::Status status = SaveSnapshot(rescue, agent);
+    if (!status.ok()) Complain(attempt.snapshot().state().step(), status, agent);
+    return 0;
+  }
+  const std::map<int, Path> found = CheckpointFoldersIn(attempt.folder());
+  for (const auto& [step, folder] : found | std::views::reverse) {
+    if (step <= attempt.checkpoint_step() || !Exists(folder / kManifestName)) continue;
+    const absl::Status status = TakeOver(rescue, folder, agent);
+    if (status.ok()) break;
+    Complain(step, status, agent);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace ballast
+
+int main() {
+  try {
+    return ballast::Main();
+  } catch (const std::exception& error) {
+    std::fputs(error.what(), stderr);
+    return 1;
+  }
+}

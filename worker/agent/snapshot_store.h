@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ballast/v1/rank.pb.h"
+#include "common/files.h"
+
+namespace ballast {
+
+// The snapshot slots of this node's jobs. The agent owns them, so they outlive any rank.
+class SnapshotStore {
+ public:
+  explicit SnapshotStore(int64_t budget_bytes) : budget_bytes_(budget_bytes) {}
+
+  bool empty() const { return jobs_.empty(); }
+
+  // Call before each attempt. Abandons every snapshot of the job but the one that the
+  // attempt starts from, and gives it two slots a rank if it wants them. An error says,
+  // for people, why it cannot have them.
+  absl::Status Prepare(const v1::Assignment& attempt, int ranks);
+  // None, or two.
+  std::vector<int> SlotsOf(const std::string& job, int rank) const;
+
+  // The newest snapshot that every rank has sealed. No rank of the job may be alive.
+  std::optional<v1::Snapshot> Newest(const std::string& job) const;
+  // By rank, the slots that hold `snapshot`; empty unless every rank has it.
+  std::vector<int> Find(const std::string& job, const v1::Snapshot& snapshot) const;
+
+  void KeepOnly(const std::set<std::string>& jobs);
+
+ private:
+  struct Slots {
+    int64_t bytes = 0;
+    std::vector<std::array<Fd, 2>> by_rank;
+  };
+
+  int64_t budget_bytes_;
+  std::map<std::string, Slots> jobs_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,60 @@
+// Copies a rank's state into the two slots that its agent owns, beside the next step.
+//
+// Invariant: some snapshot is sealed on every rank at every moment after the first. The
+// slot that is overwritten is never the only sealed one, and callers let all ranks meet
+// between Await and the next Take.
+#pragma once
+
+#include <array>
+#include <future>
+#include <optional>
+
+#include "absl/time/time.h"
+#include "common/snapshot_slot.h"
+#include "worker/trainer/checkpoint/writer.h"
+#include "worker/trainer/device/device.h"
+
+namespace ballast {
+
+class Snapshots {
+ public:
+  Snapshots(const std::vector<StateTensor>& state, const Device& device);
+  // The copy reads the state, and may still seal a snapshot that is worth having.
+  ~Snapshots() {
+    if (copy_.valid()) copy_.wait();
+  }
+
+  // Takes the slots' memory. Nothing else may be called unless this has succeeded.
+  absl::Status Open();
+  // Loads the state from the slot that holds `snapshot`.
+  absl::Status Restore(const v1::Snapshot& snapshot);
+
+  // Whether another would keep snapshots within 2% of the time.
+  bool Affordable() const;
+  // Begins to copy the state, unless the newest snapshot is of this step already.
+  void Take(const v1::Snapshot& record);
+  // The state may change again once this has returned. Returns how long it waited.
+  absl::Duration Await();
+
+  // Keeps the newest snapshot from being overwritten until Unpin, and returns a function
+  // that waits for it and writes it as a shard.
+  std::function<CheckpointWriter::Shard()> Pin(Path shard);
+  void Unpin() { pinned_.reset(); }
+
+ private:
+  ShardContents contents_;
+  std::string header_;
+  const Device& device_;
+  std::array<SnapshotSlot, 2> slots_;
+  std::array<bool, 2> ready_ = {false, false};
+  int newest_ = 1;
+  std::optional<int> newest_step_;
+  std::optional<int> pinned_;
+  // The processor time that the copy took from training.
+  std::shared_future<absl::Duration> copy_;
+  bool copying_ = false;
+  absl::Time taken_ = absl::InfinitePast();
+  absl::Duration cost_;
+};
+
+}  // namespace ballast

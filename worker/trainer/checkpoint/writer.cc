@@ -1,0 +1,104 @@
+#include "worker/trainer/checkpoint/writer.h"
+
+#include <set>
+#include <thread>
+
+#include "common/job_folder.h"
+#include "common/proto_json.h"
+#include "worker/trainer/sharding/shard_layout.h"
+
+namespace ballast {
+namespace {
+
+// Unlike std::async's, this future does not wait when it is destroyed: a rank that
+// fails must say so at once, however slow the disk.
+template <typename Work>
+auto InBackground(Work work) {
+  std::packaged_task<std::invoke_result_t<Work>()> task(std::move(work));
+  auto result = task.get_future();
+  std::thread(std::move(task)).detach();
+  return result;
+}
+
+void Remove(const Path& folder) {
+  std::error_code ignored;
+  std::filesystem::remove_all(folder, ignored);
+}
+
+absl::Status ReadsBack(const Path& folder, const std::vector<StateTensor>& written,
+                       const Collectives& ranks) {
+  ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::Open(folder));
+  RETURN_IF_ERROR(reader.Verify(ranks.rank(), ranks.size()));
+  for (const StateTensor& tensor : written) {
+    const StateTensor copy{.name = tensor.name, .data = at::zeros_like(tensor.data)};
+    RETURN_IF_ERROR(LoadState(reader, {copy}));
+    if (!copy.data.equal(tensor.data)) {
+      return absl::DataLossError(absl::StrCat(tensor.name, " came back changed."));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(Path folder, v1::Manifest draft,
+                                   std::function<Shard()> write_shard, Publisher publish,
+                                   Collectives& ranks)
+    : folder_(std::move(folder)),
+      manifest_(std::move(draft)),
+      publish_(std::move(publish)),
+      ranks_(ranks),
+      shard_(InBackground(std::move(write_shard))) {}
+
+bool CheckpointWriter::Busy(absl::Duration patience) const {
+  const auto limit = absl::ToChronoMicroseconds(patience);
+  return (writing_shards() ? shard_.wait_for(limit) : published_.wait_for(limit)) ==
+         std::future_status::timeout;
+}
+
+std::optional<absl::Status> CheckpointWriter::Advance() {
+  if (!writing_shards()) return ranks_.Agree(published_.get());
+  const Shard mine = shard_.get();
+  absl::Status status = ranks_.Agree(mine.status());
+  if (status.ok()) {
+    for (const std::string& record : ranks_.ExchangeText(ToJson(*mine))) {
+      status.Update(FromJson(record, *manifest_.add_files()));
+    }
+  }
+  published_ = InBackground([status, leads = ranks_.rank() == 0, folder = folder_,
+                             manifest = manifest_, publish = publish_] {
+    if (!leads) return status;
+    const absl::Status result = status.ok() ? publish(manifest) : status;
+    if (!result.ok()) Remove(folder);
+    return result;
+  });
+  return std::nullopt;
+}
+
+absl::Status ProveSavable(const Path& folder, const std::vector<StateTensor>& state,
+                          Collectives& ranks) {
+  std::set<std::string> kinds;
+  std::vector<StateTensor> samples;
+  for (const StateTensor& tensor : state) {
+    const std::string kind = tensor.name.substr(0, tensor.name.find('/'));
+    if (!kinds.insert(kind).second) continue;
+    // A pattern, since moments are all zero now and would prove nothing.
+    samples.push_back({.name = StateName(kind, absl::StrCat("sample of rank ", ranks.rank())),
+                       .data = at::arange(kBlock).to(tensor.data.options())});
+  }
+  const auto shard = WriteShard(ShardFile(folder, ranks.rank()), ShardContents(samples));
+  CheckpointWriter writer(
+      folder, {}, [shard] { return shard; },
+      [folder](const v1::Manifest& manifest) {
+        return PublishFile(folder / kManifestName, EncodeManifest(manifest));
+      },
+      ranks);
+  std::optional<absl::Status> saved;
+  while (!saved) saved = writer.Advance();
+  RETURN_IF_ERROR(*saved);
+  const absl::Status status = ranks.Agree(ReadsBack(folder, samples, ranks));
+  if (ranks.rank() == 0) Remove(folder);
+  return status;
+}
+
+}  // namespace ballast
