@@ -170,13 +170,13 @@ def test_after_the_kernels_kill_snapshots_go_first(cramped, alone, text_spec, tm
 
 
 def test_the_kernels_kill_then_shrinks_the_micro_batch_and_keeps_the_steps(
-    cramped, alone, rows_spec, tmp_path
+    cramped, alone, ballast, rows_spec, tmp_path
 ):
     model = reference.save_model(tmp_path / "m", vocab_size=32768)
     rows = reference.random_rows([4] * 48 + [256] * 16)
     spec = rows_spec(model, rows, training={"steps": 4, "batch_size": 16, "micro_batch_size": 8})
     job = alone.up(prefix=cramped).train(spec)
-    reference.assert_follows(job, reference.train(reference.load_model(model), rows, 16, 4))
+    assert_same_training(job, ballast.train(spec))
     *failed, last = job.show()["attempts"]
     assert {attempt["cause"] for attempt in failed} == {"OUT_OF_MEMORY"}
     assert [attempt["micro_batch_size"] for attempt in failed[:2]] == [8, 8]

@@ -48,16 +48,19 @@ def test_moments_scaler_and_position_survive_another_rank_count(
     )
     first = ballast.train(spec)
     longer = merged(spec, {"training": {"steps": 9}})
-    # With betas of almost 1 and no learning rate, a step leaves the state as it was loaded.
+    # With betas of almost 1 and no learning rate, a step hardly depends on its gradients.
     still = {"training": {"steps": 5}, "optimizer": {"learning_rate": 0, "betas": [1 - 1e-12] * 2}}
     moved = {"resources": {"ranks": ranks}, "checkpoint": {"resume_from": source_of(first)}}
-    before = whole_state(first.checkpoints()[-1])
+    unmoved = merged(moved, {"resources": {"ranks": 2}})
+    before = whole_state(ballast.train(merged(merged(spec, unmoved), still)).checkpoints()[-1])
+    saved = whole_state(first.checkpoints()[-1])
     after = whole_state(ballast.train(merged(merged(spec, moved), still)).checkpoints()[-1])
     assert before.keys() == after.keys()
-    for name, saved in before.items():
+    for name, expected in before.items():
         # A moment of exactly 0 does move, by a hair, and that gives it another code.
-        moves = saved == (127 if name.startswith("exp_avg_codes") else 0)
-        assert torch.allclose(after[name][~moves].float(), saved[~moves].float(), atol=1e-9), name
+        kept = saved[name] != (127 if name.startswith("exp_avg_codes") else 0)
+        assert torch.allclose(after[name][kept].float(), expected[kept].float(), atol=1e-9), name
+        assert not name.startswith("weights") or torch.equal(after[name], saved[name])
 
     job, whole = ballast.train(merged(longer, moved)), ballast.train(longer)
     for column in ("loss_scale", "target_tokens", "learning_rate"):

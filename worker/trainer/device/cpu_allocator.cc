@@ -1,5 +1,9 @@
 #include "worker/trainer/device/cpu_allocator.h"
 
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdlib>
 
@@ -12,6 +16,8 @@ namespace {
 
 // What vector code expects. Each allocation's size is kept in as many bytes before it.
 constexpr int64_t kAlignment = 64;
+// From this size on, malloc maps each block by itself. The heap grows by as much at a time.
+constexpr int kLargeBytes = 32 << 20;
 
 std::atomic<int64_t> limit = 0;
 std::atomic<int64_t> in_use = 0;
@@ -24,6 +30,12 @@ void Free(void* data) {
   void* block = static_cast<char*>(data) - kAlignment;
   in_use -= *static_cast<int64_t*>(block);
   std::free(block);
+}
+
+// Taking memory and giving it back 4 KiB at a time is most of what a restart costs.
+void PreferHugePages(char* begin, const char* end) {
+  begin -= reinterpret_cast<uintptr_t>(begin) % getpagesize();
+  if (begin < end) madvise(begin, end - begin, MADV_HUGEPAGE);
 }
 
 [[noreturn]] void Refuse(int64_t asked, const std::string& because) {
@@ -44,6 +56,10 @@ class CountingAllocator final : public c10::Allocator {
     }
     void* block = std::aligned_alloc(kAlignment, (CeilDiv(bytes, kAlignment) + 1) * kAlignment);
     if (block == nullptr) Refuse(bytes, "and the system has no more to give");
+    if (bytes >= kLargeBytes)
+      PreferHugePages(static_cast<char*>(block), static_cast<char*>(block) + bytes);
+    char* top = static_cast<char*>(sbrk(0));
+    if (char* before = heap_top_.exchange(top); before < top) PreferHugePages(before, top);
     *static_cast<int64_t*>(block) = bytes;
     const int64_t total = in_use += bytes;
     for (int64_t seen = peak; seen < total && !peak.compare_exchange_weak(seen, total);) {
@@ -57,11 +73,18 @@ class CountingAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+
+ private:
+  std::atomic<char*> heap_top_ = static_cast<char*>(sbrk(0));
 };
 
 }  // namespace
 
 void CountCpuTensors(int64_t limit_bytes) {
+  // Every step frees and allocates the same sizes; returning them to the kernel costs page faults.
+  mallopt(M_MMAP_THRESHOLD, kLargeBytes);
+  mallopt(M_TOP_PAD, kLargeBytes);
+  mallopt(M_TRIM_THRESHOLD, 8 * kLargeBytes);
   static CountingAllocator allocator;
   limit = limit_bytes;
   c10::SetCPUAllocator(&allocator, /*priority=*/1);

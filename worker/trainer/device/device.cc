@@ -1,7 +1,6 @@
 #include "worker/trainer/device/device.h"
 
 #include <c10/core/DeviceGuard.h>
-#include <malloc.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -19,10 +18,6 @@ absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
   at::set_num_threads(spec.resources().threads_per_rank());
   Device device{at::Device(start.device())};
   if (device.device_.is_cpu()) {
-    // Every step frees and allocates the same sizes; returning them to the kernel costs page
-    // faults.
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 256 << 20);
     CountCpuTensors(MemoryLimitBytes(spec));
     device.memory_bytes_ = start.slot_memory_bytes();
     return device;
