@@ -1,0 +1,47 @@
+// The token, and requests made with it.
+
+const TOKEN_KEY = "ballast-token";
+const TIMEOUT_MS = 10_000;
+
+// The server's refusal or, with status 0, its silence.
+export class ApiError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN_KEY),
+  set: (value) => sessionStorage.setItem(TOKEN_KEY, value.trim()),
+  forget: () => sessionStorage.removeItem(TOKEN_KEY),
+};
+
+// Leaves out empty values.
+export function queryString(parameters) {
+  const given = Object.entries(parameters).filter(([, value]) => value !== "" && value != null);
+  return given.length > 0 ? `?${new URLSearchParams(given)}` : "";
+}
+
+export async function getText(path, parameters, signal) {
+  // fetch() rejects other characters with the same error as a dead server.
+  if (!/^[!-~]+$/.test(token.get())) throw new ApiError(401, "That is not a token.");
+  let response, text;
+  try {
+    // Relative, so that the page works under a proxy's prefix.
+    response = await fetch(`api/${path}${queryString(parameters)}`, {
+      headers: { Authorization: `Bearer ${token.get()}` },
+      cache: "no-store",
+      signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
+    });
+    text = await response.text();
+  } catch {
+    throw new ApiError(0, "The server is unreachable.");
+  }
+  if (response.ok) return text;
+  throw new ApiError(response.status, text.trim() || `The server answered ${response.status}.`);
+}
+
+export async function getJson(path, parameters, signal) {
+  return JSON.parse(await getText(path, parameters, signal));
+}

@@ -1,0 +1,77 @@
+// One job's page: lays out its parts and feeds them.
+
+import { getJson } from "./api.js";
+import { attemptsPanel } from "./attempts.js";
+import { html, patch } from "./dom.js";
+import { logPanel } from "./log.js";
+import { setTitle } from "./parts.js";
+import { plotsPanel } from "./plots.js";
+import { checkpointsPanel, eventsPanel } from "./records.js";
+import { specPanel } from "./spec.js";
+import { summary } from "./summary.js";
+
+// Shows one of `panels`, by name, so that only that one is polled.
+function tabs(panels, refresh) {
+  const bar = html("div", { class: "tabs" });
+  const element = html(
+    "section",
+    { class: "card" },
+    bar,
+    Object.values(panels).map((p) => p.element),
+  );
+  let current;
+  function choose(chosen) {
+    current = panels[chosen];
+    for (const panel of Object.values(panels)) panel.element.hidden = panel !== current;
+    patch(
+      bar,
+      Object.keys(panels).map((name) =>
+        html(
+          "button",
+          { name, "aria-pressed": String(name === chosen), onclick: () => open(name) },
+          name,
+        ),
+      ),
+    );
+  }
+  function open(name) {
+    choose(name);
+    refresh();
+  }
+  choose(Object.keys(panels)[0]);
+  return { element, open, load: (job, signal) => current.load(job, signal) };
+}
+
+// A panel is {element, load(job, signal)}.
+export function jobView(id, refresh) {
+  setTitle(id);
+  const head = html("div", { class: "stack summary" });
+  const plots = plotsPanel(refresh);
+  const log = logPanel(refresh);
+  const details = tabs(
+    { Events: eventsPanel(), Log: log, Checkpoints: checkpointsPanel(), Spec: specPanel() },
+    refresh,
+  );
+  const attempts = attemptsPanel((attempt, rank) => {
+    log.choose(attempt, rank);
+    details.open("Log");
+    details.element.scrollIntoView({ block: "end" });
+  });
+  const element = html(
+    "div",
+    { class: "stack", hidden: true },
+    head,
+    html("div", { class: "job-columns" }, plots.element, attempts.element),
+    details.element,
+  );
+
+  async function load(signal) {
+    const job = await getJson(`jobs/${id}`, {}, signal);
+    setTitle(job.name);
+    patch(head, summary(job));
+    element.hidden = false;
+    await Promise.all([attempts, plots, details].map((panel) => panel.load(job, signal)));
+  }
+
+  return { element, load, close: plots.close };
+}

@@ -1,0 +1,61 @@
+// What a job is and how far it has come.
+
+import { html } from "./dom.js";
+import { bytes, count, dateTime, duration, elapsed, integer, percent } from "./format.js";
+import { badge, shareTile, tile, tone } from "./parts.js";
+
+function facts(job) {
+  const revision = job.model_revision && ` at ${job.model_revision.slice(0, 12)}`;
+  return Object.entries({
+    ID: html("code", {}, job.id),
+    User: job.user,
+    Priority: job.spec.priority ?? 0,
+    Model: job.spec.model.path + revision,
+    Submitted: dateTime(job.create_time),
+  }).map(([label, value]) => html("div", {}, html("dt", {}, label), html("dd", {}, value)));
+}
+
+function tiles(job) {
+  const lost = (field) => job.attempts.reduce((total, attempt) => total + attempt[field], 0);
+  const last = job.attempts.at(-1);
+  return [
+    shareTile("Steps", job.step, job.total_steps, tone(job.state)),
+    tile(
+      "Elapsed",
+      last ? elapsed(job.attempts[0].start_time, last.end_time) : "–",
+      last ? `in ${count(job.attempts.length, "attempt")}` : "not started",
+    ),
+    tile("Goodput", job.step > 0 ? percent(job.goodput) : "–", "of time on kept steps"),
+    tile(
+      "Restarts",
+      integer(job.restarts),
+      job.restarts > 0
+        ? `cost ${count(lost("lost_steps"), "step")}, ${duration(lost("lost_seconds"))}`
+        : "after faults",
+    ),
+    tile(
+      `Overflows in ${job.spec.training.precision}`,
+      integer(job.overflows),
+      `${integer(job.skipped_steps)} skipped, ${integer(job.widened_steps)} widened`,
+    ),
+    tile("Stored", bytes(job.stored_bytes), "in checkpoints"),
+  ];
+}
+
+export function summary(job) {
+  return [
+    html(
+      "header",
+      {},
+      html(
+        "div",
+        { class: "headline" },
+        html("h1", {}, job.name),
+        badge(job.state),
+        html("p", { class: "muted" }, job.state_reason),
+      ),
+      html("dl", { class: "facts" }, facts(job)),
+    ),
+    html("dl", { class: "tiles" }, tiles(job)),
+  ];
+}
