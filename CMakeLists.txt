@@ -49,6 +49,7 @@ if(NOT BALLAST_CUDA)
   add_subdirectory(server)
   add_subdirectory(client/cli)
   add_subdirectory(tests)
+  add_subdirectory(bench)
 
   find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
   configure_file(cmake/ballast-prepare.in bin/ballast-prepare @ONLY)

@@ -1,6 +1,7 @@
 #include "common/checksum.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include "absl/strings/str_format.h"
@@ -29,6 +30,21 @@ absl::Status RecordingWriter::Append(std::string_view data) {
   checksum_.Add(data);
   bytes_ += std::ssize(data);
   return file_.Write(data);
+}
+
+absl::Status RecordingWriter::AppendDirectly(std::string_view data) {
+  constexpr size_t kChunkBytes = 8 << 20;
+  if (data.size() >= kChunkBytes && fcntl(file_.fd(), F_SETFL, O_DIRECT) == 0) {
+    // After a refusal or a short write, the ordinary way finds out what is wrong, if anything.
+    for (ssize_t put = kChunkBytes; put == kChunkBytes && data.size() >= kChunkBytes;) {
+      put = std::max<ssize_t>(0, write(file_.fd(), data.data(), kChunkBytes));
+      checksum_.Add(data.substr(0, put));
+      bytes_ += put;
+      data.remove_prefix(put);
+    }
+    fcntl(file_.fd(), F_SETFL, 0);
+  }
+  return Append(data);
 }
 
 absl::StatusOr<v1::FileRecord> RecordingWriter::Finish() {

@@ -33,6 +33,9 @@ class RecordingWriter {
   const Path& path() const { return file_.path(); }
 
   absl::Status Append(std::string_view data);
+  // For a whole large file from page-aligned memory. It goes around the page cache where
+  // the filesystem allows, since copying it there would take a core from training.
+  absl::Status AppendDirectly(std::string_view data);
   // Syncs the file. The record's path is the file's own name.
   absl::StatusOr<v1::FileRecord> Finish();
 

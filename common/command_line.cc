@@ -38,6 +38,8 @@ int RunService(CLI::App& app, int argc, char** argv, const std::function<absl::S
 }
 
 int Guard(int (*main)(int, char**), int argc, char** argv) noexcept {
+  // gRPC would otherwise log each failed handshake, which our own messages explain.
+  setenv("GRPC_VERBOSITY", "ERROR", /*replace=*/0);
   try {
     return main(argc, argv);
   } catch (const std::exception& error) {

@@ -17,6 +17,9 @@ inline constexpr std::string_view kCheckpointPrefix = "step-";
 // Prepared data, shared by the jobs of one storage folder.
 inline Path CacheFolder(const Path& storage) { return storage / "cache"; }
 
+// Holds a random id, by which an agent knows that it sees the server's storage folder.
+inline Path StorageMarker(const Path& storage) { return storage / ".ballast-storage"; }
+
 inline Path AttemptFolder(const Path& job_folder, int attempt) {
   return job_folder / absl::StrCat(kAttemptPrefix, attempt);
 }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <string>
+#include <vector>
 
 #include "ballast/v1/plan.pb.h"
 #include "ballast/v1/records.pb.h"
@@ -17,6 +19,17 @@ inline int64_t BytesOf(const v1::Checkpoint& checkpoint) {
   int64_t bytes = 0;
   for (const v1::FileRecord& file : checkpoint.files()) bytes += file.bytes();
   return bytes;
+}
+
+// "a", "a and b", "a and 3 more nodes".
+inline std::string NameNodes(const v1::Attempt& attempt) {
+  std::vector<std::string> nodes;
+  for (const v1::Attempt::Rank& rank : attempt.ranks()) {
+    if (nodes.empty() || nodes.back() != rank.node()) nodes.push_back(rank.node());
+  }
+  if (nodes.size() == 1) return nodes[0];
+  return nodes[0] + " and " +
+         (nodes.size() == 2 ? nodes[1] : std::to_string(nodes.size() - 1) + " more nodes");
 }
 
 inline int32_t EvaluationMicroBatch(const v1::Layout& layout) {

@@ -19,10 +19,28 @@ inline constexpr int kDefaultHttpPort = 7471;
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
 
-// Reconnects within a second of the server's return, and ignores proxy settings.
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address);
+// The HOST of HOST:PORT, without an IPv6 address's brackets.
+std::string HostOf(std::string_view address);
+bool IsLoopback(const std::string& host);
+
+// How a client trusts its server. TLS is used with a CA file, and beyond loopback.
+struct Trust {
+  // PEM. Empty for the system's authorities.
+  std::string ca_file;
+  // No TLS, on any address.
+  bool insecure = false;
+};
+
+// Reconnects within a second of the server's return, notices a server that has
+// vanished, and ignores proxy settings.
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const std::string& address,
+                                                           const Trust& trust = {});
+absl::StatusOr<std::string> ReadPemFile(const Path& path);
 void AddToken(grpc::ClientContext& context, const std::string& token);
 absl::StatusOr<std::string> ReadTokenFile(const Path& path);
+
+// Each agent and each client holds a connection, and the usual soft limit is 1024.
+void RaiseDescriptorLimit();
 
 // `bytes` random bytes from the kernel, in hexadecimal.
 std::string RandomHex(int bytes);

@@ -60,13 +60,8 @@ absl::Status SnapshotSlot::Map() {
 }
 
 absl::StatusOr<v1::FileRecord> SnapshotSlot::WriteShard(const Path& path) const {
-  // Small enough to be still in the cache when it is written.
-  constexpr size_t kChunkBytes = 256 << 10;
   ASSIGN_OR_RETURN(RecordingWriter writer, RecordingWriter::Create(path));
-  const std::string_view whole(shard().data(), shard().size());
-  for (size_t at = 0; at < whole.size(); at += kChunkBytes) {
-    RETURN_IF_ERROR(writer.Append(whole.substr(at, kChunkBytes)));
-  }
+  RETURN_IF_ERROR(writer.AppendDirectly({shard().data(), shard().size()}));
   return writer.Finish();
 }
 

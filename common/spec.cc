@@ -16,6 +16,7 @@ namespace {
 
 constexpr char kDefaults[] = R"pb(
   name: "job"
+  priority: 0
   resources { ranks: 1 device: "auto" threads_per_rank: 1 }
   model { init: "pretrained" }
   data { template: "auto" sequence_length: 1024 overlap: 0 shuffle: true }
@@ -108,6 +109,8 @@ class Rules {
 
 void Check(const v1::ResourceSpec& resources, Rules& rules) {
   rules.Between("resources.ranks", resources.ranks(), 1, 65536);
+  if (resources.has_min_ranks())
+    rules.Between("resources.min_ranks", resources.min_ranks(), 1, resources.ranks());
   rules.OneOf("resources.device", resources.device(), {"auto", "cpu", "cuda"});
   rules.Between("resources.threads_per_rank", resources.threads_per_rank(), 1, 1024);
   if (resources.has_memory_per_rank()) {

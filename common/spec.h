@@ -33,6 +33,10 @@ int64_t TotalSteps(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& 
 // resources.memory_per_rank of a complete spec; 0 for no limit.
 int64_t MemoryLimitBytes(const v1::JobSpec& spec);
 
+inline int MinRanks(const v1::JobSpec& spec) {
+  return spec.resources().has_min_ranks() ? spec.resources().min_ranks() : spec.resources().ranks();
+}
+
 inline bool HasValidation(const v1::JobSpec& spec) {
   return spec.data().validation_size() > 0 || spec.data().has_validation_fraction();
 }

@@ -2,12 +2,13 @@
 #include <pwd.h>
 #include <unistd.h>
 
-#include "absl/strings/numbers.h"
+#include "absl/cleanup/cleanup.h"
 #include "common/command_line.h"
 #include "common/line_channel.h"
 #include "common/log.h"
 #include "common/process.h"
 #include "common/rpc.h"
+#include "common/units.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/server_builder.h"
@@ -25,66 +26,54 @@ struct Flags {
   std::string listen = absl::StrCat("127.0.0.1:", kDefaultGrpcPort);
   std::string http = absl::StrCat("127.0.0.1:", kDefaultHttpPort);
   std::string token_file;
+  Transport transport;
+  std::string node_timeout = FormatSpan(ClusterOptions().node_timeout);
+  int max_queued_jobs = ClusterOptions().max_queued_jobs;
   int ready_fd = -1;
 };
-
-struct Address {
-  // An IPv6 one keeps its brackets.
-  std::string host;
-  int port = 0;
-};
-
-absl::StatusOr<Address> ParseLoopback(std::string_view flag, const std::string& text) {
-  const size_t colon = text.rfind(':');
-  Address address{.host = text.substr(0, colon)};
-  if (colon == std::string::npos || !absl::SimpleAtoi(text.substr(colon + 1), &address.port) ||
-      address.port < 0 || address.port > 65535) {
-    return Invalid(flag, " is \"", text, "\"; it must be HOST:PORT.");
-  }
-  if (address.host == "localhost") address.host = "127.0.0.1";
-  if (address.host != "127.0.0.1" && address.host != "[::1]") {
-    return Invalid(flag,
-                   " must be on 127.0.0.1 or [::1]: the server has no TLS, and its token "
-                   "must not cross a network in the clear.");
-  }
-  return address;
-}
 
 std::string UserName() {
   const passwd* entry = getpwuid(getuid());
   return entry != nullptr ? entry->pw_name : absl::StrCat(getuid());
 }
 
+absl::StatusOr<ClusterOptions> OptionsOf(const Flags& flags) {
+  const absl::StatusOr<absl::Duration> timeout = ParseSpan(flags.node_timeout);
+  RETURN_IF_ERROR(Within("--node-timeout", timeout.status()));
+  if (*timeout < absl::Seconds(3))
+    return Invalid("--node-timeout must be at least 3s: agents speak once a second.");
+  return ClusterOptions{
+      .storage = {.folder = std::filesystem::absolute(flags.storage).lexically_normal()},
+      .node_timeout = *timeout,
+      .max_queued_jobs = flags.max_queued_jobs};
+}
+
 absl::Status Serve(const Flags& flags, const Signals& signals) {
-  ASSIGN_OR_RETURN(const Address listen, ParseLoopback("--listen", flags.listen));
-  ASSIGN_OR_RETURN(const Address http, ParseLoopback("--http", flags.http));
+  ASSIGN_OR_RETURN(const Address listen, flags.transport.Parse("--listen", flags.listen));
+  ASSIGN_OR_RETURN(const Address http, flags.transport.Parse("--http", flags.http));
+  ASSIGN_OR_RETURN(const ClusterOptions options, OptionsOf(flags));
+  RaiseDescriptorLimit();
   const Path database = std::filesystem::absolute(flags.database);
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<Core> core,
-      Core::Open(database, std::filesystem::absolute(flags.storage).lexically_normal()));
+  ASSIGN_OR_RETURN(std::unique_ptr<Core> core, Core::Open(database, options));
   const Path token_file =
       flags.token_file.empty() ? database.parent_path() / "token" : Path(flags.token_file);
   ASSIGN_OR_RETURN(const std::string token, LoadOrCreateToken(token_file));
-
-  HttpServer web(*core);
-  ASSIGN_OR_RETURN(const int http_port,
-                   web.Start(http.host == "[::1]" ? "::1" : http.host, http.port));
+  Tokens tokens(*core);
+  // Agents' streams use the tokens from the core's thread, until that has ended.
+  const absl::Cleanup end_core = [&] { core.reset(); };
+  RETURN_IF_ERROR(tokens.Load(token, UserName()));
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  CoordinatorService coordinator(*core, UserName());
-  AgentService agents(*core);
+  grpc::ServerBuilder builder;
   int grpc_port = 0;
+  RETURN_IF_ERROR(Listen(listen, flags.transport, tokens, builder, &grpc_port));
+  HttpServer web(*core, tokens);
+  ASSIGN_OR_RETURN(const int http_port, web.Start(http, flags.transport));
+  CoordinatorService coordinator(*core, tokens);
+  AgentService agents(*core, tokens);
   const std::unique_ptr<grpc::Server> server =
-      grpc::ServerBuilder()
-          // Otherwise two servers share a port in silence.
-          .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
-          .SetMaxReceiveMessageSize(kMaxRequestBytes)
-          .AddListeningPort(absl::StrCat(listen.host, ":", listen.port), TokenCredentials(token),
-                            &grpc_port)
-          .RegisterService(&coordinator)
-          .RegisterService(&agents)
-          .BuildAndStart();
+      builder.RegisterService(&coordinator).RegisterService(&agents).BuildAndStart();
   if (server == nullptr) {
     return absl::AlreadyExistsError(
         absl::StrCat("Cannot listen on ", flags.listen, ". Is it in use?"));
@@ -93,11 +82,13 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
 
   v1::Server description;
   description.set_version(BALLAST_VERSION);
-  description.set_grpc_address(absl::StrCat(listen.host, ":", grpc_port));
-  description.set_http_address(absl::StrCat(http.host, ":", http_port));
+  description.set_grpc_address(listen.With(grpc_port));
+  description.set_http_address(http.With(http_port));
+  description.set_tls(flags.transport.tls());
   coordinator.Describe(description);
-  Log("Serving gRPC on ", description.grpc_address(), " and metrics on http://",
-      description.http_address(), "/metrics. The token is in ", token_file.native(), ".");
+  Log("Serving gRPC on ", description.grpc_address(), ", and the web page and /metrics on ",
+      description.tls() ? "https://" : "http://", description.http_address(),
+      ". An admin's token is in ", token_file.native(), ".");
   if (flags.ready_fd >= 0) RETURN_IF_ERROR(LineChannel(Fd(flags.ready_fd)).Send(description));
 
   while (signals.Wait(absl::Hours(1)) == 0) {
@@ -115,9 +106,21 @@ int Main(int argc, char** argv) {
   app.add_option("--storage", flags.storage, "Where jobs' folders go; agents must see it")
       ->required();
   app.add_option("--listen", flags.listen, "HOST:PORT for gRPC")->capture_default_str();
-  app.add_option("--http", flags.http, "HOST:PORT for /metrics")->capture_default_str();
+  app.add_option("--http", flags.http, "HOST:PORT for the web page and /metrics")
+      ->capture_default_str();
   app.add_option("--token-file", flags.token_file,
-                 "Made if missing. Default: `token` beside the database");
+                 "An admin's token, made if missing. Default: `token` beside the database");
+  CLI::Option* certificate =
+      app.add_option("--tls-cert", flags.transport.certificate, "PEM, for both addresses");
+  app.add_option("--tls-key", flags.transport.key, "PEM")->needs(certificate);
+  certificate->needs("--tls-key");
+  app.add_flag("--insecure", flags.transport.insecure, "Listen beyond loopback with no TLS")
+      ->excludes(certificate);
+  app.add_option("--node-timeout", flags.node_timeout, "A node that is silent this long is lost")
+      ->capture_default_str();
+  app.add_option("--max-queued-jobs", flags.max_queued_jobs, "Of unfinished jobs; more are refused")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
   app.add_option("--ready-fd", flags.ready_fd, "A socket to send the addresses on, once listening");
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });
 }

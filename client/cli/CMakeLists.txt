@@ -4,7 +4,7 @@ add_library(ballast_job_file STATIC job_file.cc yaml_reader.cc yaml_text.cc)
 target_link_libraries(ballast_job_file PUBLIC ballast_common PRIVATE yaml-cpp::yaml-cpp)
 
 add_executable(ballast
-  main.cc check_command.cc client.cc export_command.cc job_commands.cc list_commands.cc
-  logs_command.cc output.cc progress.cc show_command.cc supervisor.cc)
+  main.cc admin_commands.cc check_command.cc client.cc export_command.cc job_commands.cc list_commands.cc
+  logs_command.cc output.cc progress.cc show_command.cc since.cc supervisor.cc)
 target_link_libraries(ballast PRIVATE ballast_job_file ballast_rpc)
 target_precompile_headers(ballast REUSE_FROM ballast_rpc)

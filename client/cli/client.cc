@@ -2,9 +2,11 @@
 
 #include <fcntl.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <nlohmann/json.hpp>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "common/process.h"
 
@@ -54,24 +56,23 @@ absl::StatusOr<std::string> AwaitEndpoint(const Home& home, bool may_start) {
 
 }  // namespace
 
-Client::Client(std::string address, std::string token)
-    : address_(std::move(address)),
-      token_(std::move(token)),
-      stub_(v1::Coordinator::NewStub(OpenChannel(address_))) {}
-
-absl::Status Client::FindLocalServer() {
-  if (!home_) return absl::OkStatus();
-  // A watcher that started it again would undo `ballast down`.
-  absl::StatusOr<std::string> address = AwaitEndpoint(*home_, heard_ == absl::InfinitePast());
-  if (!address.ok()) return absl::UnavailableError(address.status().message());
-  address_ = *std::move(address);
-  ASSIGN_OR_RETURN(token_, ReadTokenFile(home_->token()));
-  stub_ = v1::Coordinator::NewStub(OpenChannel(address_));
+absl::Status Client::Connect() {
+  if (home_) {
+    // A watcher that started it again would undo `ballast down`.
+    absl::StatusOr<std::string> address = AwaitEndpoint(*home_, heard_ == absl::InfinitePast());
+    if (!address.ok()) return absl::UnavailableError(address.status().message());
+    address_ = *std::move(address);
+    ASSIGN_OR_RETURN(token_, ReadTokenFile(home_->token()));
+  } else if (stub_ != nullptr) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const auto channel, OpenChannel(address_, trust_));
+  stub_ = v1::Coordinator::NewStub(channel);
   return absl::OkStatus();
 }
 
 absl::Status Client::Retry(const std::function<grpc::Status(grpc::ClientContext&)>& call) {
-  if (stub_ == nullptr) RETURN_IF_ERROR(FindLocalServer());
+  if (stub_ == nullptr) RETURN_IF_ERROR(Connect());
   absl::Time failing_since = absl::InfinitePast();
   while (true) {
     grpc::ClientContext context;
@@ -87,10 +88,13 @@ absl::Status Client::Retry(const std::function<grpc::Status(grpc::ClientContext&
     const bool expected = home_ || heard_ != absl::InfinitePast();
     if (absl::Now() - failing_since > (expected ? kPatience : kFirstPatience)) {
       return absl::UnavailableError(
-          absl::StrCat("No answer from the server at ", address_, ": ", status.message()));
+          absl::StrCat("No answer from the server at ", address_, ": ", status.message(),
+                       home_ ? ""
+                             : "\nIf it is up, check that it and BALLAST_CA_FILE or "
+                               "BALLAST_INSECURE agree about TLS."));
     }
     absl::SleepFor(5 * kPollInterval);
-    RETURN_IF_ERROR(FindLocalServer());
+    RETURN_IF_ERROR(Connect());
   }
 }
 
@@ -118,7 +122,27 @@ absl::StatusOr<v1::Job> Client::Watch(
   return job;
 }
 
+absl::Status Client::Backup(const Path& file) {
+  if (Exists(file)) return Invalid(file.native(), " exists already. Name a new file.");
+  const Path draft = file.native() + ".draft";
+  const absl::Cleanup remove = [&] { unlink(draft.c_str()); };
+  absl::Status written;
+  RETURN_IF_ERROR(Retry([&](grpc::ClientContext& context) {
+    // It holds every job's spec and the tokens' hashes.
+    absl::StatusOr<File> copy = File::Open(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    if (written = copy.status(); !written.ok()) return grpc::Status::OK;
+    const auto stream = stub_->Backup(&context, {});
+    for (v1::BackupResponse piece; stream->Read(&piece);) written.Update(copy->Write(piece.data()));
+    written.Update(copy->Sync());
+    return stream->Finish();
+  }));
+  RETURN_IF_ERROR(written);
+  if (rename(draft.c_str(), file.c_str()) != 0) return Errno(file.native());
+  return SyncFolder(file.parent_path());
+}
+
 absl::StatusOr<v1::Server> Client::Probe() {
+  RETURN_IF_ERROR(Connect());
   grpc::ClientContext context;
   AddToken(context, token_);
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(1));

@@ -18,7 +18,8 @@ class Client {
   template <typename Request, typename Response>
   using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
 
-  Client(std::string address, std::string token);
+  Client(std::string address, std::string token, Trust trust = {})
+      : address_(std::move(address)), token_(std::move(token)), trust_(std::move(trust)) {}
   // This user's local Ballast. The first call starts it if it is not running.
   explicit Client(Home home) : home_(std::move(home)) {}
 
@@ -47,16 +48,20 @@ class Client {
   // Until the job ends or pauses, which is what it returns. No event is given twice.
   absl::StatusOr<v1::Job> Watch(const std::string& id,
                                 const std::function<void(const v1::WatchJobResponse&)>& take);
+  // Writes a new file, which appears whole or not at all.
+  absl::Status Backup(const Path& file);
   // One quick try.
   absl::StatusOr<v1::Server> Probe();
 
  private:
   absl::Status Retry(const std::function<grpc::Status(grpc::ClientContext&)>& call);
-  absl::Status FindLocalServer();
+  // Finds or starts the local server, if that is the one.
+  absl::Status Connect();
 
   std::optional<Home> home_;
   std::string address_;
   std::string token_;
+  Trust trust_;
   std::shared_ptr<Stub> stub_;
   // When the server last answered.
   absl::Time heard_ = absl::InfinitePast();

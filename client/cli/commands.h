@@ -17,10 +17,24 @@ struct Arguments {
   std::vector<std::string> overrides;
   bool json = false;
 
-  // jobs
+  // jobs, usage
   std::string state;
   std::string name;
+  std::string user;
+  std::string cause;
+  std::string since;
   std::optional<int> limit;
+  // steps
+  bool csv = false;
+  // delete
+  bool files_only = false;
+  // drain, undrain
+  std::string node;
+  bool now = false;
+  // token create
+  std::string role;
+  std::optional<int> max_priority;
+  std::optional<int> max_slots;
   // logs
   std::optional<int> rank;
   std::optional<int> attempt;
@@ -38,7 +52,9 @@ using CommandFunction = absl::Status(Client& client, const Arguments& arguments)
 // job_commands.cc
 CommandFunction RunJob, SubmitJob, WaitForJob, WatchJob, PauseJob, ResumeJob, CancelJob;
 // list_commands.cc
-CommandFunction ListJobs, ListSteps, ListEvents, ListCheckpoints, ListNodes;
+CommandFunction ListJobs, ListSteps, ListEvents, ListCheckpoints, ListNodes, ListUsage, ListTokens;
+// admin_commands.cc
+CommandFunction DrainNode, UndrainNode, BackUp, DeleteJob, CreateToken, RevokeToken;
 // A file each.
 CommandFunction ShowJob, PrintLogs, CheckJob, ExportModel;
 

@@ -64,7 +64,10 @@ absl::Status Follow(Client& client, const std::string& id) {
         Count(job.restarts(), "restart"), ".");
   if (!checkpoints.empty()) Print("Model:    ", checkpoints.back().path());
   Print("          `ballast export ", id, " FOLDER` writes it in Hugging Face's format.");
-  Print("Metrics:  http://", server.http_address(), "/metrics");
+  const std::string site =
+      absl::StrCat(server.tls() ? "https://" : "http://", server.http_address());
+  Print("Metrics:  ", site, "/metrics");
+  Print("Plots:    ", site, "/ (it asks for your token)");
   Print("History:  `ballast show ", id, "`, and `steps`, `events` or `logs` likewise.");
   return absl::OkStatus();
 }

@@ -1,8 +1,12 @@
 // The commands that list records: a table, or with --json one object a line.
+#include <format>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "client/cli/since.h"
 #include "common/proto_json.h"
 #include "common/records.h"
 #include "common/suggest.h"
@@ -62,7 +66,42 @@ Cells Row(const v1::Node& node) {
           absl::StrCat(node.used_gpus(), "/", node.gpus_size()),
           absl::StrCat(node.used_cpu_slots(), "/", node.cpu_slots()),
           FormatBytes(node.memory_bytes()),
-          node.gpus().empty() ? "" : node.gpus(0).name()};
+          node.gpus().empty() ? "" : node.gpus(0).name(),
+          node.state_reason()};
+}
+
+Cells Row(const v1::Token& token) {
+  return {token.id(),
+          token.user(),
+          absl::AsciiStrToLower(v1::Token::Role_Name(token.role())),
+          token.has_max_priority() ? absl::StrCat(token.max_priority()) : "",
+          token.has_max_slots() ? absl::StrCat(token.max_slots()) : "",
+          FormatTime(token.create_time()),
+          token.has_revoke_time() ? FormatTime(token.revoke_time()) : ""};
+}
+
+// Every cell is a number or a time, so none needs quoting. Numbers are exact.
+std::string CsvRow(const v1::Step& step) {
+  const auto exact = [](double value) { return std::format("{}", value); };
+  return absl::StrCat(
+      step.step(), ",", exact(step.loss()), ",", exact(step.grad_norm()), ",",
+      exact(step.learning_rate()), ",", exact(step.loss_scale()), ",", step.overflows(), ",",
+      step.target_tokens(), ",", exact(step.seconds()), ",",
+      absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", FromProto(step.end_time()), absl::UTCTimeZone()),
+      ",", step.attempt(), ",", step.has_validation_loss() ? exact(step.validation_loss()) : "");
+}
+
+// In any letter case; 0 for none.
+absl::StatusOr<int> ValueNamed(std::string_view flag, const std::string& name,
+                               const google::protobuf::EnumDescriptor& values) {
+  if (name.empty()) return 0;
+  const std::string wanted = absl::StrReplaceAll(absl::AsciiStrToUpper(name), {{"-", "_"}});
+  std::vector<std::string> names;
+  for (int index = 1; index < values.value_count(); ++index) {
+    if (names.emplace_back(values.value(index)->name()) == wanted)
+      return values.value(index)->number();
+  }
+  return Invalid(flag, " cannot be \"", name, "\". ", Suggest(wanted, names));
 }
 
 // `records` gives a page's list. At most `limit` are printed.
@@ -98,18 +137,15 @@ absl::Status ListJobs(Client& client, const Arguments& arguments) {
   constexpr int kShownToPeople = 50;
   v1::ListJobsRequest request;
   request.set_name(arguments.name);
-  if (!arguments.state.empty()) {
-    std::vector<std::string> states;
-    for (int state = v1::Job::QUEUED; state <= v1::Job::State_MAX; ++state) {
-      states.emplace_back(v1::Job::State_Name(state));
-      if (states.back() == absl::AsciiStrToUpper(arguments.state)) {
-        request.set_state(static_cast<v1::Job::State>(state));
-      }
-    }
-    if (request.state() == v1::Job::STATE_UNSPECIFIED) {
-      return Invalid("--state cannot be \"", arguments.state, "\". ",
-                     Suggest(arguments.state, states));
-    }
+  request.set_user(arguments.user);
+  ASSIGN_OR_RETURN(const int state,
+                   ValueNamed("--state", arguments.state, *v1::Job::State_descriptor()));
+  ASSIGN_OR_RETURN(const int cause,
+                   ValueNamed("--cause", arguments.cause, *v1::Attempt::Cause_descriptor()));
+  request.set_state(static_cast<v1::Job::State>(state));
+  request.set_cause(static_cast<v1::Attempt::Cause>(cause));
+  if (!arguments.since.empty()) {
+    ASSIGN_OR_RETURN(*request.mutable_since(), ParseSince(arguments.since));
   }
   const int limit =
       arguments.limit.value_or(arguments.json ? std::numeric_limits<int>::max() : kShownToPeople);
@@ -120,6 +156,16 @@ absl::Status ListJobs(Client& client, const Arguments& arguments) {
 }
 
 absl::Status ListSteps(Client& client, const Arguments& arguments) {
+  if (arguments.csv) {
+    std::string heading =
+        "step,loss,grad_norm,learning_rate,loss_scale,overflows,target_tokens,seconds,end_time,"
+        "attempt,validation_loss";
+    return client.List(&Stub::ListSteps, RecordsOf(arguments.id), [&](const auto& page) {
+      if (!heading.empty()) Print(std::exchange(heading, ""));
+      for (const v1::Step& step : page.steps()) Print(CsvRow(step));
+      return true;
+    });
+  }
   return PrintAll(client, arguments, &Stub::ListSteps, RecordsOf(arguments.id),
                   [](const auto& page) { return page.steps(); },
                   {"STEP", "LOSS", "GRAD NORM", "RATE", "SCALE", "OVERFLOWS", "TOKENS", "SECONDS",
@@ -140,7 +186,29 @@ absl::Status ListCheckpoints(Client& client, const Arguments& arguments) {
 absl::Status ListNodes(Client& client, const Arguments& arguments) {
   return PrintAll(client, arguments, &Stub::ListNodes, v1::ListNodesRequest(),
                   [](const auto& page) { return page.nodes(); },
-                  {"NAME", "STATE", "GPUS USED", "CPU SLOTS USED", "MEMORY", "GPU"});
+                  {"NAME", "STATE", "GPUS USED", "CPU SLOTS USED", "MEMORY", "GPU", "NOTE"});
+}
+
+absl::Status ListTokens(Client& client, const Arguments& arguments) {
+  return PrintAll(client, arguments, &Stub::ListTokens, v1::ListTokensRequest(),
+                  [](const auto& page) { return page.tokens(); },
+                  {"ID", "USER", "ROLE", "MAX PRIORITY", "MAX SLOTS", "CREATED", "REVOKED"});
+}
+
+absl::Status ListUsage(Client& client, const Arguments& arguments) {
+  v1::GetUsageRequest request;
+  if (!arguments.since.empty()) {
+    ASSIGN_OR_RETURN(*request.mutable_since(), ParseSince(arguments.since));
+  }
+  ASSIGN_OR_RETURN(const v1::GetUsageResponse response, client.Call(&Stub::GetUsage, request));
+  Table table({"USER", "GPU HOURS", "CPU SLOT HOURS", "STORED"});
+  for (const v1::Usage& usage : response.users()) {
+    if (arguments.json) Print(ToJson(usage));
+    table.Add({usage.user(), absl::StrFormat("%.2f", usage.gpu_hours()),
+               absl::StrFormat("%.2f", usage.cpu_slot_hours()), FormatBytes(usage.stored_bytes())});
+  }
+  if (!arguments.json) table.Flush();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<v1::Checkpoint>> FetchCheckpoints(Client& client,

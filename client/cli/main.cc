@@ -18,6 +18,8 @@ int ExitStatus(const absl::Status& status) {
     case absl::StatusCode::kNotFound:
     case absl::StatusCode::kFailedPrecondition:
     case absl::StatusCode::kUnauthenticated:
+    case absl::StatusCode::kPermissionDenied:
+    case absl::StatusCode::kResourceExhausted:
       return 2;
     case absl::StatusCode::kUnavailable:
       return 3;
@@ -34,7 +36,12 @@ class CommandLine {
     app_.add_option("--server", server_,
                     "Another server's HOST:PORT; its token goes in BALLAST_TOKEN")
         ->envname("BALLAST_SERVER");
+    app_.add_option("--ca-file", trust_.ca_file, "PEM, to check that server's certificate with")
+        ->envname("BALLAST_CA_FILE");
+    app_.add_flag("--insecure", trust_.insecure, "No TLS, although that server is not on loopback")
+        ->envname("BALLAST_INSECURE");
     AddJobCommands();
+    AddOperatorCommands();
     AddReadingCommands();
     AddServiceCommands();
   }
@@ -54,20 +61,28 @@ class CommandLine {
   // What a command takes.
   enum Takes : uint8_t { kFile = 1, kId = 2, kSet = 4, kJson = 8 };
 
-  CLI::App& Add(const char* name, const char* help, std::function<absl::Status()> action) {
-    return *app_.add_subcommand(name, help)->callback([this, action = std::move(action)] {
-      action_ = action;
-    });
+  CLI::App& Add(const char* name, const char* help, std::function<absl::Status()> action,
+                CLI::App* parent = nullptr) {
+    return *(parent != nullptr ? parent : &app_)
+                ->add_subcommand(name, help)
+                ->callback([this, action = std::move(action)] { action_ = action; });
   }
 
-  CLI::App& Add(const char* name, const char* help, CommandFunction* function, int takes) {
-    CLI::App& command = Add(name, help, [this, function] {
-      const char* token = std::getenv("BALLAST_TOKEN");
-      Client client = server_.empty() ? Client(Home::Find())
-                                      : Client(server_, std::string(absl::StripAsciiWhitespace(
-                                                            token == nullptr ? "" : token)));
-      return function(client, arguments_);
-    });
+  CLI::App& Add(const char* name, const char* help, CommandFunction* function, int takes,
+                CLI::App* parent = nullptr) {
+    CLI::App& command = Add(
+        name, help,
+        [this, function] {
+          const char* token = std::getenv("BALLAST_TOKEN");
+          Client client =
+              server_.empty()
+                  ? Client(Home::Find())
+                  : Client(server_,
+                           std::string(absl::StripAsciiWhitespace(token == nullptr ? "" : token)),
+                           trust_);
+          return function(client, arguments_);
+        },
+        parent);
     if ((takes & kFile) != 0)
       command.add_option("FILE", arguments_.file, "The job file")->required();
     if ((takes & kId) != 0) command.add_option("ID", arguments_.id, "The job's id")->required();
@@ -89,6 +104,8 @@ class CommandLine {
     Add("pause", "Save a job and free its slots", PauseJob, kId);
     Add("resume", "Continue a stopped job from its newest checkpoint", ResumeJob, kId | kSet);
     Add("cancel", "End a job now, and save its newest snapshot", CancelJob, kId);
+    Add("delete", "Delete a stopped job's files and history", DeleteJob, kId)
+        .add_flag("--files-only", arguments_.files_only, "Free the disk and keep the history");
     CLI::App& exporting =
         Add("export", "Write a folder that transformers or PEFT loads", ExportModel, kId);
     exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
@@ -104,10 +121,16 @@ class CommandLine {
     CLI::App& jobs = Add("jobs", "List jobs, newest first", ListJobs, kJson);
     jobs.add_option("--state", arguments_.state, "Only those in this state");
     jobs.add_option("--name", arguments_.name, "Only those with this name");
+    jobs.add_option("--user", arguments_.user, "Only this user's");
+    jobs.add_option("--cause", arguments_.cause,
+                    "Only those with an attempt that ended for this cause");
+    jobs.add_option("--since", arguments_.since, "Only those created since, as 7d or 2026-01-31");
     jobs.add_option("--limit", arguments_.limit, "Default: 50, or all with --json")
         ->check(CLI::PositiveNumber);
     Add("show", "Describe a job, and why each attempt ended", ShowJob, kId | kJson);
-    Add("steps", "List a job's steps", ListSteps, kId | kJson);
+    Add("steps", "List a job's steps", ListSteps, kId | kJson)
+        .add_flag("--csv", arguments_.csv, "Print CSV")
+        ->excludes("--json");
     Add("events", "List what happened to a job", ListEvents, kId | kJson);
     Add("checkpoints", "List a job's checkpoints", ListCheckpoints, kId | kJson);
     CLI::App& logs = Add("logs", "Print what a job's ranks wrote", PrintLogs, kId | kJson);
@@ -117,12 +140,41 @@ class CommandLine {
     Add("nodes", "List nodes and their slots", ListNodes, kJson);
   }
 
+  void AddOperatorCommands() {
+    CLI::App& drain = Add("drain", "Give a node no new work", DrainNode, 0);
+    drain.add_option("NODE", arguments_.node, "Its name")->required();
+    drain.add_flag("--now", arguments_.now, "Also preempt the jobs that run there");
+    Add("undrain", "Give work again to a node that was drained or set aside", UndrainNode, 0)
+        .add_option("NODE", arguments_.node, "Its name")
+        ->required();
+    Add("usage", "List GPU hours and stored bytes by user", ListUsage, kJson)
+        .add_option("--since", arguments_.since, "Count hours from then on, as 7d or 2026-01-31");
+    Add("backup", "Copy the server's database while it runs", BackUp, 0)
+        .add_option("FILE", arguments_.file, "A new file, here")
+        ->required();
+
+    CLI::App* token =
+        app_.add_subcommand("token", "Make, list and revoke tokens")->require_subcommand(1);
+    CLI::App& create = Add("create", "Print a new token's secret", CreateToken, kJson, token);
+    create.add_option("--user", arguments_.user, "Whom its jobs belong to")->required();
+    create.add_option("--role", arguments_.role, "What it may do")
+        ->required()
+        ->check(CLI::IsMember({"reader", "submitter", "admin", "agent"}, CLI::ignore_case));
+    create.add_option("--max-priority", arguments_.max_priority, "Default: 0 for a submitter");
+    create.add_option("--max-slots", arguments_.max_slots, "For all its user's jobs together");
+    Add("list", "List tokens, without their secrets", ListTokens, kJson, token);
+    Add("revoke", "End a token, at once", RevokeToken, 0, token)
+        .add_option("ID", arguments_.id, "From `token list`")
+        ->required();
+  }
+
   void AddServiceCommands() {
     CLI::App& up = Add("up", "Run a server and an agent in the foreground",
                        [this] { return Up(Home::Find(), up_); });
     const CLI::Range ports(0, 65535);
     up.add_option("--port", up_.port, "For gRPC; 0 picks a free one")->check(ports);
-    up.add_option("--http-port", up_.http_port, "For /metrics; 0 picks a free one")->check(ports);
+    up.add_option("--http-port", up_.http_port, "For the web page and /metrics; 0 picks a free one")
+        ->check(ports);
     up.add_option("--cpu-slots", up_.cpu_slots, "Default: the cores, and at least 2")
         ->check(CLI::Range(0, 65536));
     up.add_option("--storage", up_.storage, "Where jobs' folders go. Default: $BALLAST_HOME/jobs");
@@ -137,6 +189,7 @@ class CommandLine {
 
   CLI::App app_{"Trains models, and finishes the job whatever breaks on the way.", "ballast"};
   std::string server_;
+  Trust trust_;
   Arguments arguments_;
   UpOptions up_;
   std::function<absl::Status()> action_;

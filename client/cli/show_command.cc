@@ -6,6 +6,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "common/proto_json.h"
+#include "common/records.h"
 #include "common/units.h"
 
 namespace ballast {
@@ -27,7 +28,7 @@ void PrintAttempt(const v1::Attempt& attempt) {
       *std::ranges::max_element(attempt.ranks(), {}, &v1::Attempt::Rank::peak_memory_bytes);
   std::string layout =
       absl::StrCat(Count(attempt.ranks_size(), fullest.device() == "cpu" ? "CPU rank" : "GPU"),
-                   " on ", fullest.node());
+                   " on ", NameNodes(attempt));
   if (attempt.micro_batch_size() > 0) {
     absl::StrAppend(&layout, ", micro-batch ", attempt.micro_batch_size(), ", ", attempt.sharding(),
                     " sharding", attempt.recompute_activations() ? ", recomputed activations" : "");

@@ -147,7 +147,7 @@ class Supervisor {
       Leave();
       return;
     }
-    if (published_ || server->ready_nodes() == 0) return;
+    if (published_ || server->connected_nodes() == 0) return;
     const nlohmann::json endpoint = {{"grpc", addresses_.grpc_address()},
                                      {"http", addresses_.http_address()},
                                      {"server_pid", server_.pid},

@@ -1,21 +1,21 @@
 #pragma once
 
 #include "ballast/v1/agent.grpc.pb.h"
-#include "server/core/core.h"
+#include "server/api/auth.h"
 
 namespace ballast {
 
-// Carries agents' streams to and from the core.
-class AgentService final : public v1::AgentLink::Service {
+// Agents' streams. They are served by callbacks, so a thousand nodes need no thousand threads.
+class AgentService final : public v1::AgentLink::CallbackService {
  public:
-  explicit AgentService(Core& core) : core_(core) {}
+  AgentService(Core& core, const Tokens& tokens) : core_(core), tokens_(tokens) {}
 
-  grpc::Status Attach(
-      grpc::ServerContext* context,
-      grpc::ServerReaderWriter<v1::ServerMessage, v1::AgentMessage>* stream) override;
+  grpc::ServerBidiReactor<v1::AgentMessage, v1::ServerMessage>* Attach(
+      grpc::CallbackServerContext* context) override;
 
  private:
   Core& core_;
+  const Tokens& tokens_;
 };
 
 }  // namespace ballast

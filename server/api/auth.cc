@@ -1,38 +1,55 @@
 #include "server/api/auth.h"
 
-#include <openssl/crypto.h>
+#include <openssl/sha.h>
 
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "common/rpc.h"
-#include "grpcpp/security/auth_metadata_processor.h"
+#include "common/spec.h"
+#include "common/units.h"
 
 namespace ballast {
 namespace {
 
-class TokenCheck final : public grpc::AuthMetadataProcessor {
- public:
-  explicit TokenCheck(std::string token) : expected_("Bearer " + std::move(token)) {}
+using v1::Token;
 
-  bool IsBlocking() const override { return false; }
+constexpr size_t kMaxUserBytes = 64;
 
-  grpc::Status Process(const InputMetadata& metadata, grpc::AuthContext* /*context*/,
-                       OutputMetadata* /*consumed*/, OutputMetadata* /*response*/) override {
-    const auto path = metadata.find(":path");
-    if (path != metadata.end() && path->second.starts_with("/grpc.health.v1.Health/")) {
-      return grpc::Status::OK;
-    }
-    const auto given = metadata.find("authorization");
-    if (given != metadata.end() && given->second.size() == expected_.size() &&
-        CRYPTO_memcmp(given->second.data(), expected_.data(), expected_.size()) == 0) {
-      return grpc::Status::OK;
-    }
-    return {grpc::StatusCode::UNAUTHENTICATED,
-            "The token is missing or wrong. Send the content of the server's token file as "
-            "`authorization: Bearer TOKEN`; the ballast command takes it from BALLAST_TOKEN."};
+// Secrets are long and random, so a fast hash is safe, and so is looking it up in a map.
+std::string HashOf(std::string_view secret) {
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  SHA256(reinterpret_cast<const unsigned char*>(secret.data()), secret.size(),
+         reinterpret_cast<unsigned char*>(digest.data()));
+  return absl::BytesToHexString(digest);
+}
+
+bool Has(Token::Role role, Right right) {
+  if (role == Token::ADMIN) return true;
+  if (role == Token::AGENT) return right == Right::kConnectNode;
+  return right == Right::kRead || (right == Right::kSubmit && role == Token::SUBMITTER);
+}
+
+std::string NameOf(Token::Role role) { return absl::AsciiStrToLower(Token::Role_Name(role)); }
+
+absl::Status CheckWanted(const Token& wanted) {
+  if (wanted.user().empty() || wanted.user().size() > kMaxUserBytes ||
+      std::ranges::any_of(wanted.user(), absl::ascii_iscntrl)) {
+    return Invalid("A token's user must have from 1 to ", kMaxUserBytes,
+                   " bytes, and no control characters.");
   }
-
- private:
-  std::string expected_;
-};
+  if (wanted.role() == Token::ROLE_UNSPECIFIED || !Token::Role_IsValid(wanted.role())) {
+    return Invalid("A token's role must be reader, submitter, admin or agent.");
+  }
+  if ((wanted.has_max_priority() || wanted.has_max_slots()) &&
+      !Has(wanted.role(), Right::kSubmit)) {
+    return Invalid("The role ", NameOf(wanted.role()), " submits no jobs, so it takes no limits.");
+  }
+  return wanted.has_max_slots() && wanted.max_slots() < 1 ? Invalid("max_slots must be at least 1.")
+                                                          : absl::OkStatus();
+}
 
 }  // namespace
 
@@ -41,11 +58,102 @@ absl::StatusOr<std::string> LoadOrCreateToken(const Path& path) {
   return ReadTokenFile(path);
 }
 
-std::shared_ptr<grpc::ServerCredentials> TokenCredentials(std::string token) {
-  // Insecure credentials take no processor. Local ones do, and look the same on the wire.
-  auto credentials = grpc::experimental::LocalServerCredentials(LOCAL_TCP);
-  credentials->SetAuthMetadataProcessor(std::make_shared<TokenCheck>(std::move(token)));
-  return credentials;
+absl::Status Tokens::Load(const std::string& first_secret, const std::string& first_user) {
+  const std::scoped_lock lock(mutex_);
+  Token& first = by_hash_[HashOf(first_secret)];
+  first.set_user(first_user);
+  first.set_role(Token::ADMIN);
+  return core_.Read([&](Store& store) {
+    for (const StoredToken& stored : store.ListTokens()) {
+      if (!stored.token.has_revoke_time()) by_hash_.emplace(stored.hash, stored.token);
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<Token> Tokens::Identify(std::string_view header) const {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (absl::StartsWithIgnoreCase(header, kScheme)) {
+    const std::string hash = HashOf(header.substr(kScheme.size()));
+    const std::shared_lock lock(mutex_);
+    if (const auto found = by_hash_.find(hash); found != by_hash_.end()) return found->second;
+  }
+  return absl::UnauthenticatedError(
+      "The token is missing, wrong or revoked. Send it as `authorization: Bearer TOKEN`; the "
+      "ballast command takes it from BALLAST_TOKEN.");
+}
+
+absl::StatusOr<Token> Tokens::Check(std::string_view header, Right right) const {
+  ASSIGN_OR_RETURN(Token token, Identify(header));
+  if (Has(token.role(), right)) return token;
+  constexpr std::array kNeeded = {Token::READER, Token::SUBMITTER, Token::ADMIN, Token::AGENT};
+  return absl::PermissionDeniedError(
+      absl::StrCat("This needs the role ", NameOf(kNeeded.at(static_cast<size_t>(right))),
+                   ", and the token has the role ", NameOf(token.role()), "."));
+}
+
+std::string_view AuthorizationIn(
+    const std::multimap<grpc::string_ref, grpc::string_ref>& metadata) {
+  const auto header = metadata.find("authorization");
+  return header == metadata.end() ? ""
+                                  : std::string_view(header->second.data(), header->second.size());
+}
+
+absl::StatusOr<v1::CreateTokenResponse> Tokens::Create(const Token& wanted) {
+  RETURN_IF_ERROR(CheckWanted(wanted));
+  v1::CreateTokenResponse made;
+  made.set_secret(RandomHex(32));
+  Token& token = *made.mutable_token() = wanted;
+  token.set_id("token-" + RandomHex(6));
+  token.clear_revoke_time();
+  if (token.role() == Token::SUBMITTER && !token.has_max_priority()) token.set_max_priority(0);
+  const std::string hash = HashOf(made.secret());
+  RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) {
+    *token.mutable_create_time() = ToProto(now);
+    cluster.store().PutToken({.hash = hash, .token = token});
+    return absl::OkStatus();
+  }));
+  const std::scoped_lock lock(mutex_);
+  by_hash_[hash] = token;
+  return made;
+}
+
+absl::StatusOr<Token> Tokens::Revoke(const std::string& id) {
+  StoredToken revoked;
+  RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) {
+    for (const StoredToken& stored : cluster.store().ListTokens()) {
+      if (stored.token.id() != id) continue;
+      revoked = stored;
+      if (!stored.token.has_revoke_time()) *revoked.token.mutable_revoke_time() = ToProto(now);
+      cluster.store().PutToken(revoked);
+      return absl::OkStatus();
+    }
+    // The id is not repeated, since a secret may have been typed in its place.
+    return absl::NotFoundError("There is no token with that id. `ballast token list` lists them.");
+  }));
+  const std::scoped_lock lock(mutex_);
+  by_hash_.erase(revoked.hash);
+  return revoked.token;
+}
+
+absl::Status CheckOwner(const Token& caller, const v1::Job& job) {
+  if (caller.role() == Token::ADMIN || caller.user() == job.user()) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      absl::StrCat(job.id(), " belongs to ", job.user(), ". Only they or an admin may change it."));
+}
+
+absl::Status CheckLimits(const Token& caller, const v1::JobSpec& spec) {
+  if (caller.has_max_priority() && spec.priority() > caller.max_priority()) {
+    return absl::PermissionDeniedError(absl::StrCat("priority is ", spec.priority(),
+                                                    ", and the token allows at most ",
+                                                    caller.max_priority(), "."));
+  }
+  if (caller.has_max_slots() && MinRanks(spec) > caller.max_slots()) {
+    return absl::PermissionDeniedError(
+        absl::StrCat("resources.ranks needs ", Count(MinRanks(spec), "slot"),
+                     ", and the token allows at most ", caller.max_slots(), "."));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ballast

@@ -4,33 +4,43 @@
 #include <string>
 
 #include "ballast/v1/coordinator.grpc.pb.h"
-#include "server/core/core.h"
+#include "common/rpc.h"
+#include "server/api/auth.h"
 
 namespace ballast {
 
 // The public API; coordinator.proto describes each call.
 class CoordinatorService final : public v1::Coordinator::Service {
  public:
-  // Jobs belong to `user`, the owner of the one token.
-  CoordinatorService(Core& core, std::string user) : core_(core), user_(std::move(user)) {}
+  CoordinatorService(Core& core, Tokens& tokens) : core_(core), tokens_(tokens) {}
 
   // The addresses are known only once the server has started.
-  void Describe(const v1::Server& description);
+  void Describe(const v1::Server& description) {
+    const std::scoped_lock lock(mutex_);
+    description_ = description;
+  }
 
   using Context = grpc::ServerContext;
+
+  // job_calls.cc
   grpc::Status CreateJob(Context* context, const v1::CreateJobRequest* request,
-                         v1::Job* job) override;
-  grpc::Status GetJob(Context* context, const v1::GetJobRequest* request, v1::Job* job) override;
+                         v1::Job* response) override;
+  grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
+                        v1::Job* response) override;
+  grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
+                         v1::Job* response) override;
+  grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
+                         v1::Job* response) override;
+  grpc::Status DeleteJob(Context* context, const v1::DeleteJobRequest* request,
+                         google::protobuf::Empty* response) override;
+
+  // reading_calls.cc
+  grpc::Status GetJob(Context* context, const v1::GetJobRequest* request,
+                      v1::Job* response) override;
   grpc::Status ListJobs(Context* context, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override;
   grpc::Status WatchJob(Context* context, const v1::WatchJobRequest* request,
                         grpc::ServerWriter<v1::WatchJobResponse>* stream) override;
-  grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
-                        v1::Job* job) override;
-  grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
-                         v1::Job* job) override;
-  grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
-                         v1::Job* job) override;
   grpc::Status ListSteps(Context* context, const v1::ListRecordsRequest* request,
                          v1::ListStepsResponse* response) override;
   grpc::Status ListEvents(Context* context, const v1::ListRecordsRequest* request,
@@ -42,18 +52,44 @@ class CoordinatorService final : public v1::Coordinator::Service {
   grpc::Status ListNodes(Context* context, const v1::ListNodesRequest* request,
                          v1::ListNodesResponse* response) override;
   grpc::Status GetServer(Context* context, const v1::GetServerRequest* request,
-                         v1::Server* server) override;
+                         v1::Server* response) override;
+  grpc::Status GetUsage(Context* context, const v1::GetUsageRequest* request,
+                        v1::GetUsageResponse* response) override;
+
+  // admin_calls.cc
+  grpc::Status DrainNode(Context* context, const v1::DrainNodeRequest* request,
+                         v1::Node* response) override;
+  grpc::Status UndrainNode(Context* context, const v1::UndrainNodeRequest* request,
+                           v1::Node* response) override;
+  grpc::Status Backup(Context* context, const v1::BackupRequest* request,
+                      grpc::ServerWriter<v1::BackupResponse>* stream) override;
+  grpc::Status CreateToken(Context* context, const v1::CreateTokenRequest* request,
+                           v1::CreateTokenResponse* response) override;
+  grpc::Status ListTokens(Context* context, const v1::ListTokensRequest* request,
+                          v1::ListTokensResponse* response) override;
+  grpc::Status RevokeToken(Context* context, const v1::RevokeTokenRequest* request,
+                           v1::Token* response) override;
 
  private:
-  grpc::Status Change(const std::string& id, v1::Job* job,
+  // Every call goes through here.
+  grpc::Status Serve(const Context& context, Right right,
+                     const std::function<absl::Status(const v1::Token& caller)>& call) {
+    const absl::StatusOr<v1::Token> caller =
+        tokens_.Check(AuthorizationIn(context.client_metadata()), right);
+    return ToGrpc(caller.ok() ? call(*caller) : caller.status());
+  }
+  // For the job's owner or an admin.
+  absl::Status Change(const v1::Token& caller, const std::string& id, v1::Job* job,
                       const std::function<absl::Status(Lifecycle&)>& change);
-  absl::Status ReadJob(const std::string& id,
-                       const std::function<absl::Status(Store&, const v1::JobRecord&)>& query);
+  absl::Status ChangeNode(const std::string& name, v1::Node* node,
+                          const std::function<absl::Status(Cluster&)>& change);
 
   Core& core_;
-  std::string user_;
+  Tokens& tokens_;
   std::mutex mutex_;
   v1::Server description_;
+  // One at a time, since each is a copy of the whole database.
+  std::mutex backing_up_;
 };
 
 }  // namespace ballast

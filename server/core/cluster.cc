@@ -3,12 +3,9 @@
 #include <algorithm>
 
 #include "common/checksum.h"
-#include "common/job_folder.h"
-#include "common/rpc.h"
 #include "common/spec.h"
 #include "common/units.h"
 #include "google/protobuf/text_format.h"
-#include "server/core/tasks.h"
 
 namespace ballast {
 namespace {
@@ -34,10 +31,13 @@ void Cluster::Load(absl::Time now) {
   std::vector<v1::JobRecord> jobs = store_.RecentJobs(now - kLinger);
   std::vector<v1::NodeRecord> nodes = store_.ListNodes();
   effects_ = {};
+  wants_schedule_ = true;
+  active_jobs_ = 0;
   jobs_.clear();
   for (v1::JobRecord& record : jobs) {
     const std::string id = record.job().id();
     effects_.untidy_jobs.insert(id);
+    active_jobs_ += IsStopped(record.job().state()) ? 0 : 1;
     jobs_[id] = std::move(record);
   }
   // Agents attach again, and replay what the database lacks.
@@ -48,8 +48,7 @@ void Cluster::Load(absl::Time now) {
   }
 }
 
-absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request,
-                                        const std::string& user,
+absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request, const v1::Token& owner,
                                         const std::function<std::string()>& new_id,
                                         absl::Time now) {
   if (request.request_id().size() > kMaxRequestIdBytes) {
@@ -59,10 +58,17 @@ absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request,
   RETURN_IF_ERROR(CompleteSpec(spec));
   const std::string checksum = ChecksumOf(request.spec());
   if (const std::optional<v1::JobRecord> earlier = store_.FindRequest(request.request_id())) {
-    if (earlier->request_checksum() == checksum) return earlier->job();
-    return absl::AlreadyExistsError(
-        absl::StrCat("request_id was used for ", earlier->job().id(), ", with another spec."));
+    if (earlier->request_checksum() == checksum && earlier->job().user() == owner.user())
+      return earlier->job();
+    return absl::AlreadyExistsError(absl::StrCat("request_id was used for ", earlier->job().id(),
+                                                 ", with another spec or user."));
   }
+  if (active_jobs_ >= options_.max_queued_jobs) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("The server has ", options_.max_queued_jobs,
+                     " unfinished jobs, which is its limit. Try again later."));
+  }
+  ++active_jobs_;
   std::string id = new_id();
   while (store_.FindJob(id)) id = new_id();
 
@@ -71,12 +77,13 @@ absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request,
   v1::Job& job = *record.mutable_job();
   job.set_id(id);
   job.set_name(spec.name());
-  job.set_user(user);
-  job.set_folder(storage_ / id);
+  job.set_user(owner.user());
+  record.set_max_slots(owner.max_slots());
+  job.set_folder(options_.storage.folder / id);
   *job.mutable_spec() = std::move(spec);
   Open(record, now).Submit();
   store_.InsertJob(record, request.request_id());
-  Schedule(now);
+  wants_schedule_ = true;
   return job;
 }
 
@@ -91,103 +98,40 @@ absl::StatusOr<v1::Job> Cluster::Change(const std::string& id, absl::Time now,
   Lifecycle lifecycle = Open(record, now);
   RETURN_IF_ERROR(change(lifecycle));
   lifecycle.Save();
-  Schedule(now);
+  wants_schedule_ = true;
   return record.job();
 }
 
-absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) {
-  if (hello.protocol_version() != kAgentProtocolVersion) {
-    return absl::FailedPreconditionError(absl::StrCat("The agent speaks protocol ",
-                                                      hello.protocol_version(), ", the server ",
-                                                      kAgentProtocolVersion, "."));
-  }
-  const std::string& name = hello.node().name();
-  if (name.empty() || hello.incarnation().empty()) return Invalid("An agent must name itself.");
-  NodeState& node = nodes_[name];
-  if (node.record.incarnation() != hello.incarnation()) {
-    if (node.session != 0) {
-      return absl::AlreadyExistsError(
-          absl::StrCat("Another agent is connected as ", name, ". Give this one its own --name."));
-    }
-    LoseTasksOf(name, absl::StrCat("The agent of ", name, " died, and its ranks with it."), now);
-    node.record.set_incarnation(hello.incarnation());
-    node.record.set_applied_sequence(0);
-  }
-  *node.record.mutable_node() = hello.node();
-  store_.PutNode(node.record);
-  node.session = ++sessions_;
-  node.leaving = hello.node().state() == v1::Node::LEAVING;
-  node.last_heard = now;
-  Schedule(now);
-  return node.session;
+void Cluster::Forget(const std::string& id) {
+  store_.DeleteJob(id);
+  jobs_.erase(id);
+  effects_.changed_jobs.insert(id);
 }
 
-absl::Status Cluster::Receive(const std::string& node, int64_t session,
-                              const v1::AgentMessage& message, absl::Time now) {
-  NodeState& state = nodes_.at(node);
-  if (state.session != session) return absl::AbortedError("This stream has been superseded.");
-  state.last_heard = now;
-  state.leaving = state.leaving || message.leaving();
-  if (message.reports().empty()) return absl::OkStatus();
-
-  std::set<v1::JobRecord*> changed;
-  bool freed = false;
-  for (const v1::Report& report : message.reports()) {
-    if (report.sequence() <= state.record.applied_sequence()) continue;
-    state.record.set_applied_sequence(report.sequence());
-    const auto job = jobs_.find(report.job_id());
-    if (job == jobs_.end() || job->second.running().node() != node) continue;
-    Open(job->second, now).Apply(report);
-    changed.insert(&job->second);
-    freed = freed || report.has_ended();
-  }
-  for (v1::JobRecord* record : changed) Open(*record, now).Save();
-  store_.PutNode(state.record);
-  if (freed) Schedule(now);
-  return absl::OkStatus();
-}
-
-void Cluster::Detach(const std::string& node, int64_t session, absl::Time now) {
-  if (nodes_.at(node).session != session) return;
-  nodes_.at(node).session = 0;
-  Schedule(now);
+void Cluster::Edit(v1::JobRecord& record, absl::Time now,
+                   const std::function<void(Lifecycle&)>& edit) {
+  Lifecycle lifecycle = Open(record, now);
+  edit(lifecycle);
+  lifecycle.Save();
 }
 
 void Cluster::Tick(absl::Time now) {
+  const absl::Duration timeout = options_.node_timeout;
   // A server that has just started, or was itself held up, gives agents time to speak.
-  const bool was_away = now - std::exchange(last_tick_, now) > kNodeTimeout / 4;
+  const bool was_away = now - std::exchange(last_tick_, now) > timeout / 4;
   for (auto& [name, node] : nodes_) {
     if (was_away) node.last_heard = now;
-    if (now - node.last_heard <= kNodeTimeout) continue;
+    if (now - node.last_heard <= timeout) continue;
     node.session = 0;
     node.last_heard = absl::InfiniteFuture();
-    LoseTasksOf(name, absl::StrCat(name, " was silent for ", FormatSpan(kNodeTimeout), "."), now);
+    effects_.heard_nodes.insert(name);  // So that its stream is closed.
+    LoseTasksOf(name, absl::StrCat(name, " was silent for ", FormatSpan(timeout), "."), now);
   }
   std::erase_if(jobs_, [&](const auto& entry) {
     const v1::Job& job = entry.second.job();
     return job.has_end_time() && now - FromProto(job.end_time()) >= kLinger;
   });
-  Schedule(now);
-}
-
-void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, absl::Time now) {
-  for (auto& [id, record] : jobs_) {
-    if (record.running().node() != node && SnapshotNode(record) != node) continue;
-    Lifecycle lifecycle = Open(record, now);
-    lifecycle.LoseNode(node, detail);
-    lifecycle.Save();
-  }
-}
-
-v1::Orders Cluster::OrdersFor(const std::string& node) const {
-  v1::Orders orders;
-  for (const auto& [id, record] : jobs_) {
-    if (record.running().node() == node) {
-      *orders.add_tasks() = TaskOf(record, CacheFolder(storage_));
-    }
-    if (SnapshotNode(record) == node) orders.add_keep_snapshots(id);
-  }
-  return orders;
+  wants_schedule_ = true;  // Back-offs end, and the like.
 }
 
 }  // namespace ballast

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -7,66 +8,96 @@
 #include <thread>
 
 #include "server/core/cluster.h"
+#include "server/core/readers.h"
+#include "server/core/watchers.h"
 #include "server/metrics/metrics.h"
 
 namespace ballast {
 
-// Gives the cluster its lock, clock, transactions and housekeeping threads.
-// Every method may be called from any thread.
+// The way to one agent. Neither call may block.
+class AgentFeed {
+ public:
+  virtual ~AgentFeed() = default;
+  virtual void Push(v1::ServerMessage message) = 0;
+  virtual void Close(const absl::Status& why) = 0;
+};
+
+// Gives the cluster its thread, clock and transactions. Changes that arrive together
+// share a transaction, and so one wait for the disk. Any thread may call it.
 class Core {
  public:
-  // One stream's view of its node.
-  struct Feed {
-    std::string node;
-    int64_t session = 0;
-    int64_t acknowledged = -1;
-    int64_t orders_version = -1;
-  };
+  // One that returns an error must have changed nothing.
+  using Change = std::function<absl::Status(Cluster&, absl::Time now)>;
+  using Done = std::function<void(const absl::Status&)>;
 
-  static absl::StatusOr<std::unique_ptr<Core>> Open(const Path& database, const Path& storage);
+  // Fills in the storage's id.
+  static absl::StatusOr<std::unique_ptr<Core>> Open(const Path& database, ClusterOptions options);
   ~Core();
 
-  // Runs `change` in a transaction that is durable on return. One that returns an
-  // error must have changed nothing. UNAVAILABLE if the database fails.
-  absl::Status Write(const std::function<absl::Status(Cluster&, absl::Time now)>& change);
+  // Changes run in the order given. `done` is called on the cluster's thread once the
+  // change is durable, or with UNAVAILABLE if the database fails.
+  void Post(Change change, Done done);
+  absl::Status Write(const Change& change);
   // Runs `query` on one consistent view of what is committed, without holding up writes.
-  absl::Status Read(const std::function<absl::Status(Store&)>& query);
+  absl::Status Read(const std::function<absl::Status(Store&)>& query) {
+    return readers_.Read(query);
+  }
+  // Runs `look` between two transactions, which it holds up.
+  void Inspect(const std::function<void(const Cluster&)>& look);
 
-  // Waits for something to tell the feed's agent. Nothing once its session is over.
-  std::optional<v1::ServerMessage> NextMessage(Feed& feed);
-  // Waits until some transaction after number `seen` has committed, and returns the latest.
-  int64_t AwaitCommit(int64_t seen, absl::Duration timeout);
+  // Only from within a change. The feed gets what is durable, until its session is over.
+  void Subscribe(const std::string& node, int64_t session, std::shared_ptr<AgentFeed> feed);
 
-  std::vector<v1::Node> Nodes();
+  Watchers& watchers() { return watchers_; }
+  const Path& database() const { return database_; }
   // In Prometheus's text format.
   absl::StatusOr<std::string> RenderMetrics();
-  void NoteClientCall();
-  absl::Duration IdleTime();
+  void NoteClientCall() { last_busy_ = absl::ToUnixMicros(absl::Now()); }
+  absl::Duration IdleTime() const { return absl::Now() - absl::FromUnixMicros(last_busy_); }
 
  private:
-  Core(File lock, Store writer, Store reader, const Path& storage);
+  struct Work {
+    Change change;
+    Done done;
+    absl::Status status;
+  };
+  struct Subscription {
+    int64_t session = 0;
+    std::shared_ptr<AgentFeed> feed;
+  };
+
+  Core(File lock, const Path& database, Store writer, ClusterOptions options);
+  void Run();
+  void Transact(std::vector<Work>& batch);
+  void KeepTime(absl::Time now);
   void CarryOut(const Effects& effects);
-  void KeepTime();
   void KeepTidy();
 
   File lock_;
-  std::mutex reader_mutex_;
-  Store reader_;
+  Path database_;
+  Readers readers_;
+  Watchers watchers_;
+  Metrics metrics_;
+  std::atomic<int64_t> last_busy_ = 0;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  std::mutex queue_mutex_;
+  std::condition_variable work_came_;
+  std::condition_variable mess_came_;
+  std::vector<Work> queue_;
+  std::set<std::string> untidy_jobs_;
+  bool stopping_ = false;
+
+  std::mutex cluster_mutex_;
   Store writer_;
   Cluster cluster_;
   // Memory is not known to match the database, so it must be loaded before it is used.
   bool stale_ = true;
-  bool stopping_ = false;
-  int64_t commits_ = 0;
-  std::map<std::string, int64_t> orders_versions_;
-  std::set<std::string> untidy_jobs_;
-  absl::Time last_busy_;
-  Metrics metrics_;
+  // These three belong to the cluster's thread.
+  std::map<std::string, Subscription> feeds_;
+  absl::Time next_tick_ = absl::InfinitePast();
+  absl::Time next_schedule_ = absl::InfinitePast();
 
-  std::thread clock_;
+  std::thread thread_;
   std::thread janitor_;
 };
 

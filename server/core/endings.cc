@@ -4,7 +4,6 @@
 #include "common/snapshot_slot.h"
 #include "common/units.h"
 #include "server/core/lifecycle.h"
-#include "server/core/tasks.h"
 
 namespace ballast {
 namespace {
@@ -33,25 +32,6 @@ std::string Story(const Diagnosis& diagnosis, const RecoveryDecision& decision) 
 }
 
 }  // namespace
-
-void Lifecycle::LoseNode(const std::string& node, const std::string& detail) {
-  if (SnapshotNode(record_) == node) DropSnapshot();
-  const Running running = record_.running();
-  if (running.node() != node) return;
-  if (running.kind() == Running::PREPARATION) {
-    EndPreparation({});
-  } else if (running.kind() == Running::RESCUE) {
-    // Another node can search in its place.
-    const bool unsearched = record_.unsearched();
-    EndRescue();
-    record_.set_unsearched(unsearched && !IsStopped(job_.state()));
-  } else if (running.order() == v1::Task::KILL) {
-    EndAttempt(Diagnose({}, v1::Task::KILL, job_.step()), {});
-  } else {
-    EndAttempt({.cause = Attempt::NODE_LOST, .culprit_rank = {}, .detail = detail}, {});
-    record_.set_unsearched(job_.state() == Job::RECOVERING);
-  }
-}
 
 void Lifecycle::EndPreparation(const v1::Report::Ended& ended) {
   const Running running = Release();
@@ -86,7 +66,7 @@ void Lifecycle::EndPreparation(const v1::Report::Ended& ended) {
   if (running.order() == v1::Task::STOP) {
     SetState(Job::PAUSED, "It was paused while it was being prepared.");
   } else {
-    SetState(Job::QUEUED, "Waiting for an agent to connect.");
+    SetState(Job::QUEUED, "Waiting for its turn.");
   }
 }
 
@@ -123,13 +103,15 @@ void Lifecycle::EndAttempt(Diagnosis diagnosis, const v1::Report::Ended& ended) 
     diagnosis.cause = Attempt::CRASH;
     diagnosis.detail = "The ranks finished, but their last step was never committed.";
   }
-  const v1::Snapshot& snapshot = ended.snapshot();
-  // Any other belongs to a history that has been abandoned.
-  const bool ours =
-      snapshot.attempt() == attempt().number() || IsSameSnapshot(snapshot, running.snapshot());
-  const int step = snapshot.state().step();
-  if (ended.has_snapshot() && ours && step >= checkpoint_step && step <= job_.step()) {
-    *record_.mutable_snapshot() = snapshot;
+  for (const v1::Snapshot& snapshot : ended.snapshots()) {
+    // Any other belongs to a history that has been abandoned.
+    const bool ours =
+        snapshot.attempt() == attempt().number() || IsSameSnapshot(snapshot, running.snapshot());
+    const int step = snapshot.state().step();
+    if (ours && step >= checkpoint_step && step <= job_.step() &&
+        step > record_.snapshot().state().step()) {
+      *record_.mutable_snapshot() = snapshot;
+    }
   }
   const RecoveryDecision decision = Decide(diagnosis, HistoryAfter(running), job_.spec());
 
@@ -140,6 +122,7 @@ void Lifecycle::EndAttempt(Diagnosis diagnosis, const v1::Report::Ended& ended) 
   attempt().set_phase(diagnosis.exit.phase());
   attempt().set_last_lines(diagnosis.exit.last_lines());
   attempt().set_action(decision.reason);
+  store_.RecordAttempt(job_.id(), attempt());
   Note(Event::ATTEMPT_ENDED,
        absl::StrCat("Attempt ", attempt().number(), " ended (",
                     Attempt::Cause_Name(diagnosis.cause), "). ", Story(diagnosis, decision)));
@@ -181,6 +164,7 @@ void Lifecycle::CarryOut(const RecoveryDecision& decision, const Diagnosis& diag
   SetState(decision.next, Story(diagnosis, decision));
   // A job that may wait long, or that gives its slots up, keeps no snapshot.
   if (decision.next == Job::QUEUED || record_.layout().snapshots_off()) SaveSnapshot();
+  if (diagnosis.cause == Attempt::RESIZED) record_.set_claims_slots(true);
   if (decision.next == Job::QUEUED) return;
 
   job_.set_restarts(job_.restarts() + 1);

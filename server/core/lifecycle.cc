@@ -12,16 +12,28 @@ namespace ballast {
 using v1::Job;
 
 void Lifecycle::StartPreparation(const std::string& node) {
-  Issue(node, Running::PREPARATION);
+  Issue({{node, 1}}, Running::PREPARATION);
   SetState(Job::PREPARING, "Checking the model and preparing the data.");
 }
 
-void Lifecycle::StartAttempt(const Placement& placement) {
-  if (SnapshotNode(record_) != placement.node) DropSnapshot();
+void Lifecycle::StartAttempt(const std::vector<Share>& shares, const std::string& address) {
+  Spread spread;
+  int ranks = 0;
+  for (const Share& share : shares)
+    ranks += spread.emplace_back(share.node, std::ssize(share.devices)).second;
+  if (spread != LastSpread(record_)) DropSnapshot();
+  // A layout is chosen for one number of ranks.
+  if (!job_.attempts().empty() && attempt().ranks_size() != ranks) record_.clear_layout();
   Rewind();
-  Running& running = Issue(placement.node, Running::ATTEMPT);
+  if (record_.has_waiting_since()) {
+    effects_.queue_seconds.push_back(
+        absl::ToDoubleSeconds(now_ - FromProto(record_.waiting_since())));
+  }
+  record_.clear_claims_slots();
+  Running& running = Issue(spread, Running::ATTEMPT);
+  running.set_rendezvous_address(address);
   running.set_unsaved_seconds(store_.SecondsOfStepsAfter(job_.id(), running.checkpoint_step()));
-  const bool on_cpu = placement.devices.front() == "cpu";
+  const bool on_cpu = shares.front().devices.front() == "cpu";
   record_.mutable_layout()->set_device(on_cpu ? "cpu" : "cuda");
 
   v1::Attempt& next = *job_.add_attempts();
@@ -33,26 +45,39 @@ void Lifecycle::StartAttempt(const Placement& placement) {
                                                       : v1::Attempt::CHECKPOINT);
   if (running.has_snapshot()) next.set_restored_from(v1::Attempt::SNAPSHOT);
   ShowLayout(record_.layout(), next);
-  for (const std::string& device : placement.devices) {
-    v1::Attempt::Rank& rank = *next.add_ranks();
-    rank.set_rank(next.ranks_size() - 1);
-    rank.set_node(placement.node);
-    rank.set_device(device);
+  for (const Share& share : shares) {
+    for (const std::string& device : share.devices) {
+      v1::Attempt::Rank& rank = *next.add_ranks();
+      rank.set_rank(next.ranks_size() - 1);
+      rank.set_node(share.node);
+      rank.set_device(device);
+    }
   }
+  store_.RecordAttempt(job_.id(), next);
+  const int wanted = job_.spec().resources().ranks();
   const std::string from = absl::StrCat(
       ", from the ", running.has_snapshot() ? "snapshot" : "checkpoint", " of step ", job_.step());
   Note(v1::Event::ATTEMPT_STARTED,
        absl::StrCat("Attempt ", next.number(), " starts on ",
-                    Count(next.ranks_size(), on_cpu ? "CPU slot" : "GPU"), " of ", placement.node,
+                    Count(next.ranks_size(), on_cpu ? "CPU slot" : "GPU"), " of ", NameNodes(next),
+                    ranks < wanted ? absl::StrCat(" (it would like ", wanted, ")") : "",
                     next.restored_from() == v1::Attempt::NOTHING ? "" : from, "."));
   if (job_.state() != Job::RECOVERING) SetState(Job::RUNNING, "Loading the model.");
 }
 
-void Lifecycle::StartSearch(const std::string& node) { Issue(node, Running::RESCUE); }
+void Lifecycle::Yield(v1::Attempt::Cause cause, const std::string& reason) {
+  Running& running = *record_.mutable_running();
+  running.set_yield_cause(cause);
+  running.set_yield_reason(reason);
+  running.set_yields(running.yields() + 1);
+  Order(v1::Task::RUN, absl::StrCat("Saving, ", reason, "."));
+}
+
+void Lifecycle::StartSearch(const std::string& node) { Issue({{node, 1}}, Running::RESCUE); }
 
 void Lifecycle::SaveSnapshot() {
   if (record_.snapshot().state().step() > NewestCheckpointStep()) {
-    Issue(SnapshotNode(record_), Running::RESCUE);
+    Issue(LastSpread(record_), Running::RESCUE);
   }
   DropSnapshot();
 }
@@ -64,16 +89,22 @@ void Lifecycle::Save() {
   }
   job_.set_goodput(active > 0 ? std::clamp(record_.kept_seconds() / active, 0.0, 1.0) : 0);
   store_.UpdateJob(record_);
+  effects_.changed_jobs.insert(job_.id());
   if (!job_.attempts().empty()) store_.PutAttempt(job_.id(), attempt());
 }
 
-Lifecycle::Running& Lifecycle::Issue(const std::string& node, Running::Kind kind) {
+Lifecycle::Running& Lifecycle::Issue(const Spread& spread, Running::Kind kind) {
   record_.set_tasks_issued(record_.tasks_issued() + 1);
   // A back-off outlasts a rescue.
   if (kind != Running::RESCUE) record_.clear_not_before();
   Running& running = *record_.mutable_running();
   running.set_task(record_.tasks_issued());
-  running.set_node(node);
+  for (int first_rank = 0; const auto& [node, ranks] : spread) {
+    Running::Part& part = *running.add_parts();
+    part.set_node(node);
+    part.set_first_rank(std::exchange(first_rank, first_rank + ranks));
+    part.set_ranks(ranks);
+  }
   running.set_order(v1::Task::RUN);
   running.set_kind(kind);
   if (const std::optional<StoredCheckpoint> newest = NewestCheckpoint()) {
@@ -82,19 +113,24 @@ Lifecycle::Running& Lifecycle::Issue(const std::string& node, Running::Kind kind
   }
   if (record_.has_snapshot()) *running.mutable_snapshot() = record_.snapshot();
   DropSnapshot();
-  effects_.nodes_with_new_orders.insert(node);
+  Reorder(running);
   return running;
+}
+
+void Lifecycle::Reorder(const Running& running) {
+  for (const Running::Part& part : running.parts())
+    effects_.nodes_with_new_orders.insert(part.node());
 }
 
 void Lifecycle::Order(v1::Task::Order order, const std::string& reason) {
   record_.mutable_running()->set_order(order);
   job_.set_state_reason(reason);
-  effects_.nodes_with_new_orders.insert(record_.running().node());
+  Reorder(record_.running());
 }
 
 Lifecycle::Running Lifecycle::Release() {
   const Running running = record_.running();
-  effects_.nodes_with_new_orders.insert(running.node());
+  Reorder(running);
   effects_.untidy_jobs.insert(job_.id());
   record_.clear_running();
   return running;
@@ -113,7 +149,8 @@ int Lifecycle::NewestCheckpointStep() {
 }
 
 void Lifecycle::DropSnapshot() {
-  if (record_.has_snapshot()) effects_.nodes_with_new_orders.insert(SnapshotNode(record_));
+  if (!record_.has_snapshot()) return;
+  for (const auto& [node, ranks] : LastSpread(record_)) effects_.nodes_with_new_orders.insert(node);
   record_.clear_snapshot();
 }
 
@@ -130,6 +167,7 @@ void Lifecycle::Rewind() {
   Charge(std::max(0, step_before - job_.step()), seconds);
   const std::vector<v1::Step> last = store_.ListSteps(job_.id(), job_.step() - 1, 1);
   record_.clear_last_checkpoint_time();
+  record_.set_last_checkpoint_step(checkpoint ? checkpoint->checkpoint.step() : 0);
   if (checkpoint) *record_.mutable_last_checkpoint_time() = checkpoint->checkpoint.create_time();
   record_.clear_last_step();
   if (!last.empty()) *record_.mutable_last_step() = last.front();
@@ -180,10 +218,13 @@ void Lifecycle::SetState(Job::State state, const std::string& reason) {
     record_.clear_active_since();
   }
   if (state == Job::QUEUED || IsStopped(state)) record_.clear_progress_time();
+  record_.clear_waiting_since();
+  if (state == Job::QUEUED) *record_.mutable_waiting_since() = ToProto(now_);
   job_.clear_end_time();
   if (!IsStopped(state)) return;
   if (state != Job::PAUSED) *job_.mutable_end_time() = ToProto(now_);
   record_.clear_fault_time();
+  record_.clear_claims_slots();
   Note(v1::Event::STATE_CHANGED, absl::StrCat(Job::State_Name(state), ". ", reason));
 }
 

@@ -15,7 +15,7 @@
 #include "absl/status/status.h"
 #include "common/records.h"
 #include "server/recovery/policy.h"
-#include "server/scheduler/scheduler.h"
+#include "server/scheduler/packing.h"
 #include "server/store/store.h"
 
 namespace ballast {
@@ -27,6 +27,12 @@ struct Effects {
   std::set<std::string> untidy_jobs;
   std::vector<double> recovery_seconds;
   std::vector<double> stall_seconds;
+  std::vector<double> queue_seconds;
+  // Whose records have been saved, and whose agents have been heard.
+  std::set<std::string> changed_jobs;
+  std::set<std::string> heard_nodes;
+  // Nodes that an attempt's end is blamed on. Cluster takes these itself.
+  std::vector<std::string> faulty_nodes;
 };
 
 // Edits `record` and the job's rows within the caller's transaction. Save writes
@@ -41,18 +47,30 @@ class Lifecycle {
   absl::Status Pause();
   absl::Status Cancel();
   absl::Status Resume(const v1::ResumeJobRequest& request);
+  // Forgets the checkpoints of a stopped job, whose folder the caller then deletes.
+  absl::Status DropFiles();
+  // For a database that is older than the job's folder: the job ends, and keeps clear of it.
+  void CloseAsOutdated();
+  // `max_slots` is 0 for no limit.
+  void Limit(int max_slots) { record_.set_max_slots(max_slots); }
+  const v1::Job& job() const { return job_; }
 
   // What the scheduler decides (lifecycle.cc).
   void StartPreparation(const std::string& node);
-  void StartAttempt(const Placement& placement);
+  // `address` is that of the first share's node.
+  void StartAttempt(const std::vector<Share>& shares, const std::string& address);
+  // Has the attempt save and stop, unless the save fails.
+  void Yield(v1::Attempt::Cause cause, const std::string& reason);
   // Looks in a lost attempt's folder for a checkpoint that was never reported.
   void StartSearch(const std::string& node);
   // Turns the job's snapshot into a checkpoint, or drops it if there is one already.
   void SaveSnapshot();
 
-  // What agents report (reports.cc), or fail to (endings.cc).
-  void Apply(const v1::Report& report);
+  // What agents report (reports.cc), or fail to (parts.cc).
+  void Apply(const std::string& node, const v1::Report& report);
   void LoseNode(const std::string& node, const std::string& detail);
+
+  void Note(v1::Event::Kind kind, const std::string& message);
 
   void Save();
 
@@ -65,11 +83,16 @@ class Lifecycle {
 
   // reports.cc: news from a task that is running.
   void ApplyRankReport(int rank, const v1::RankReport& report);
+  void NoteFailedSave(const v1::RankReport::SaveFailed& failed);
   void Begin(const v1::RankReport::Started& started);
   void Advance(const v1::RankReport::Progress& progress);
   void Commit(const v1::SavedCheckpoint& saved);
   // Deletes the rows of those that `unwanted` picks, and counts the bytes of the rest.
   void DropCheckpoints(const std::function<bool(const v1::Checkpoint&)>& unwanted);
+
+  // parts.cc: a task ends once it has on all its nodes.
+  void EndPart(const std::string& node, const v1::Report::Ended& ended);
+  Diagnosis DiagnoseAttempt();
 
   // endings.cc: what follows from a task's end.
   void EndPreparation(const v1::Report::Ended& ended);
@@ -83,7 +106,8 @@ class Lifecycle {
   void Stop(v1::Job::State state, const std::string& reason);
 
   // lifecycle.cc
-  Running& Issue(const std::string& node, Running::Kind kind);
+  Running& Issue(const Spread& spread, Running::Kind kind);
+  void Reorder(const Running& running);
   void Order(v1::Task::Order order, const std::string& reason);
   Running Release();
   // Goes back to the snapshot if there is one, else to the newest checkpoint.
@@ -97,7 +121,6 @@ class Lifecycle {
   void Charge(int steps, double seconds);
   void ChargeUntil(absl::Time time);
   void SetState(v1::Job::State state, const std::string& reason);
-  void Note(v1::Event::Kind kind, const std::string& message);
   void Note(v1::Event event);
   v1::Attempt& attempt() { return *job_.mutable_attempts()->rbegin(); }
 

@@ -1,144 +1,222 @@
-// Cluster: who holds which slots, and what starts next.
+// Cluster: what starts next, and what makes way for it.
 #include <algorithm>
 
+#include "common/spec.h"
 #include "common/units.h"
 #include "server/core/cluster.h"
-#include "server/core/tasks.h"
 
 namespace ballast {
 namespace {
 
 using Running = v1::JobRecord::Running;
+using v1::Attempt;
 
 // Preparation holds no slot, but it does use the node's cores and disk.
 constexpr int kPreparationsPerNode = 4;
+// So that a node that comes and goes does not keep a job from training.
+constexpr absl::Duration kTrainBeforeGrowing = absl::Seconds(10);
 
 bool IsBackingOff(const v1::JobRecord& record, absl::Time now) {
   return record.has_not_before() && now < FromProto(record.not_before());
 }
 
+bool IsLeaving(const Running& running) {
+  return running.order() != v1::Task::RUN || running.yield_cause() != Attempt::CAUSE_UNSPECIFIED;
+}
+
+bool MayYield(const Running& running, absl::Time now) {
+  return !running.aborting() && now >= FromProto(running.no_yield_before());
+}
+
+Demand DemandOf(const v1::JobRecord& record) {
+  const v1::Job& job = record.job();
+  const std::string& chosen = record.layout().device();
+  return {.ranks = job.spec().resources().ranks(),
+          .device = chosen.empty() ? job.spec().resources().device() : chosen,
+          .id = job.id(),
+          .user = job.user(),
+          .priority = job.spec().priority(),
+          .min_ranks = MinRanks(job.spec()),
+          .max_slots = record.max_slots(),
+          .claims = record.claims_slots(),
+          .recovering = job.state() == v1::Job::RECOVERING,
+          .queued = FromProto(record.queue_time()),
+          .preferred = record.has_snapshot() ? LastSpread(record) : Spread()};
+}
+
 }  // namespace
-
-std::map<std::string, std::multiset<std::string>> Cluster::DevicesInUse() const {
-  std::map<std::string, std::multiset<std::string>> used;
-  for (const auto& [id, record] : jobs_) {
-    if (record.running().kind() != Running::ATTEMPT) continue;
-    for (const v1::Attempt::Rank& rank : record.job().attempts().rbegin()->ranks()) {
-      used[rank.node()].insert(rank.device());
-    }
-  }
-  return used;
-}
-
-std::vector<v1::Node> Cluster::Nodes() const {
-  auto used = DevicesInUse();
-  std::vector<v1::Node> nodes;
-  for (const auto& [name, state] : nodes_) {
-    v1::Node& node = nodes.emplace_back(state.record.node());
-    node.set_state(state.leaving ? v1::Node::LEAVING : v1::Node::READY);
-    if (state.session == 0) node.set_state(v1::Node::DISCONNECTED);
-    node.set_used_cpu_slots(static_cast<int32_t>(used[name].count("cpu")));
-    node.set_used_gpus(static_cast<int32_t>(used[name].size()) - node.used_cpu_slots());
-  }
-  return nodes;
-}
 
 std::vector<Capacity> Cluster::Capacities() const {
   auto used = DevicesInUse();
   std::vector<Capacity> capacities;
-  for (const v1::Node& node : Nodes()) {
-    if (node.state() != v1::Node::READY) continue;
+  for (const auto& [name, state] : nodes_) {
+    if (StateOf(state) != v1::Node::READY) continue;
+    const v1::Node& node = state.record.node();
+    const std::vector<std::string_view>& taken = used[name];
     Capacity& capacity = capacities.emplace_back();
-    capacity.node = node.name();
+    capacity.node = name;
     capacity.cpu_slots = node.cpu_slots();
-    capacity.free_cpu_slots = node.cpu_slots() - node.used_cpu_slots();
+    capacity.free_cpu_slots = node.cpu_slots() - static_cast<int>(std::ranges::count(taken, "cpu"));
     capacity.gpus = node.gpus_size();
     for (const v1::Gpu& gpu : node.gpus()) {
       const std::string device = absl::StrCat("cuda:", gpu.index());
-      if (!used[node.name()].contains(device)) capacity.free_gpus.push_back(device);
+      if (std::ranges::count(taken, device) == 0) capacity.free_gpus.push_back(device);
     }
   }
   return capacities;
 }
 
-void Cluster::Schedule(absl::Time now) {
-  std::vector<v1::JobRecord*> waiting;
-  for (auto& [id, record] : jobs_) {
-    if (record.has_snapshot() && nodes_.at(SnapshotNode(record)).leaving) {
-      Lifecycle lifecycle = Open(record, now);
-      lifecycle.SaveSnapshot();
-      lifecycle.Save();
-    }
-    const bool restarts_after_rescue = record.running().kind() == Running::RESCUE &&
-                                       record.running().stop_state() == v1::Job::STATE_UNSPECIFIED;
-    if (!IsStopped(record.job().state()) && (!record.has_running() || restarts_after_rescue)) {
-      waiting.push_back(&record);
+std::vector<Holder> Cluster::Holders(absl::Time now) const {
+  std::vector<Holder> holders;
+  for (const auto& [id, record] : jobs_) {
+    const Running& running = record.running();
+    if (running.kind() != Running::ATTEMPT) continue;
+    const v1::Job& job = record.job();
+    const Attempt& attempt = *job.attempts().rbegin();
+    const bool settled = running.yield_cause() == Attempt::RESIZED ||
+                         (attempt.end_step() > attempt.start_step() &&
+                          now - FromProto(attempt.start_time()) >= kTrainBeforeGrowing);
+    Holder& holder = holders.emplace_back(
+        Holder{.id = id,
+               .ranks = attempt.ranks_size(),
+               .on_gpus = attempt.ranks(0).device() != "cpu",
+               .user = job.user(),
+               .priority = job.spec().priority(),
+               .passed = record.passed(),
+               .started = FromProto(attempt.start_time()),
+               .leaving = IsLeaving(running) && now >= FromProto(running.no_yield_before()),
+               .may_yield = MayYield(running, now),
+               .more_ranks = settled ? job.spec().resources().ranks() - attempt.ranks_size() : 0,
+               .max_slots = record.max_slots()});
+    for (const Running::Part& part : running.parts()) {
+      if (StateOf(nodes_.at(part.node())) != v1::Node::READY) holder.unusable_ranks += part.ranks();
     }
   }
-  if (waiting.empty()) return;
-  // A job that crashed goes first, so it does not lose its slots.
-  std::ranges::stable_sort(waiting, {}, [](const v1::JobRecord* record) {
-    return std::pair(record->job().state() != v1::Job::RECOVERING, FromProto(record->queue_time()));
-  });
+  return holders;
+}
+
+void Cluster::Schedule(absl::Time now) {
+  wants_schedule_ = false;
+  active_jobs_ = 0;
   std::vector<v1::JobRecord*> unprepared;
   std::vector<v1::JobRecord*> prepared;
-  for (v1::JobRecord* record : waiting) {
-    (record->has_plan() && !record->plan_outdated() ? prepared : unprepared).push_back(record);
+  bool any_shrunk = false;
+  for (auto& [id, record] : jobs_) {
+    const v1::Job& job = record.job();
+    if (IsStopped(job.state())) continue;
+    ++active_jobs_;
+    ClearNodes(record, now);
+    const Running& running = record.running();
+    if (running.kind() == Running::ATTEMPT) {
+      any_shrunk =
+          any_shrunk || job.attempts().rbegin()->ranks_size() < job.spec().resources().ranks();
+    }
+    const bool restarts_after_rescue =
+        running.kind() == Running::RESCUE && running.stop_state() == v1::Job::STATE_UNSPECIFIED;
+    if (record.has_running() && !restarts_after_rescue) continue;
+    (record.has_plan() && !record.plan_outdated() ? prepared : unprepared).push_back(&record);
   }
-  SchedulePreparations(unprepared, now);
-  ScheduleAttempts(prepared, now);
+  std::ranges::stable_sort(unprepared, {}, [](const v1::JobRecord* record) {
+    return std::pair(-int64_t{record->job().spec().priority()}, FromProto(record->queue_time()));
+  });
+  if (!unprepared.empty()) SchedulePreparations(unprepared, now);
+  if (!prepared.empty() || any_shrunk) ScheduleAttempts(prepared, now);
+}
+
+// Gets the job's state off nodes that are on their way out.
+void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
+  const auto goes = [&](const auto& share) { return nodes_.at(share.first).record.leaving(); };
+  if (record.has_snapshot() && std::ranges::any_of(LastSpread(record), goes)) {
+    Edit(record, now, [](Lifecycle& life) { life.SaveSnapshot(); });
+  }
+  const Running& running = record.running();
+  if (running.kind() != Running::ATTEMPT || IsLeaving(running) || !MayYield(running, now)) return;
+  for (const Running::Part& part : running.parts()) {
+    if (!nodes_.at(part.node()).record.evicting()) continue;
+    Edit(record, now, [&](Lifecycle& life) {
+      life.Yield(Attempt::PREEMPTED, "because " + part.node() + " is being drained");
+    });
+    return;
+  }
+}
+
+std::string Cluster::HeldNode() const {
+  for (const auto& [name, node] : nodes_) {
+    if (node.session != 0 && node.record.held() != v1::Node::STATE_UNSPECIFIED) {
+      return absl::StrCat(" ", name, " takes none: ", node.record.held_reason(), ".");
+    }
+  }
+  return "";
 }
 
 void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, absl::Time now) {
   std::map<std::string, int> load;
-  for (const Capacity& capacity : Capacities()) load[capacity.node] = 0;
-  for (const auto& [id, record] : jobs_) {
-    const auto node = load.find(record.running().node());
-    if (node != load.end() && record.running().kind() == Running::PREPARATION) ++node->second;
+  for (const auto& [name, node] : nodes_) {
+    if (StateOf(node) == v1::Node::READY) load[name] = 0;
   }
+  for (const auto& [id, record] : jobs_) {
+    if (record.running().kind() != Running::PREPARATION) continue;
+    if (const auto node = load.find(record.running().parts(0).node()); node != load.end())
+      ++node->second;
+  }
+  std::set<std::pair<int, std::string>> lightest;
+  for (const auto& [name, count] : load) lightest.emplace(count, name);
+  const std::string no_node = std::string(kWaitingForANode) + HeldNode();
   for (v1::JobRecord* record : queue) {
-    const auto least =
-        std::ranges::min_element(load, {}, [](const auto& node) { return node.second; });
     if (IsBackingOff(*record, now)) {
       Explain(*record, "Waiting to try its preparation again.", now);
-    } else if (least == load.end()) {
-      Explain(*record, "Waiting for an agent to connect.", now);
-    } else if (least->second >= kPreparationsPerNode) {
+    } else if (lightest.empty()) {
+      Explain(*record, no_node, now);
+    } else if (lightest.begin()->first >= kPreparationsPerNode) {
       Explain(*record, "Waiting for other jobs to be prepared.", now);
     } else {
-      ++least->second;
-      Lifecycle lifecycle = Open(*record, now);
-      lifecycle.StartPreparation(least->first);
-      lifecycle.Save();
+      const auto [count, node] = lightest.extract(lightest.begin()).value();
+      Edit(*record, now, [&](Lifecycle& life) { life.StartPreparation(node); });
+      lightest.emplace(count + 1, node);
     }
   }
 }
 
 void Cluster::ScheduleAttempts(const std::vector<v1::JobRecord*>& queue, absl::Time now) {
   std::vector<Demand> demands;
-  for (const v1::JobRecord* record : queue) {
-    const v1::ResourceSpec& resources = record->job().spec().resources();
-    const std::string& chosen = record->layout().device();
-    demands.push_back({.ranks = resources.ranks(),
-                       .device = chosen.empty() ? resources.device() : chosen,
-                       .preferred_node = SnapshotNode(*record)});
-  }
-  const std::vector<Placement> placements = Place(demands, Capacities());
+  demands.reserve(queue.size());
+  for (const v1::JobRecord* record : queue) demands.push_back(DemandOf(*record));
+  Decisions schedule = Place(demands, Capacities(), Holders(now));
+  const std::string held = HeldNode();
   for (size_t i = 0; i < queue.size(); ++i) {
-    // One that is not ready was placed all the same, which keeps its slots from later jobs.
-    if (IsBackingOff(*queue[i], now) || queue[i]->has_running()) continue;
-    if (placements[i].node.empty()) {
-      Explain(*queue[i], placements[i].reason, now);
-      continue;
-    }
-    Lifecycle lifecycle = Open(*queue[i], now);
-    if (queue[i]->unsearched()) {
-      lifecycle.StartSearch(placements[i].node);
-    } else {
-      lifecycle.StartAttempt(placements[i]);
-    }
-    lifecycle.Save();
+    if (schedule.placements[i].lacks_nodes) schedule.placements[i].reason += held;
+    ApplyPlacement(*queue[i], schedule.placements[i], now);
   }
+  for (const std::string& id : schedule.growing) {
+    Edit(jobs_.at(id), now,
+         [](Lifecycle& life) { life.Yield(Attempt::RESIZED, "to go on with more ranks"); });
+  }
+}
+
+void Cluster::ApplyPlacement(v1::JobRecord& record, const Placement& placement, absl::Time now) {
+  // One that is not ready was placed all the same, which keeps its slots from later jobs.
+  if (IsBackingOff(record, now) || record.has_running()) return;
+  // A job that goes first only to get its slots still owes them to the one that it passed.
+  const bool owes = record.claims_slots() || record.job().state() == v1::Job::RECOVERING;
+  if (!placement.passed.empty() || !owes) record.set_passed(placement.passed);
+  if (placement.shares.empty()) {
+    record.set_claims_slots(placement.claims);
+    Explain(record, placement.reason, now);
+    for (const std::string& victim : placement.victims) {
+      Edit(jobs_.at(victim), now, [&](Lifecycle& life) {
+        life.Yield(Attempt::PREEMPTED, "to make way for " + record.job().id());
+      });
+    }
+    return;
+  }
+  const std::string& first = placement.shares.front().node;
+  Edit(record, now, [&](Lifecycle& life) {
+    if (record.unsearched()) {
+      life.StartSearch(first);
+    } else {
+      life.StartAttempt(placement.shares, nodes_.at(first).record.node().address());
+    }
+  });
 }
 
 void Cluster::Explain(v1::JobRecord& record, const std::string& reason, absl::Time now) {

@@ -4,32 +4,32 @@
 #include "common/retention.h"
 #include "common/units.h"
 #include "server/core/lifecycle.h"
+#include "server/core/tasks.h"
 
 namespace ballast {
 
 using v1::Event;
 using v1::Job;
 
-void Lifecycle::Apply(const v1::Report& report) {
+void Lifecycle::Apply(const std::string& node, const v1::Report& report) {
   // A superseded attempt may still talk, but it can change nothing.
-  if (!record_.has_running() || record_.running().task() != report.task()) return;
-  const Running::Kind kind = record_.running().kind();
+  const Running::Part* part = PartOn(record_, node);
+  if (part == nullptr || part->ended() || record_.running().task() != report.task()) return;
+  Running& running = *record_.mutable_running();
   if (report.planning().has_progress()) {
     job_.set_state_reason(report.planning().progress());
   } else if (report.has_planning()) {
-    *record_.mutable_running()->mutable_result() = report.planning();
+    *running.mutable_result() = report.planning();
   } else if (report.has_ended()) {
-    if (kind == Running::PREPARATION) EndPreparation(report.ended());
-    if (kind == Running::RESCUE) EndRescue();
-    if (kind == Running::ATTEMPT) {
-      EndAttempt(Diagnose(report.ended(), record_.running().order(), job_.step()), report.ended());
-    }
-  } else if (report.has_launched() && kind == Running::ATTEMPT) {
+    EndPart(node, report.ended());
+  } else if (report.has_launched() && running.kind() == Running::ATTEMPT) {
     const auto& pids = report.launched().pids();
-    for (int rank = 0; rank < std::min(pids.size(), attempt().ranks_size()); ++rank) {
-      attempt().mutable_ranks(rank)->set_pid(pids[rank]);
+    for (int index = 0; index < std::min(pids.size(), part->ranks()); ++index) {
+      attempt().mutable_ranks(part->first_rank() + index)->set_pid(pids[index]);
     }
-  } else if (report.has_from_rank() && kind != Running::PREPARATION) {
+    if (part->first_rank() == 0) running.set_rendezvous_port(report.launched().rendezvous_port());
+    if (part->first_rank() == 0 && running.parts_size() > 1) Reorder(running);
+  } else if (report.has_from_rank() && running.kind() != Running::PREPARATION) {
     ApplyRankReport(report.from_rank().rank(), report.from_rank().report());
   }
 }
@@ -43,13 +43,24 @@ void Lifecycle::ApplyRankReport(int rank, const v1::RankReport& report) {
   if (report.has_progress()) Advance(report.progress());
   if (report.has_event()) Note(report.event());
   if (report.has_saved()) Commit(report.saved());
-  if (report.has_save_failed()) {
-    Note(Event::CHECKPOINT_FAILED, report.save_failed().message());
-    if (report.save_failed().blocking()) SetState(Job::RECOVERING, report.save_failed().message());
-  }
+  if (report.has_save_failed()) NoteFailedSave(report.save_failed());
   if (report.has_peak_memory_bytes() && rank >= 0 && rank < attempt().ranks_size()) {
     attempt().mutable_ranks(rank)->set_peak_memory_bytes(report.peak_memory_bytes());
   }
+}
+
+void Lifecycle::NoteFailedSave(const v1::RankReport::SaveFailed& failed) {
+  constexpr absl::Duration kRespite = absl::Minutes(1);
+  Note(Event::CHECKPOINT_FAILED, failed.message());
+  if (failed.blocking()) SetState(Job::RECOVERING, failed.message());
+  if (!failed.blocking() && !failed.yield_called_off()) return;
+  Running& running = *record_.mutable_running();
+  *running.mutable_no_yield_before() = ToProto(now_ + kRespite);
+  if (running.yield_cause() == v1::Attempt::CAUSE_UNSPECIFIED) return;
+  Note(Event::WARNING, absl::StrCat("It was to stop, ", running.yield_reason(),
+                                    ". That is called off, since it could not save."));
+  running.clear_yield_cause();
+  if (!failed.blocking() && running.order() == v1::Task::RUN) job_.clear_state_reason();
 }
 
 void Lifecycle::Begin(const v1::RankReport::Started& started) {
@@ -68,7 +79,8 @@ void Lifecycle::Begin(const v1::RankReport::Started& started) {
   record_.clear_failed_attempt();
   if (record_.rolling_back()) effects_.untidy_jobs.insert(job_.id());
   record_.clear_rolling_back();
-  const bool ending = record_.running().order() != v1::Task::RUN;
+  const bool ending = record_.running().order() != v1::Task::RUN ||
+                      record_.running().yield_cause() != v1::Attempt::CAUSE_UNSPECIFIED;
   SetState(Job::RUNNING, ending ? std::string(job_.state_reason()) : "");
 }
 
@@ -99,7 +111,9 @@ void Lifecycle::Commit(const v1::SavedCheckpoint& saved) {
   StoredCheckpoint stored{.checkpoint = saved.checkpoint(), .state = saved.state()};
   stored.checkpoint.set_state(v1::Checkpoint::COMMITTED);
   store_.PutCheckpoint(job_.id(), stored);
+  store_.MarkSaved(job_.id(), stored.checkpoint.step());
   *record_.mutable_last_checkpoint_time() = stored.checkpoint.create_time();
+  record_.set_last_checkpoint_step(stored.checkpoint.step());
   if (saved.stall_seconds() > 0) effects_.stall_seconds.push_back(saved.stall_seconds());
   Note(Event::CHECKPOINT_COMMITTED, absl::StrCat("Saved step ", stored.checkpoint.step(), " (",
                                                  FormatBytes(BytesOf(stored.checkpoint)), ")."));

@@ -6,6 +6,7 @@
 #include "common/units.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "server/core/lifecycle.h"
+#include "server/core/sweep.h"
 
 namespace ballast {
 namespace {
@@ -23,6 +24,7 @@ bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
   const auto shape = [](const v1::JobSpec& spec) {
     v1::JobSpec part;
     *part.mutable_resources() = spec.resources();
+    part.mutable_resources()->clear_min_ranks();
     *part.mutable_training() = spec.training();
     part.mutable_training()->clear_steps();
     part.mutable_training()->clear_epochs();
@@ -43,7 +45,7 @@ bool NamesLayout(const v1::ResumeJobRequest& request) {
 
 void Lifecycle::Submit() {
   *job_.mutable_create_time() = *record_.mutable_queue_time() = ToProto(now_);
-  SetState(Job::QUEUED, "Waiting for an agent to connect.");
+  SetState(Job::QUEUED, "Waiting for its turn.");
   Note(v1::Event::STATE_CHANGED, absl::StrCat("Submitted by ", job_.user(), "."));
 }
 
@@ -82,6 +84,8 @@ void Lifecycle::Ask(Job::State state, v1::Task::Order order, const std::string& 
 absl::Status Lifecycle::Resume(const v1::ResumeJobRequest& request) {
   v1::JobSpec spec = request.has_spec() ? request.spec() : job_.spec();
   if (!IsStopped(job_.state())) return NotNow(job_, "there is nothing to resume");
+  if (!record_.closed_reason().empty())
+    return absl::FailedPreconditionError(record_.closed_reason());
   RETURN_IF_ERROR(CompleteSpec(spec));
   RETURN_IF_ERROR(CheckResumable(job_.spec(), spec));
   const std::optional<StoredCheckpoint> newest = NewestCheckpoint();
@@ -116,9 +120,33 @@ absl::Status Lifecycle::Resume(const v1::ResumeJobRequest& request) {
   record_.set_fruitless_restarts(0);
   record_.clear_not_before();
   *record_.mutable_queue_time() = ToProto(now_);
-  SetState(Job::QUEUED, "Waiting for an agent to connect.");
+  SetState(Job::QUEUED, "Waiting for its turn.");
   Note(v1::Event::STATE_CHANGED, absl::StrCat("Resumed from step ", job_.step(), "."));
   return absl::OkStatus();
+}
+
+absl::Status Lifecycle::DropFiles() {
+  if (!IsStopped(job_.state())) return NotNow(job_, "it must be cancelled before it is deleted");
+  record_.set_closed_reason(
+      absl::StrCat("The files of ", job_.id(), " were deleted, so it cannot be resumed."));
+  DropCheckpoints([](const v1::Checkpoint&) { return true; });
+  if (job_.state() == Job::PAUSED) SetState(Job::CANCELLED, "Its files were deleted.");
+  Note(v1::Event::STATE_CHANGED, "Its checkpoints and logs were deleted.");
+  return absl::OkStatus();
+}
+
+void Lifecycle::CloseAsOutdated() {
+  record_.set_closed_reason(OutdatedReason(job_));
+  if (!job_.attempts().empty() && !attempt().has_end_time()) {
+    *attempt().mutable_end_time() =
+        record_.has_progress_time() ? record_.progress_time() : attempt().start_time();
+    attempt().set_cause(v1::Attempt::NODE_LOST);
+    attempt().set_detail("The history ends here, where the backup was taken.");
+    store_.RecordAttempt(job_.id(), attempt());
+  }
+  Release();
+  DropSnapshot();
+  SetState(Job::FAILED, record_.closed_reason());
 }
 
 }  // namespace ballast

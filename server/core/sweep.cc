@@ -35,7 +35,8 @@ void Sweep(const Path& folder, bool live, const std::set<Path>& listed) {
 }  // namespace
 
 void SweepCheckpoints(const v1::JobRecord& record, const std::vector<StoredCheckpoint>& listed) {
-  if (record.rolling_back()) return;
+  // A task may have begun since the view was taken. Its end brings another sweep.
+  if (record.rolling_back() || !record.closed_reason().empty() || FolderIsAhead(record)) return;
   const v1::Job& job = record.job();
   std::set<Path> paths;
   for (const StoredCheckpoint& stored : listed) paths.insert(stored.checkpoint.path());
@@ -49,6 +50,21 @@ void SweepCheckpoints(const v1::JobRecord& record, const std::vector<StoredCheck
     Sweep(folder, /*live=*/false, paths);
     rmdir(folder.c_str());  // Only if it is empty.
   }
+}
+
+bool FolderIsAhead(const v1::JobRecord& record) {
+  const auto last = [&](std::string_view prefix) {
+    const std::map<int, Path> folders = NumberedFoldersIn(record.job().folder(), prefix);
+    return folders.empty() ? 0 : folders.rbegin()->first;
+  };
+  return last(kAttemptPrefix) > record.job().attempts_size() ||
+         last(kTaskPrefix) > record.tasks_issued();
+}
+
+std::string OutdatedReason(const v1::Job& job) {
+  return absl::StrCat("The history comes from a backup, and ", job.folder(),
+                      " may hold later work than it knows of. Go on in a new job, with "
+                      "checkpoint.resume_from set to the newest checkpoint there.");
 }
 
 }  // namespace ballast

@@ -13,4 +13,9 @@ namespace ballast {
 // its live attempt or a later one may still commit is left alone.
 void SweepCheckpoints(const v1::JobRecord& record, const std::vector<StoredCheckpoint>& listed);
 
+// Whether the job's folder holds later work than its record knows of, as after a
+// backup has been restored. Going on would overwrite that work, or sweep it away.
+bool FolderIsAhead(const v1::JobRecord& record);
+std::string OutdatedReason(const v1::Job& job);
+
 }  // namespace ballast

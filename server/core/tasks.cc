@@ -1,5 +1,7 @@
 #include "server/core/tasks.h"
 
+#include <algorithm>
+
 #include "common/job_folder.h"
 
 namespace ballast {
@@ -14,6 +16,8 @@ v1::Assignment AssignmentOf(const v1::JobRecord& record) {
   assignment.set_job_id(job.id());
   assignment.set_attempt(job.attempts_size());
   *assignment.mutable_spec() = job.spec();
+  assignment.mutable_spec()->mutable_resources()->set_ranks(job.attempts().rbegin()->ranks_size());
+  assignment.mutable_spec()->mutable_resources()->clear_min_ranks();
   *assignment.mutable_plan() = record.plan();
   *assignment.mutable_layout() = record.layout();
   assignment.set_folder(AttemptFolder(job.folder(), job.attempts_size()));
@@ -27,35 +31,72 @@ v1::Assignment AssignmentOf(const v1::JobRecord& record) {
 
 }  // namespace
 
-v1::Task TaskOf(const v1::JobRecord& record, const std::string& cache_folder) {
+const Running::Part* PartOn(const v1::JobRecord& record, const std::string& node) {
+  const auto& parts = record.running().parts();
+  const auto part = std::ranges::find(parts, node, &Running::Part::node);
+  return part == parts.end() ? nullptr : &*part;
+}
+
+std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& node,
+                               const Storage& storage) {
   const v1::Job& job = record.job();
+  const Running& running = record.running();
+  const Running::Part* part = PartOn(record, node);
+  if (part == nullptr || part->ended()) return std::nullopt;
   v1::Task task;
   task.set_job_id(job.id());
-  task.set_number(record.running().task());
-  task.set_order(record.running().order());
+  task.set_number(running.task());
+  task.set_order(running.aborting() ? v1::Task::KILL : running.order());
   task.set_job_folder(job.folder());
-  if (record.running().kind() == Running::PREPARATION) {
+  // An old job may lie in a storage folder that the server used to have.
+  if (Path(job.folder()) == storage.folder / job.id()) task.set_storage_id(storage.id);
+  task.set_first_rank(part->first_rank());
+  if (running.kind() == Running::PREPARATION) {
     v1::PlanRequest& request = *task.mutable_prepare();
     *request.mutable_spec() = job.spec();
-    request.set_cache_folder(cache_folder);
+    request.set_cache_folder(CacheFolder(storage.folder));
     if (record.has_plan()) *request.mutable_previous() = record.plan();
     request.set_job_id(job.id());
     request.set_folder(TaskFolder(job.folder(), task.number()));
-  } else if (record.running().kind() == Running::RESCUE) {
+    return task;
+  }
+  if (running.kind() == Running::RESCUE) {
     v1::Rescue& rescue = *task.mutable_rescue();
     *rescue.mutable_assignment() = AssignmentOf(record);
     rescue.set_folder(TaskFolder(job.folder(), task.number()));
     rescue.set_known_step(job.step());
+    rescue.set_first_rank(part->first_rank());
+    rescue.set_ranks(part->ranks());
+    return task;
+  }
+  if (part->first_rank() == 0) {
+    task.set_yields(running.yields());
+  } else if (running.rendezvous_port() == 0) {
+    return std::nullopt;
   } else {
-    *task.mutable_train() = AssignmentOf(record);
-    for (const v1::Attempt::Rank& rank : job.attempts().rbegin()->ranks())
-      task.add_devices(rank.device());
+    task.set_rendezvous_address(running.rendezvous_address());
+    task.set_rendezvous_port(running.rendezvous_port());
+  }
+  *task.mutable_train() = AssignmentOf(record);
+  for (int index = 0; index < part->ranks(); ++index) {
+    task.add_devices(job.attempts().rbegin()->ranks(part->first_rank() + index).device());
   }
   return task;
 }
 
-std::string SnapshotNode(const v1::JobRecord& record) {
-  return record.has_snapshot() ? record.job().attempts().rbegin()->ranks(0).node() : "";
+Spread LastSpread(const v1::JobRecord& record) {
+  Spread spread;
+  if (record.job().attempts().empty()) return spread;
+  for (const v1::Attempt::Rank& rank : record.job().attempts().rbegin()->ranks()) {
+    if (spread.empty() || spread.back().first != rank.node()) spread.emplace_back(rank.node(), 0);
+    ++spread.back().second;
+  }
+  return spread;
+}
+
+bool HoldsSnapshot(const v1::JobRecord& record, const std::string& node) {
+  return record.has_snapshot() && std::ranges::count(record.job().attempts().rbegin()->ranks(),
+                                                     node, &v1::Attempt::Rank::node) > 0;
 }
 
 }  // namespace ballast

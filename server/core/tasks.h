@@ -1,16 +1,30 @@
-// What a job's record means for its node.
+// What a job's record means for its nodes.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "ballast/v1/store.pb.h"
+#include "common/files.h"
+#include "server/scheduler/packing.h"
 
 namespace ballast {
 
-// What the job's node should be running. The job must have a task.
-v1::Task TaskOf(const v1::JobRecord& record, const std::string& cache_folder);
+// The server's storage folder, and the id in its marker file.
+struct Storage {
+  Path folder;
+  std::string id = {};
+};
 
-// The node that holds the job's snapshot between tasks; empty if it has none.
-std::string SnapshotNode(const v1::JobRecord& record);
+// The job's part on `node`, if it has one; null otherwise.
+const v1::JobRecord::Running::Part* PartOn(const v1::JobRecord& record, const std::string& node);
+// What `node` should be running for the job just now.
+std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& node,
+                               const Storage& storage);
+
+// Where the job's last attempt ran.
+Spread LastSpread(const v1::JobRecord& record);
+// Whether `node` holds a part of a snapshot that the job has between tasks.
+bool HoldsSnapshot(const v1::JobRecord& record, const std::string& node);
 
 }  // namespace ballast

@@ -1,86 +1,83 @@
 #include "server/metrics/metrics.h"
 
-#include <prometheus/counter.h>
-#include <prometheus/gauge.h>
 #include <prometheus/text_serializer.h>
 
-#include "common/units.h"
+#include <cmath>
+
+#include "server/metrics/job_series.h"
 
 namespace ballast {
 namespace {
 
+using Buckets = prometheus::Histogram::BucketBoundaries;
+
 prometheus::Histogram& AddHistogram(prometheus::Registry& registry, const char* name,
-                                    const char* help) {
-  const prometheus::Histogram::BucketBoundaries seconds = {0.01, 0.03, 0.1, 0.3, 1,   3,
-                                                           10,   30,   100, 300, 1000};
+                                    const char* help,
+                                    const Buckets& seconds = {0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30,
+                                                              100, 300, 1000}) {
   return prometheus::BuildHistogram().Name(name).Help(help).Register(registry).Add({}, seconds);
 }
 
-// One scrape's gauges and counters.
+// One scrape's gauges and counters. A family is written out as soon as the next begins.
 class Page {
  public:
-  void Gauge(const char* name, const char* help, const prometheus::Labels& labels, double value) {
-    prometheus::BuildGauge().Name(name).Help(help).Register(registry_).Add(labels).Set(value);
+  void Add(std::string_view name, const char* help,
+           std::vector<prometheus::ClientMetric::Label> labels, double value) {
+    if (family_.empty() || family_.front().name != name) {
+      Flush();
+      family_.push_back({.name = std::string(name),
+                         .help = help,
+                         .type = name.ends_with("_total") ? prometheus::MetricType::Counter
+                                                          : prometheus::MetricType::Gauge,
+                         .metric = {}});
+    }
+    prometheus::ClientMetric& sample = family_.front().metric.emplace_back();
+    sample.label = std::move(labels);
+    sample.gauge.value = sample.counter.value = value;
   }
-  void Counter(const char* name, const char* help, const prometheus::Labels& labels,
-               int64_t value) {
-    auto& family = prometheus::BuildCounter().Name(name).Help(help).Register(registry_);
-    family.Add(labels).Increment(static_cast<double>(value));
+
+  std::string& Flush() {
+    return text_ += prometheus::TextSerializer().Serialize(std::exchange(family_, {}));
   }
-  std::vector<prometheus::MetricFamily> Collect() const { return registry_.Collect(); }
 
  private:
-  prometheus::Registry registry_;
+  std::vector<prometheus::MetricFamily> family_;
+  std::string text_;
 };
 
-void AddJob(const v1::JobRecord& record, Page& page) {
-  const v1::Job& job = record.job();
-  const prometheus::Labels id = {{"job_id", job.id()}};
-  page.Gauge("ballast_job_info", "Always 1; joins a job's name and user to its id.",
-             {{"job_id", job.id()}, {"name", job.name()}, {"user", job.user()}}, 1);
-  page.Gauge("ballast_job_step", "Updates applied.", id, job.step());
-  page.Gauge("ballast_job_planned_steps", "The step at which the job will end.", id,
-             job.total_steps());
-  page.Gauge("ballast_job_goodput_ratio", "Time on kept steps over time spent training.", id,
-             job.goodput());
-  if (record.has_last_step()) {
-    const v1::Step& step = record.last_step();
-    page.Gauge("ballast_job_loss", "The last step's loss, in nats per token.", id, step.loss());
-    page.Gauge("ballast_job_grad_norm", "The last step's gradient norm, before clipping.", id,
-               step.grad_norm());
-    page.Gauge("ballast_job_learning_rate", "The last step's learning rate.", id,
-               step.learning_rate());
+void AddJobs(const std::vector<Metrics::Reading::Job>& jobs, Page& page) {
+  for (const auto& job : jobs) {
+    page.Add("ballast_job_info", "Always 1; joins a job's name and user to its id.",
+             {{"job_id", job.id}, {"name", job.name}, {"user", job.user}}, 1);
   }
-  if (record.has_validation_loss()) {
-    page.Gauge("ballast_job_validation_loss", "The last evaluation's loss.", id,
-               record.validation_loss());
+  for (const auto& job : jobs) {
+    page.Add("ballast_job_state", "1, for the state that the job is in.",
+             {{"job_id", job.id}, {"state", std::string(v1::Job::State_Name(job.state))}}, 1);
   }
-  if (record.state().has_scaler()) {
-    page.Gauge("ballast_job_loss_scale", "The lasting loss scale; 1 outside fp16.", id,
-               record.state().scaler().scale());
+  for (size_t index = 0; index < AllJobSeries().size(); ++index) {
+    const JobSeries& series = AllJobSeries()[index];
+    for (const auto& job : jobs) {
+      if (std::isnan(job.values[index])) continue;
+      std::vector<prometheus::ClientMetric::Label> labels = {{"job_id", job.id}};
+      if (!series.cause.empty()) labels.insert(labels.begin(), {"cause", series.cause});
+      page.Add(series.name, series.help, std::move(labels), job.values[index]);
+    }
   }
-  if (record.has_last_checkpoint_time()) {
-    page.Gauge("ballast_job_last_checkpoint_timestamp_seconds",
-               "When the newest checkpoint was written.", id,
-               absl::ToDoubleSeconds(FromProto(record.last_checkpoint_time()) - absl::UnixEpoch()));
-  }
+}
 
-  const v1::JobRecord::Highest& highest = record.highest();
-  page.Counter("ballast_job_overflows_total", "Tries whose gradients were not finite.", id,
-               highest.overflows());
-  page.Counter("ballast_job_skipped_steps_total", "Batches given up without an update.", id,
-               highest.skipped_steps());
-  page.Counter("ballast_job_widened_steps_total", "fp16 steps redone in a wider type.", id,
-               highest.widened_steps());
-  page.Counter("ballast_job_tokens_total", "Target tokens learned from.", id,
-               highest.target_tokens());
-  for (const auto cause : {v1::Attempt::CRASH, v1::Attempt::OUT_OF_MEMORY, v1::Attempt::HANG,
-                           v1::Attempt::NODE_LOST, v1::Attempt::DIVERGED, v1::Attempt::STORAGE}) {
-    const std::string name(v1::Attempt::Cause_Name(cause));
-    const auto found = record.restarts_by_cause().find(name);
-    page.Counter("ballast_job_restarts_total", "Automatic restarts, by cause.",
-                 {{"job_id", job.id()}, {"cause", name}},
-                 found == record.restarts_by_cause().end() ? 0 : found->second);
+void AddNodes(const std::vector<v1::Node>& nodes, Page& page) {
+  std::map<std::string, int> slots = {{"free", 0}, {"used", 0}, {"unavailable", 0}};
+  for (const v1::Node& node : nodes) {
+    page.Add("ballast_node_state", "1, for the state that the node is in.",
+             {{"node", node.name()}, {"state", std::string(v1::Node::State_Name(node.state()))}},
+             1);
+    const int used = node.used_cpu_slots() + node.used_gpus();
+    slots["used"] += used;
+    slots[node.state() == v1::Node::READY ? "free" : "unavailable"] +=
+        node.cpu_slots() + node.gpus_size() - used;
+  }
+  for (const auto& [state, count] : slots) {
+    page.Add("ballast_slots", "GPUs and CPU slots, by state.", {{"state", state}}, count);
   }
 }
 
@@ -90,35 +87,41 @@ Metrics::Metrics()
     : recovery_seconds_(AddHistogram(histograms_, "ballast_recovery_seconds",
                                      "From a fault being known until training goes on.")),
       stall_seconds_(AddHistogram(histograms_, "ballast_checkpoint_stall_seconds",
-                                  "How long training stood still for a checkpoint.")) {}
+                                  "How long training stood still for a checkpoint.")),
+      queue_seconds_(AddHistogram(histograms_, "ballast_queue_wait_seconds",
+                                  "How long a prepared job waited for its slots.",
+                                  {0.1, 1, 10, 60, 300, 1800, 3600, 14400, 43200, 86400})) {}
 
 void Metrics::Observe(const Effects& effects) {
   for (const double seconds : effects.recovery_seconds) recovery_seconds_.Observe(seconds);
   for (const double seconds : effects.stall_seconds) stall_seconds_.Observe(seconds);
+  for (const double seconds : effects.queue_seconds) queue_seconds_.Observe(seconds);
 }
 
-std::string Metrics::Render(const Cluster& cluster,
+Metrics::Reading Metrics::Read(const Cluster& cluster, absl::Time now) {
+  Reading reading{.jobs = {}, .nodes = cluster.Nodes()};
+  for (const auto& [id, record] : cluster.jobs()) {
+    const v1::Job& job = record.job();
+    reading.jobs.push_back(
+        {.id = id, .name = job.name(), .user = job.user(), .state = job.state(), .values = {}});
+    for (const JobSeries& series : AllJobSeries())
+      reading.jobs.back().values.push_back(series.read(record, now));
+  }
+  return reading;
+}
+
+std::string Metrics::Render(const Reading& reading,
                             const std::map<std::string, int64_t>& job_counts) const {
   Page page;
-  for (const auto& [id, record] : cluster.jobs()) AddJob(record, page);
+  AddJobs(reading.jobs, page);
   for (int state = v1::Job::QUEUED; state <= v1::Job::State_MAX; ++state) {
     const std::string name(v1::Job::State_Name(state));
     const auto found = job_counts.find(name);
-    page.Gauge("ballast_jobs", "Jobs in the history, by state.", {{"state", name}},
-               found == job_counts.end() ? 0 : static_cast<double>(found->second));
+    page.Add("ballast_jobs", "Jobs in the history, by state.", {{"state", name}},
+             found == job_counts.end() ? 0 : static_cast<double>(found->second));
   }
-  std::map<std::string, int> slots = {{"free", 0}, {"used", 0}, {"unavailable", 0}};
-  for (const v1::Node& node : cluster.Nodes()) {
-    const int used = node.used_cpu_slots() + node.used_gpus();
-    slots["used"] += used;
-    slots[node.state() == v1::Node::READY ? "free" : "unavailable"] +=
-        node.cpu_slots() + node.gpus_size() - used;
-  }
-  for (const auto& [state, count] : slots) {
-    page.Gauge("ballast_slots", "GPUs and CPU slots, by state.", {{"state", state}}, count);
-  }
-  const prometheus::TextSerializer text;
-  return text.Serialize(page.Collect()) + text.Serialize(histograms_.Collect());
+  AddNodes(reading.nodes, page);
+  return page.Flush() + prometheus::TextSerializer().Serialize(histograms_.Collect());
 }
 
 }  // namespace ballast

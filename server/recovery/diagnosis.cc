@@ -107,9 +107,10 @@ Diagnosis BlameHang(const v1::Report::Ended& ended, int step) {
 
 Diagnosis Diagnose(const v1::Report::Ended& ended, v1::Task::Order order, int step) {
   const auto& exits = ended.exits();
-  // Also true when the agent never started it.
-  const bool clean = std::ranges::all_of(exits, &v1::RankExit::has_finished);
-  if (clean && !exits.empty() && exits[0].finished()) {
+  // If a part never started, the others waited for it in vain and did nothing.
+  const bool clean =
+      ended.never_started() || std::ranges::all_of(exits, &v1::RankExit::has_finished);
+  if (clean && !ended.never_started() && !exits.empty() && exits[0].finished()) {
     return Because(Attempt::COMPLETED, std::nullopt, "It ran to the end, at step ", step, ".");
   }
   if (order == v1::Task::KILL) {
@@ -119,7 +120,7 @@ Diagnosis Diagnose(const v1::Report::Ended& ended, v1::Task::Order order, int st
     return Because(Attempt::PAUSED, std::nullopt, "It was paused at step ", step, ".");
   }
   if (clean) {
-    return Because(Attempt::PREEMPTED, std::nullopt, "Its agent shut down, and it stopped at step ",
+    return Because(Attempt::PREEMPTED, std::nullopt, "A node shut down, and it stopped at step ",
                    step, " with nothing lost.");
   }
   if (const auto first = std::ranges::find_if(exits, IsFirstCause); first != exits.end()) {

@@ -14,6 +14,8 @@ struct Diagnosis {
   std::string detail;
   // The exit that the cause was read from, if there is one.
   v1::RankExit exit = {};
+  // The fault was a node's alone, and that node takes no more work.
+  bool node_set_aside = false;
 };
 
 // Picks the first cause of an attempt's end, and not its echoes on the other

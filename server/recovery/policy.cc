@@ -91,6 +91,7 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
     case Attempt::PAUSED:
       return Become(Job::PAUSED, "");
     case Attempt::PREEMPTED:
+    case Attempt::RESIZED:
       return Become(Job::QUEUED, "It will go on from ", RestorePoint(history), ".");
     case Attempt::INVALID:
       return Become(Job::FAILED, "A restart would meet the same fault, so there is none.");
@@ -99,6 +100,7 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
     case Attempt::OUT_OF_MEMORY:
       return AfterOutOfMemory(diagnosis.exit, history, spec);
     case Attempt::STORAGE:
+      if (diagnosis.node_set_aside) return Become(Job::QUEUED, "It will go on without that node.");
       if (!diagnosis.exit.failure().checkpoint_damaged()) {
         return Become(Job::FAILED, "Mend the storage, then resume it.");
       }

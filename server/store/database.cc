@@ -23,11 +23,35 @@ CREATE TABLE jobs (
   state TEXT NOT NULL,
   create_time INTEGER NOT NULL,
   end_time INTEGER,
+  stored_bytes INTEGER NOT NULL DEFAULT 0,
   record BLOB NOT NULL  -- JobRecord
 ) STRICT;
 CREATE INDEX jobs_by_state ON jobs (state);
 CREATE INDEX jobs_by_name ON jobs (name);
+CREATE INDEX jobs_by_user ON jobs (user);
+CREATE INDEX jobs_by_user_and_state ON jobs (user, state);
+CREATE INDEX jobs_by_creation ON jobs (create_time);
 CREATE INDEX jobs_by_end ON jobs (end_time);
+CREATE INDEX jobs_with_files ON jobs (user, stored_bytes) WHERE stored_bytes > 0;
+
+-- Each cause for which some attempt of a job has ended.
+CREATE TABLE job_causes (
+  cause TEXT NOT NULL,
+  sequence INTEGER NOT NULL,
+  PRIMARY KEY (cause, sequence)
+) STRICT, WITHOUT ROWID;
+
+-- A row for each attempt. It outlives the job.
+CREATE TABLE usage (
+  job_sequence INTEGER NOT NULL,
+  attempt INTEGER NOT NULL,
+  user TEXT NOT NULL,
+  gpus INTEGER NOT NULL,
+  cpu_slots INTEGER NOT NULL,
+  start_time INTEGER NOT NULL,
+  end_time INTEGER,
+  PRIMARY KEY (job_sequence, attempt)
+) STRICT, WITHOUT ROWID;
 
 CREATE TABLE attempts (
   job_id TEXT NOT NULL,
@@ -49,6 +73,24 @@ CREATE TABLE steps (
   target_tokens INTEGER NOT NULL,
   seconds REAL NOT NULL,
   end_time INTEGER NOT NULL,
+  validation_loss REAL,
+  saved INTEGER NOT NULL DEFAULT 0,  -- 1 if a checkpoint of this step was committed
+  PRIMARY KEY (job_id, step)
+) STRICT, WITHOUT ROWID;
+
+-- Each whole run of 64 steps, up to `step`, so that a long job's plot needs few rows.
+CREATE TABLE step_summaries (
+  job_id TEXT NOT NULL,
+  step INTEGER NOT NULL,
+  steps INTEGER NOT NULL,
+  loss_sum REAL NOT NULL,
+  loss_min REAL NOT NULL,
+  loss_max REAL NOT NULL,
+  grad_norm_sum REAL NOT NULL,
+  grad_norm_max REAL NOT NULL,
+  loss_scale_min REAL NOT NULL,
+  overflows INTEGER NOT NULL,
+  saved INTEGER NOT NULL,
   validation_loss REAL,
   PRIMARY KEY (job_id, step)
 ) STRICT, WITHOUT ROWID;
@@ -79,6 +121,16 @@ CREATE TABLE nodes (
   name TEXT PRIMARY KEY,
   record BLOB NOT NULL  -- NodeRecord
 ) STRICT;
+
+CREATE TABLE tokens (
+  sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+  id TEXT NOT NULL UNIQUE,
+  hash TEXT NOT NULL UNIQUE,  -- SHA-256 of the secret, in hexadecimal
+  record BLOB NOT NULL  -- Token
+) STRICT;
+
+-- 'backup' is set in a copy that `ballast backup` made, until a server has started on it.
+CREATE TABLE flags (name TEXT PRIMARY KEY) STRICT;
 )sql",
 };
 
@@ -136,6 +188,16 @@ absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenWriter(
   return db;
 } catch (const SQLite::Exception& error) {
   return absl::UnavailableError(absl::StrCat(path.native(), ": ", error.what()));
+}
+
+absl::Status BackUp(const Path& database, const Path& copy) try {
+  SQLite::Database(database.native(), SQLite::OPEN_READONLY, kBusyTimeoutMs)
+      .backup(copy.c_str(), SQLite::Database::Save);
+  SQLite::Database(copy.native(), SQLite::OPEN_READWRITE)
+      .exec("PRAGMA journal_mode = DELETE; INSERT OR IGNORE INTO flags VALUES ('backup')");
+  return absl::OkStatus();
+} catch (const SQLite::Exception& error) {
+  return absl::InternalError(absl::StrCat(copy.native(), ": ", error.what()));
 }
 
 absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenReader(const Path& path) try {

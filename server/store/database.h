@@ -18,6 +18,9 @@ std::span<const char* const> Migrations();
 absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenWriter(
     const Path& path, std::span<const char* const> migrations = Migrations());
 
+// Writes a consistent copy in one file, without holding up the writer, and marks it as a backup.
+absl::Status BackUp(const Path& database, const Path& copy);
+
 // A connection that sees what the writer has committed, and never blocks it.
 absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenReader(const Path& path);
 

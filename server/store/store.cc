@@ -1,41 +1,10 @@
 #include "server/store/store.h"
 
-#include "common/units.h"
+#include "absl/strings/str_cat.h"
+#include "server/store/query.h"
 
 namespace ballast {
 namespace {
-
-using google::protobuf::Timestamp;
-
-template <typename Value>
-void Bind(SQLite::Statement& query, int index, const Value& value) {
-  if constexpr (std::is_same_v<Value, Timestamp>) {
-    query.bind(index, absl::ToUnixMicros(FromProto(value)));
-  } else if constexpr (std::is_base_of_v<google::protobuf::Message, Value>) {
-    const std::string bytes = value.SerializeAsString();
-    query.bind(index, bytes.data(), static_cast<int>(bytes.size()));
-  } else if constexpr (requires { value.has_value(); }) {
-    value ? Bind(query, index, *value) : query.bind(index);
-  } else {
-    query.bind(index, value);
-  }
-}
-
-template <typename Value>
-std::optional<Value> NullUnless(bool present, const Value& value) {
-  return present ? std::optional(value) : std::nullopt;
-}
-
-template <typename Message>
-Message Parse(const SQLite::Column& blob) {
-  Message message;
-  if (!message.ParseFromString(blob.getString())) throw SQLite::Exception("a record is corrupt");
-  return message;
-}
-
-Timestamp TimeIn(const SQLite::Column& column) {
-  return ToProto(absl::FromUnixMicros(column.getInt64()));
-}
 
 v1::JobRecord WithoutAttempts(v1::JobRecord record) {
   record.mutable_job()->clear_attempts();
@@ -43,17 +12,6 @@ v1::JobRecord WithoutAttempts(v1::JobRecord record) {
 }
 
 }  // namespace
-
-template <typename... Values>
-SQLite::Statement& Store::Query(const std::string& sql, const Values&... values) {
-  SQLite::Statement& query = statements_.try_emplace(sql, *db_, sql).first->second;
-  query.tryReset();  // It would repeat the last run's error.
-  if constexpr (sizeof...(values) > 0) {
-    int index = 0;
-    (Bind(query, ++index, values), ...);
-  }
-  return query;
-}
 
 void Store::InsertJob(const v1::JobRecord& record, const std::string& request_id) {
   const v1::Job& job = record.job();
@@ -67,9 +25,11 @@ void Store::InsertJob(const v1::JobRecord& record, const std::string& request_id
 
 void Store::UpdateJob(const v1::JobRecord& record) {
   const v1::Job& job = record.job();
-  Query("UPDATE jobs SET name = ?, state = ?, end_time = ?, record = ? WHERE id = ?", job.name(),
-        v1::Job::State_Name(job.state()), NullUnless(job.has_end_time(), job.end_time()),
-        WithoutAttempts(record), job.id())
+  Query(
+      "UPDATE jobs SET name = ?, state = ?, end_time = ?, stored_bytes = ?, record = ? WHERE id = "
+      "?",
+      job.name(), v1::Job::State_Name(job.state()), NullUnless(job.has_end_time(), job.end_time()),
+      job.stored_bytes(), WithoutAttempts(record), job.id())
       .exec();
 }
 
@@ -112,69 +72,18 @@ std::vector<v1::JobRecord> Store::RecentJobs(absl::Time since) {
       Query("SELECT record FROM jobs WHERE end_time IS NULL OR end_time > ?", ToProto(since)));
 }
 
-std::vector<std::pair<int64_t, v1::Job>> Store::ListJobs(const v1::ListJobsRequest& filter,
-                                                         int64_t before, int limit) {
-  // A statement for each mix of filters, so that each can use its index.
-  std::string sql = "SELECT sequence, record FROM jobs WHERE sequence < ?1";
-  if (filter.state() != v1::Job::STATE_UNSPECIFIED) sql += " AND state = ?2";
-  if (!filter.name().empty()) sql += " AND name = ?3";
-  auto& query = Query(sql + " ORDER BY sequence DESC LIMIT ?4", before,
-                      v1::Job::State_Name(filter.state()), filter.name(), limit);
-  std::vector<std::pair<int64_t, v1::Job>> jobs;
-  while (query.executeStep()) {
-    jobs.emplace_back(query.getColumn(0).getInt64(), ReadJob(query.getColumn(1)).job());
+void Store::DeleteJob(const std::string& id) {
+  for (int cause = v1::Attempt::Cause_MIN; cause <= v1::Attempt::Cause_MAX; ++cause) {
+    Query(
+        "DELETE FROM job_causes WHERE cause = ? AND sequence = (SELECT sequence FROM jobs WHERE id "
+        "= ?)",
+        v1::Attempt::Cause_Name(cause), id)
+        .exec();
   }
-  return jobs;
-}
-
-std::map<std::string, int64_t> Store::CountJobs() {
-  auto& query = Query("SELECT state, count(*) FROM jobs GROUP BY state");
-  std::map<std::string, int64_t> counts;
-  while (query.executeStep()) counts[query.getColumn(0).getString()] = query.getColumn(1);
-  return counts;
-}
-
-void Store::PutStep(const std::string& job_id, const v1::Step& step) {
-  Query("INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", job_id,
-        step.step(), step.attempt(), step.loss(), step.grad_norm(), step.learning_rate(),
-        step.loss_scale(), step.overflows(), step.target_tokens(), step.seconds(), step.end_time(),
-        NullUnless(step.has_validation_loss(), step.validation_loss()))
-      .exec();
-}
-
-double Store::SecondsOfStepsAfter(const std::string& job_id, int step) {
-  auto& query =
-      Query("SELECT total(seconds) FROM steps WHERE job_id = ? AND step > ?", job_id, step);
-  double seconds = 0;
-  while (query.executeStep()) seconds = query.getColumn(0).getDouble();
-  return seconds;
-}
-
-void Store::DeleteStepsAfter(const std::string& job_id, int step) {
-  Query("DELETE FROM steps WHERE job_id = ? AND step > ?", job_id, step).exec();
-}
-
-std::vector<v1::Step> Store::ListSteps(const std::string& job_id, int64_t after, int limit) {
-  auto& query = Query("SELECT * FROM steps WHERE job_id = ? AND step > ? ORDER BY step LIMIT ?",
-                      job_id, after, limit);
-  std::vector<v1::Step> steps;
-  while (query.executeStep()) {
-    v1::Step& step = steps.emplace_back();
-    step.set_step(query.getColumn("step"));
-    step.set_attempt(query.getColumn("attempt"));
-    step.set_loss(query.getColumn("loss"));
-    step.set_grad_norm(query.getColumn("grad_norm"));
-    step.set_learning_rate(query.getColumn("learning_rate"));
-    step.set_loss_scale(query.getColumn("loss_scale"));
-    step.set_overflows(query.getColumn("overflows"));
-    step.set_target_tokens(query.getColumn("target_tokens"));
-    step.set_seconds(query.getColumn("seconds"));
-    *step.mutable_end_time() = TimeIn(query.getColumn("end_time"));
-    if (const auto loss = query.getColumn("validation_loss"); !loss.isNull()) {
-      step.set_validation_loss(loss);
-    }
+  for (const char* table : {"attempts", "steps", "step_summaries", "events", "checkpoints"}) {
+    Query(absl::StrCat("DELETE FROM ", table, " WHERE job_id = ?"), id).exec();
   }
-  return steps;
+  Query("DELETE FROM jobs WHERE id = ?", id).exec();
 }
 
 void Store::AddEvent(const std::string& job_id, const v1::Event& event) {
@@ -241,5 +150,28 @@ std::vector<v1::NodeRecord> Store::ListNodes() {
   while (query.executeStep()) nodes.push_back(Parse<v1::NodeRecord>(query.getColumn(0)));
   return nodes;
 }
+
+void Store::PutToken(const StoredToken& stored) {
+  Query(
+      "INSERT INTO tokens (id, hash, record) VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+      "record = ?3",
+      stored.token.id(), stored.hash, stored.token)
+      .exec();
+}
+
+std::vector<StoredToken> Store::ListTokens(int64_t after, int limit) {
+  auto& query = Query(
+      "SELECT sequence, hash, record FROM tokens WHERE sequence > ? ORDER BY sequence LIMIT ?",
+      after, limit);
+  std::vector<StoredToken> tokens;
+  while (query.executeStep()) {
+    tokens.push_back({.sequence = query.getColumn(0),
+                      .hash = query.getColumn(1),
+                      .token = Parse<v1::Token>(query.getColumn(2))});
+  }
+  return tokens;
+}
+
+bool Store::TakeBackupFlag() { return Query("DELETE FROM flags WHERE name = 'backup'").exec() > 0; }
 
 }  // namespace ballast

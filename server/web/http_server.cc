@@ -1,30 +1,49 @@
 #include "server/web/http_server.h"
 
+#define CPPHTTPLIB_OPENSSL_SUPPORT
 #include <httplib.h>
 
-namespace ballast {
+#include "common/rpc.h"
+#include "server/web/json_api.h"
 
-HttpServer::HttpServer(Core& core) : server_(std::make_unique<httplib::Server>()) {
-  // The default also sets SO_REUSEPORT, with which two servers share a port in silence.
-  server_->set_socket_options([](socket_t socket) {
-    const int on = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-  });
-  server_->set_payload_max_length(1 << 16);
-  server_->set_keep_alive_timeout(1);  // Stopping waits for idle connections.
-  server_->Get("/healthz", [](const httplib::Request&, httplib::Response& response) {
-    response.set_content("ok\n", "text/plain");
-  });
-  server_->Get("/metrics", [&core](const httplib::Request&, httplib::Response& response) {
-    const absl::StatusOr<std::string> page = core.RenderMetrics();
-    if (page.ok()) {
-      response.set_content(*page, "text/plain; version=0.0.4; charset=utf-8");
-    } else {
-      response.status = httplib::ServiceUnavailable_503;
-      response.set_content(std::string(page.status().message()), "text/plain");
-    }
-  });
+namespace ballast {
+namespace {
+
+using httplib::Request;
+using httplib::Response;
+
+void Respond(const absl::StatusOr<Answer>& answer, Response& response) {
+  if (answer.ok()) {
+    response.set_content(answer->body, answer->type);
+    return;
+  }
+  static const std::map<absl::StatusCode, int> kStatuses = {
+      {absl::StatusCode::kInvalidArgument, 400},
+      {absl::StatusCode::kUnauthenticated, 401},
+      {absl::StatusCode::kPermissionDenied, 403},
+      {absl::StatusCode::kNotFound, 404}};
+  const auto known = kStatuses.find(answer.status().code());
+  response.status = known == kStatuses.end() ? 503 : known->second;
+  if (response.status == 401) response.set_header("WWW-Authenticate", "Bearer");
+  response.set_content(std::string(answer.status().message()), "text/plain; charset=utf-8");
 }
+
+absl::StatusOr<Answer> StaticFile(const std::string& name) {
+  static const std::map<std::string, std::string_view> kFiles = {
+#include "static_files.inc"
+  };
+  static const std::map<Path, const char*> kTypes = {{".html", "text/html; charset=utf-8"},
+                                                     {".css", "text/css"},
+                                                     {".js", "text/javascript"},
+                                                     {".svg", "image/svg+xml"}};
+  const auto file = kFiles.find(name);
+  if (file == kFiles.end()) return absl::NotFoundError("There is no such page.");
+  return Answer{.body = std::string(file->second), .type = kTypes.at(Path(name).extension())};
+}
+
+}  // namespace
+
+HttpServer::HttpServer(Core& core, const Tokens& tokens) : core_(core), tokens_(tokens) {}
 
 HttpServer::~HttpServer() {
   if (!thread_.joinable()) return;
@@ -32,16 +51,70 @@ HttpServer::~HttpServer() {
   thread_.join();
 }
 
-absl::StatusOr<int> HttpServer::Start(const std::string& host, int port) {
-  int bound = port;
-  if (port == 0) {
-    bound = server_->bind_to_any_port(host);
-  } else if (!server_->bind_to_port(host, port)) {
+void HttpServer::AddRoutes(bool on_loopback) {
+  const auto may_read = [this](const Request& request) {
+    return tokens_.Check(request.get_header_value("Authorization"), Right::kRead).status();
+  };
+  server_->Get("/healthz", [](const Request&, Response& response) {
+    response.set_content("ok\n", "text/plain");
+  });
+  server_->Get("/metrics", [=, this](const Request& request, Response& response) {
+    const auto answer = [&]() -> absl::StatusOr<Answer> {
+      if (!on_loopback) RETURN_IF_ERROR(may_read(request));
+      ASSIGN_OR_RETURN(std::string page, core_.RenderMetrics());
+      return Answer{.body = std::move(page), .type = "text/plain; version=0.0.4; charset=utf-8"};
+    };
+    Respond(answer(), response);
+  });
+  server_->Get("/api/(.{1,300})", [=, this](const Request& request, Response& response) {
+    const absl::Status allowed = may_read(request);
+    Respond(allowed.ok() ? AnswerApi(core_, request.matches[1].str(),
+                                     {request.params.begin(), request.params.end()})
+                         : allowed,
+            response);
+  });
+  server_->Get("/([^/]{0,100})", [](const Request& request, Response& response) {
+    Respond(StaticFile(request.path == "/" ? "index.html" : request.matches[1].str()), response);
+  });
+  // For work on the page, with no rebuild.
+  if (const char* folder = std::getenv("BALLAST_WEB_FOLDER")) server_->set_mount_point("/", folder);
+}
+
+absl::StatusOr<int> HttpServer::Start(const Address& address, const Transport& transport) {
+  if (transport.tls()) {
+    server_ =
+        std::make_unique<httplib::SSLServer>(transport.certificate.c_str(), transport.key.c_str());
+  } else {
+    server_ = std::make_unique<httplib::Server>();
+  }
+  if (!server_->is_valid()) {
+    return Invalid("--tls-cert and --tls-key must be a certificate and its own key, both in PEM.");
+  }
+  // The default also sets SO_REUSEPORT, with which two servers share a port in silence.
+  server_->set_socket_options([](socket_t socket) {
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  });
+  // An open connection holds a thread, and each browser keeps several.
+  server_->new_task_queue = [] { return new httplib::ThreadPool(4, 256); };
+  server_->set_payload_max_length(1 << 16);
+  server_->set_keep_alive_timeout(1);  // Stopping waits for idle connections.
+  server_->set_tcp_nodelay(true);
+  server_->set_default_headers(
+      {{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'"},
+       {"X-Content-Type-Options", "nosniff"},
+       {"Cache-Control", "no-store"}});
+  AddRoutes(IsLoopback(address.host));
+
+  int bound = address.port;
+  if (address.port == 0) {
+    bound = server_->bind_to_any_port(address.host);
+  } else if (!server_->bind_to_port(address.host, address.port)) {
     bound = -1;
   }
   if (bound < 0) {
     return absl::AlreadyExistsError(
-        absl::StrCat("Cannot serve HTTP on port ", port, " of ", host, ". Is it in use?"));
+        absl::StrCat("Cannot serve HTTP on ", address.With(address.port), ". Is it in use?"));
   }
   thread_ = std::thread([this] { server_->listen_after_bind(); });
   server_->wait_until_ready();

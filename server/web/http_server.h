@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-#include "server/core/core.h"
+#include "server/api/transport.h"
 
 namespace httplib {
 class Server;
@@ -12,16 +12,20 @@ class Server;
 
 namespace ballast {
 
-// Serves /metrics and /healthz until it is destroyed.
+// Serves /healthz, /metrics and the web page until it is destroyed.
 class HttpServer {
  public:
-  explicit HttpServer(Core& core);
+  HttpServer(Core& core, const Tokens& tokens);
   ~HttpServer();
 
   // Port 0 picks a free one. Returns the port.
-  absl::StatusOr<int> Start(const std::string& host, int port);
+  absl::StatusOr<int> Start(const Address& address, const Transport& transport);
 
  private:
+  void AddRoutes(bool on_loopback);
+
+  Core& core_;
+  const Tokens& tokens_;
   std::unique_ptr<httplib::Server> server_;
   std::thread thread_;
 };

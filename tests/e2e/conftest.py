@@ -1,9 +1,12 @@
+import os
 import shutil
+import subprocess
 
 import pytest
 
 from tests.e2e import reference
 from tests.e2e.service import ROOT, Ballast, merged
+from tests.e2e.team import Team
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +23,44 @@ def alone(tmp_path):
     service = Ballast(tmp_path)
     yield service
     service.close()
+
+
+@pytest.fixture
+def network():
+    """Two namespaces and the cable between them: a prefix that enters each, and a switch."""
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and iproute2")
+    names = [f"ballast-{os.getpid()}-{side}" for side in "ab"]
+
+    def ip(name, words):
+        subprocess.run(["ip", "-n", name, *words.split()], check=True)
+
+    try:
+        for name in names:
+            subprocess.run(["ip", "netns", "add", name], check=True)
+        ip(names[0], f"link add cable type veth peer name cable netns {names[1]}")
+        for number, name in enumerate(names, start=1):
+            for words in (
+                f"address add 192.0.2.{number}/24 dev cable",
+                "link set cable up",
+                "link set lo up",
+            ):
+                ip(name, words)
+        yield (
+            *(["nsenter", f"--net=/run/netns/{name}"] for name in names),
+            lambda state: ip(names[1], f"link set cable {state}"),
+        )
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+@pytest.fixture
+def team(tmp_path):
+    """A server and agents of the test's own, none of them started yet."""
+    programs = Team(tmp_path)
+    yield programs
+    programs.close()
 
 
 @pytest.fixture(scope="session")

@@ -92,6 +92,8 @@ class Ballast:
         self.env = {k: v for k, v in os.environ.items() if k != "BALLAST_SERVER"}
         self.env["BALLAST_HOME"] = str(self.home)
         self.process = None
+        # Goes before every command, to enter a network namespace.
+        self.prefix = []
         self.numbers = itertools.count()
 
     def up(self, *flags, cpu_slots=4, prefix=()):
@@ -123,7 +125,7 @@ class Ballast:
 
     def __call__(self, *words, status=0, env=None, **options):
         result = subprocess.run(
-            ["ballast", *map(str, words)],
+            [*self.prefix, "ballast", *map(str, words)],
             env=self.env | (env or {}),
             capture_output=True,
             text=True,
@@ -237,7 +239,7 @@ class Job:
             job = self.show()
             assert job["state"] not in STOPPED, job["state_reason"]
             attempts = job["attempts"]
-            if len(attempts) >= number and attempts[number - 1]["ranks"][0]["pid"]:
+            if len(attempts) >= number and all(r["pid"] for r in attempts[number - 1]["ranks"]):
                 return job["step"] >= step and Attempt(job, attempts[number - 1])
             return None
 
@@ -247,6 +249,7 @@ class Job:
 class Attempt:
     def __init__(self, job, record):
         self.folder = Path(job["folder"]) / f"attempt-{record['number']}"
+        self.nodes = [rank["node"] for rank in record["ranks"]]
         self.pids = [rank["pid"] for rank in record["ranks"]]
 
     def saves(self):

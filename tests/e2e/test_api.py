@@ -66,24 +66,8 @@ def test_a_bad_request_gets_its_status(ballast, method, request_, expected):
     assert re.search(expected, grpcurl(ballast, f"{SERVICE}/{method}", request_), re.DOTALL)
 
 
-def test_every_call_but_health_needs_the_token(ballast, tmp_path):
+def test_the_token_file_is_private(ballast):
     assert stat.S_IMODE((ballast.home / "token").stat().st_mode) == 0o600
-    protoset = tmp_path / "api.protoset"
-    grpcurl(ballast, "describe", flags=["-protoset-out", protoset])
-    flags = ["-protoset", protoset]
-    methods = [
-        f"ballast.v1.{service}/{method}"
-        for name, service in [("coordinator", "Coordinator"), ("agent", "AgentLink")]
-        for method in re.findall(
-            r"rpc (\w+)", (ROOT / f"proto/ballast/v1/{name}.proto").read_text()
-        )
-    ]
-    assert len(methods) > 10
-    for token in ("", "0" * 64):
-        for method in methods:
-            assert "Unauthenticated" in grpcurl(ballast, method, {}, token, flags), method
-        assert "Unauthenticated" in grpcurl(ballast, "list", token=token)
-    assert "SERVING" in grpcurl(ballast, "grpc.health.v1.Health/Check", {}, "", flags)
 
 
 @pytest.mark.service

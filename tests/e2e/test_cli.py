@@ -54,7 +54,7 @@ def test_commands_that_start_together_share_one_ballast(alone):
 
 def test_an_idle_ballast_leaves_but_not_while_a_job_waits(alone, text_spec):
     job = alone.up().submit(text_spec(resources={"ranks": 5}))
-    until(lambda: "the largest has 4" in job.show()["state_reason"], "the job to wait")
+    until(lambda: "those that take work have 4" in job.show()["state_reason"], "the job to wait")
     alone("down")
     alone.up("--idle-timeout=1s")
     with pytest.raises(subprocess.TimeoutExpired):

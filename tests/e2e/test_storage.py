@@ -99,6 +99,18 @@ def test_a_job_with_no_room_to_save_fails_before_step_1(alone, small_disk, text_
     assert job.steps() == []
 
 
+def test_a_preemption_is_called_off_if_the_save_fails(alone, small_disk, text_spec):
+    low = alone.submit(
+        text_spec(resources={"ranks": 4}, training={"steps": 10**6}, checkpoint={"keep": 1})
+    )
+    low.attempt(1, step=1)
+    (small_disk / "filler").write_bytes(bytes(5 << 20))
+    high = alone.submit(text_spec(priority=1))
+    assert "That is called off" in until(lambda: low.events("WARNING"), "the warning")[0]
+    low.attempt(1, step=low.show()["step"] + 2)
+    assert (low.causes(), high.causes()) == (["CAUSE_UNSPECIFIED"], [])
+
+
 def test_a_full_disk_keeps_the_good_checkpoint_and_the_last_save_waits(alone, small_disk, spec):
     job = alone.train(merged(spec, {"checkpoint": {"keep": 1}}))
     (good,) = job.checkpoints()

@@ -23,7 +23,8 @@ class ClusterTest : public testing::Test {
     const auto request = Proto<v1::CreateJobRequest>(R"(spec {
       model { path: "m" } data { train: "/t" } training { steps: 9 } recovery { max_restarts: 2 }
     })");
-    EXPECT_EQ(ErrorOf(cluster_->Create(request, "me", [] { return kId; }, now_)), "");
+    EXPECT_EQ(ErrorOf(cluster_->Create(request, {}, [] { return kId; }, now_)), "");
+    cluster_->Schedule(now_);
     Tell("planning { plan { train { rows: 100 } } }");
     Tell("ended {}");
   }
@@ -32,7 +33,8 @@ class ClusterTest : public testing::Test {
     cluster_.reset();
     store_ = std::make_unique<Store>(OpenWriter(scratch_ / "db").value());
     store_->database().exec("PRAGMA synchronous = OFF");
-    cluster_ = std::make_unique<Cluster>(*store_, scratch_ / "jobs");
+    cluster_ = std::make_unique<Cluster>(*store_,
+                                         ClusterOptions{.storage = {.folder = scratch_ / "jobs"}});
     cluster_->Load(now_);
     session_ = Attach("first").value();
   }
@@ -41,7 +43,9 @@ class ClusterTest : public testing::Test {
     auto hello = Proto<v1::Hello>("node { name: 'n' cpu_slots: 1 }");
     hello.set_protocol_version(kAgentProtocolVersion);
     hello.set_incarnation(incarnation);
-    return cluster_->Attach(hello, now_);
+    absl::StatusOr<int64_t> session = cluster_->Attach(hello, now_);
+    cluster_->Schedule(now_);
+    return session;
   }
 
   // About the job's present task unless `text` names another.
@@ -52,6 +56,7 @@ class ClusterTest : public testing::Test {
     report.set_job_id(kId);
     if (report.task() == 0) report.set_task(record().running().task());
     EXPECT_EQ(ErrorOf(cluster_->Receive("n", session_, message, now_)), "");
+    cluster_->Schedule(now_);
     return message;
   }
   void FinishStep(int step) {
@@ -73,12 +78,15 @@ class ClusterTest : public testing::Test {
       now_ += absl::Seconds(1);
       if (heartbeats) cluster_->Receive("n", session_, {}, now_).IgnoreError();
       cluster_->Tick(now_);
+      cluster_->Schedule(now_);
     }
   }
 
   v1::JobRecord record() { return store_->FindJob(kId).value_or(v1::JobRecord()); }
   Job job() { return record().job(); }
-  std::string Scrape() { return Metrics().Render(*cluster_, store_->CountJobs()); }
+  std::string Scrape() {
+    return Metrics().Render(Metrics::Read(*cluster_, now_), store_->CountJobs());
+  }
 
   Scratch scratch_;
   absl::Time now_ = absl::FromUnixSeconds(1'000'000);
@@ -159,7 +167,7 @@ TEST_F(ClusterTest, ASilentNodeIsLostButNotForTheServersOwnAbsence) {
   EXPECT_TRUE(absl::IsAlreadyExists(Attach("impostor").status()));
   Pass(absl::Seconds(1));
   now_ += absl::Hours(1);
-  Pass(kNodeTimeout, /*heartbeats=*/false);
+  Pass(ClusterOptions().node_timeout, /*heartbeats=*/false);
   EXPECT_EQ(job().state(), Job::RUNNING);
   Pass(absl::Seconds(2), /*heartbeats=*/false);
   EXPECT_EQ(job().attempts(0).cause(), Attempt::NODE_LOST);
@@ -173,7 +181,7 @@ TEST_F(ClusterTest, ASilentNodeIsLostButNotForTheServersOwnAbsence) {
 TEST_F(ClusterTest, ASnapshotIsKeptThroughABackOffButNotFromAnAbandonedHistory) {
   FinishStep(1);
   FinishStep(2);
-  const std::string snapshot = "snapshot { attempt: 1 state { step: 1 } }";
+  const std::string snapshot = "snapshots { attempt: 1 state { step: 1 } }";
   Crash(snapshot);
   EXPECT_EQ(job().attempts(1).restored_from(), Attempt::SNAPSHOT);
   EXPECT_EQ(job().attempts(0).lost_steps(), 1);
@@ -184,14 +192,14 @@ TEST_F(ClusterTest, ASnapshotIsKeptThroughABackOffButNotFromAnAbandonedHistory) 
   EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().snapshot().state().step(), 1);
   FinishStep(2);
   FinishStep(3);
-  Crash("snapshot { attempt: 1 state { step: 2 } }");
+  Crash("snapshots { attempt: 1 state { step: 2 } }");
   EXPECT_EQ(job().attempts(3).restored_from(), Attempt::NOTHING);
 }
 
 TEST_F(ClusterTest, AJobThatCreepsFromCrashToCrashRaisesOneEvent) {
   for (int step = 1; step <= 8; ++step) {
     FinishStep(step);
-    Crash(absl::StrCat("snapshot { attempt: ", step, " state { step: ", step, " } }"));
+    Crash(absl::StrCat("snapshots { attempt: ", step, " state { step: ", step, " } }"));
     Pass(absl::Seconds(10));
   }
   std::vector<v1::Event> events = store_->ListEvents(kId, 0, 100);

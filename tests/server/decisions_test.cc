@@ -1,9 +1,8 @@
-// The server's pure functions: placement, diagnosis, recovery and retention.
+// The server's pure functions: diagnosis, recovery and retention.
 #include "common/retention.h"
 #include "server/recovery/diagnosis.h"
 #include "server/recovery/memory_rungs.h"
 #include "server/recovery/policy.h"
-#include "server/scheduler/scheduler.h"
 #include "tests/support.h"
 
 namespace ballast {
@@ -11,41 +10,6 @@ namespace {
 
 using v1::Attempt;
 using v1::Job;
-
-Capacity Cpus(const std::string& name, int slots, int free) {
-  return {.node = name, .cpu_slots = slots, .free_cpu_slots = free, .gpus = 0, .free_gpus = {}};
-}
-
-TEST(Scheduler, AJobThatWaitsIsNotPassedUnlessItCanNeverFit) {
-  const auto placed = Place({{9, "cpu"}, {1, "cpu"}, {3, "cpu"}, {1, "cpu"}}, {Cpus("a", 4, 3)});
-  EXPECT_THAT(placed[0].reason, HasSubstr("9 CPU slots; the largest has 4"));
-  EXPECT_THAT(placed[1].devices, ElementsAre("cpu"));
-  EXPECT_EQ(placed[2].reason, "Waiting for 3 CPU slots to be free.");
-  EXPECT_EQ(placed[3].reason, "Waiting behind an earlier job.");
-}
-
-TEST(Scheduler, TheFullestNodeWithRoomIsTaken) {
-  const auto placed = Place({{2, "auto"}, {4, "auto"}}, {Cpus("a", 4, 4), Cpus("b", 4, 2)});
-  EXPECT_EQ(placed[0].node, "b");
-  EXPECT_EQ(placed[1].node, "a");
-}
-
-TEST(Scheduler, AutoTakesGpusAndWaitsForThemWhileCpuJobsGoOn) {
-  Capacity node = Cpus("a", 8, 8);
-  node.gpus = 4;
-  node.free_gpus = {"cuda:0", "cuda:2", "cuda:3"};
-  const auto placed = Place({{2, "auto"}, {1, "cuda"}, {1, "auto"}, {8, "cpu"}}, {node});
-  EXPECT_THAT(placed[0].devices, ElementsAre("cuda:0", "cuda:2"));
-  EXPECT_THAT(placed[1].devices, ElementsAre("cuda:3"));
-  EXPECT_EQ(placed[2].reason, "Waiting for 1 GPU to be free.");
-  EXPECT_EQ(placed[3].node, "a");
-}
-
-TEST(Scheduler, TheNodeWithTheSnapshotIsTakenIfItHasRoom) {
-  const auto placed = Place({{2, "cpu", "a"}, {3, "cpu", "a"}}, {Cpus("a", 4, 4), Cpus("b", 4, 3)});
-  EXPECT_EQ(placed[0].node, "a");
-  EXPECT_EQ(placed[1].node, "b");
-}
 
 Diagnosis DiagnoseExits(const std::string& exits, v1::Task::Order order = v1::Task::RUN) {
   return Diagnose(Proto<v1::Report::Ended>(exits), order, 7);

@@ -12,6 +12,10 @@ SimulatedAgent::SimulatedAgent(v1::Node node, SimulatedWorld& world) : world_(wo
   *hello_.mutable_node() = std::move(node);
 }
 
+SimulatedAgent::~SimulatedAgent() {
+  for (auto& [key, running] : tasks_) Kill(running);
+}
+
 std::vector<v1::Task> SimulatedAgent::LiveAttempts() const {
   std::vector<v1::Task> live;
   for (const auto& [key, running] : tasks_) {
@@ -31,16 +35,19 @@ void SimulatedAgent::Hear(const v1::ServerMessage& message) {
     wanted.emplace(task.job_id(), task.number());
     jobs.insert(task.job_id());
   }
+  for (auto& [key, running] : tasks_) {
+    if (!wanted.contains(key)) Kill(running);
+  }
   std::erase_if(tasks_, [&](const auto& entry) { return !wanted.contains(entry.first); });
   std::erase_if(snapshots_, [&](const auto& entry) { return !jobs.contains(entry.first); });
   for (const v1::Task& task : orders_.tasks()) {
     if (!tasks_.contains({task.job_id(), task.number()})) Start(task);
-    tasks_[{task.job_id(), task.number()}].task.set_order(task.order());
+    tasks_[{task.job_id(), task.number()}].task = task;
   }
 }
 
 void SimulatedAgent::Start(const v1::Task& task) {
-  EXPECT_TRUE(world_.started_tasks.emplace(task.job_id(), task.number()).second)
+  EXPECT_TRUE(world_.started_tasks.emplace(task.job_id(), task.number(), task.first_rank()).second)
       << "a task ran twice";
   Running& running = tasks_[{task.job_id(), task.number()}];
   running.task = task;
@@ -54,6 +61,14 @@ void SimulatedAgent::Start(const v1::Task& task) {
     snapshots_.erase(task.job_id());
     if (!job.checkpoint().empty()) running.state = world_.checkpoints.at(job.checkpoint()).state();
   }
+  world_.groups[job.folder()].ranks_alive += task.devices_size();
+  if (task.order() != v1::Task::RUN) {
+    End(running, "");
+    return;
+  }
+  EXPECT_EQ(task.rendezvous_port(), task.first_rank() == 0 ? 0 : 1);
+  Tell(running, Proto<v1::Report>("launched { rendezvous_port: 1 }"));
+  if (task.first_rank() > 0) return;
   Tell(running, Proto<v1::RankReport>(R"(sizing {
     present { layout { micro_batch_size: 2 } bytes: 9 } rungs { layout { micro_batch_size: 1 } bytes: 1 }
     snapshots: true })"));
@@ -80,17 +95,31 @@ void SimulatedAgent::Work(bool faults) {
 
 void SimulatedAgent::Train(Running& running, bool faults) {
   const v1::Assignment& job = running.task.train();
-  v1::TrainState& state = running.state;
-  if (faults && world_.OneIn(12)) {
+  SimulatedGroup& group = world_.groups[job.folder()];
+  if (faults && world_.OneIn(15)) {
     constexpr std::array kEnds = {"signal: 9", "signal: 9", "signal: 9 killed_for_memory: true",
                                   "exit_code: 1 failure { cause: DIVERGED batch: 0 }"};
     End(running, kEnds[world_.random() % kEnds.size()]);
     return;
   }
+  if (running.task.first_rank() == 0 && group.ranks_alive == job.spec().resources().ranks())
+    Lead(running, group, faults);
+  if (group.snapshot.has_state()) snapshots_[job.job_id()] = group.snapshot;
+  if (!group.exit.empty()) End(running, group.exit);
+}
+
+void SimulatedAgent::Lead(Running& running, SimulatedGroup& group, bool faults) {
+  const v1::Assignment& job = running.task.train();
+  v1::TrainState& state = running.state;
+  bool yields = std::exchange(running.yields, running.task.yields()) < running.task.yields();
+  if (yields && faults && world_.OneIn(4)) {
+    Tell(running, Proto<v1::RankReport>("save_failed { yield_called_off: true }"));
+    yields = false;
+  }
   const bool finished = state.step() == job.spec().training().steps();
-  if (finished || running.task.order() == v1::Task::STOP) {
+  if (finished || yields || running.task.order() == v1::Task::STOP) {
     if (state.step() > job.checkpoint_step()) Save(running, job.folder(), state);
-    End(running, finished ? "finished: true" : "finished: false");
+    group.exit = finished ? "finished: true" : "finished: false";
     return;
   }
   state.set_step(state.step() + 1);
@@ -104,8 +133,8 @@ void SimulatedAgent::Train(Running& running, bool faults) {
   Tell(running, said);
   if (state.step() % 5 == 0) Save(running, job.folder(), state);
   if (job.layout().snapshots_off() || world_.OneIn(3)) return;
-  snapshots_[job.job_id()].set_attempt(job.attempt());
-  *snapshots_[job.job_id()].mutable_state() = state;
+  group.snapshot.set_attempt(job.attempt());
+  *group.snapshot.mutable_state() = state;
 }
 
 void SimulatedAgent::Rescue(const Running& running) {
@@ -114,7 +143,7 @@ void SimulatedAgent::Rescue(const Running& running) {
   if (job.has_snapshot()) {
     EXPECT_EQ(snapshots_[job.job_id()].DebugString(), job.snapshot().DebugString())
         << "a snapshot is gone";
-    Save(running, rescue.folder(), job.snapshot().state());
+    if (rescue.first_rank() == 0) Save(running, rescue.folder(), job.snapshot().state());
     return;
   }
   for (int step = job.spec().training().steps(); step > job.checkpoint_step(); --step) {
@@ -139,11 +168,18 @@ void SimulatedAgent::Save(const Running& running, const std::string& folder,
     Tell(running, said);
 }
 
+void SimulatedAgent::Kill(Running& running) {
+  if (std::exchange(running.ended, true) || !running.task.has_train()) return;
+  world_.groups[running.task.train().folder()].ranks_alive -= running.task.devices_size();
+}
+
 void SimulatedAgent::End(Running& running, const std::string& exit) {
-  running.ended = true;
-  auto report = Proto<v1::Report>(absl::StrCat("ended { exits { ", exit, " } }"));
+  Kill(running);
+  const bool started = !exit.empty() || !running.task.has_train();
+  auto report = Proto<v1::Report>(started ? absl::StrCat("ended { exits { ", exit, " } }")
+                                          : "ended { never_started: true }");
   if (const auto held = snapshots_.find(running.task.job_id()); held != snapshots_.end()) {
-    *report.mutable_ended()->mutable_snapshot() = held->second;
+    *report.mutable_ended()->add_snapshots() = held->second;
   }
   Tell(running, report);
 }

@@ -17,6 +17,14 @@ inline int64_t NextLineage(int64_t before, int attempt) {
   return ((before * 31) + attempt) % 1'000'003;
 }
 
+// What the ranks of one attempt share, whichever nodes they are on.
+struct SimulatedGroup {
+  int ranks_alive = 0;
+  v1::Snapshot snapshot;
+  // Set when rank 0 has saved for the last time.
+  std::string exit;
+};
+
 // What all nodes share.
 struct SimulatedWorld {
   std::mt19937 random;
@@ -24,7 +32,10 @@ struct SimulatedWorld {
   std::map<std::string, v1::SavedCheckpoint> checkpoints = {};
   // By attempt folder.
   std::map<std::string, std::vector<v1::RankReport>> journals = {};
-  std::set<std::pair<std::string, int>> started_tasks = {};
+  // By job, task and first rank.
+  std::set<std::tuple<std::string, int, int>> started_tasks = {};
+  // By attempt folder.
+  std::map<std::string, SimulatedGroup> groups = {};
 
   bool OneIn(int count) { return random() % count == 0; }
 };
@@ -33,6 +44,7 @@ struct SimulatedWorld {
 class SimulatedAgent {
  public:
   SimulatedAgent(v1::Node node, SimulatedWorld& world);
+  ~SimulatedAgent();
 
   const v1::Hello& hello() const { return hello_; }
   const std::deque<v1::Report>& unacknowledged() const { return unacknowledged_; }
@@ -48,10 +60,13 @@ class SimulatedAgent {
     v1::Task task;
     v1::TrainState state;
     bool ended = false;
+    int yields = 0;
   };
 
   void Start(const v1::Task& task);
   void Train(Running& running, bool faults);
+  void Lead(Running& running, SimulatedGroup& group, bool faults);
+  void Kill(Running& running);
   void Rescue(const Running& running);
   void Save(const Running& running, const std::string& folder, const v1::TrainState& state);
   void End(Running& running, const std::string& exit);

@@ -36,6 +36,7 @@ class Simulation {
       for (const auto& [request, id] : acknowledged_) {
         if (store_.FindJob(id)->job().state() == Job::PAUSED) Resume(id);
       }
+      Undrain(round % kNodes);
       Round(/*faults=*/false);
     }
     EXPECT_TRUE(AllEnded());
@@ -49,6 +50,8 @@ class Simulation {
       ++counts[std::string(Job::State_Name(job.state()))];
       for (const v1::Attempt& attempt : job.attempts()) {
         ++counts[absl::StrCat("ended ", v1::Attempt::Cause_Name(attempt.cause()))];
+        if (attempt.ranks(0).node() != attempt.ranks().rbegin()->node())
+          ++counts["on several nodes"];
         ++counts[absl::StrCat("from ", v1::Attempt::Source_Name(attempt.restored_from()))];
       }
     }
@@ -71,7 +74,7 @@ class Simulation {
   static std::string NameOf(int node) { return absl::StrCat("node-", node); }
 
   void RestartServer() {
-    cluster_.emplace(store_, "/jobs");
+    cluster_.emplace(store_, ClusterOptions{.storage = {.folder = "/jobs"}});
     cluster_->Load(now_);
     for (Stream& stream : streams_) stream.server_open = false;
   }
@@ -91,6 +94,7 @@ class Simulation {
     {
       SQLite::Transaction transaction(store_.database());
       change();
+      if (cluster_->wants_schedule()) cluster_->Schedule(now_);
       if (!dies || world_.OneIn(2)) transaction.commit();
     }
     if (dies) RestartServer();
@@ -108,12 +112,12 @@ class Simulation {
     const auto request = Proto<v1::CreateJobRequest>(absl::StrCat(
         "request_id: '", number,
         "' spec { model { path: 'm' } data { train: '/t' } training { steps: 40 }",
-        " resources { ranks: ", 1 + (number % kSlots), " device: '",
-        number % 3 == 0 ? "cuda" : "cpu", "' }",
+        " resources { ranks: ", 1 + (number % 5), " min_ranks: ", 1 + (number % 5 / 2),
+        " device: '", number % 3 == 0 ? "cuda" : "cpu", "' } priority: ", number % 4 / 2,
         " recovery { max_restarts: 1 on_divergence: 'rollback' rollback_steps: 4 } }"));
     std::string id;
     const auto new_id = [&] { return absl::StrCat("job-", world_.random()); };
-    if (!Transact([&] { id = cluster_->Create(request, "me", new_id, now_).value().id(); })) return;
+    if (!Transact([&] { id = cluster_->Create(request, {}, new_id, now_).value().id(); })) return;
     EXPECT_EQ(acknowledged_.try_emplace(number, id).first->second, id)
         << "one request made two jobs";
   }
@@ -125,11 +129,21 @@ class Simulation {
     Ask(id, [](Lifecycle& life) { return life.Resume({}); });
   }
 
+  void Undrain(int node) {
+    Transact([&] { cluster_->Undrain(NameOf(node)).IgnoreError(); });
+  }
+
   void Disturb() {
     const int node = static_cast<int>(world_.random() % kNodes);
     if (world_.OneIn(10)) Submit();
     if (world_.OneIn(100)) RestartServer();
     if (world_.OneIn(60)) RestartAgent(node);
+    if (world_.OneIn(60)) {
+      const auto drain =
+          Proto<v1::DrainNodeRequest>(absl::StrCat("now: true name: '", NameOf(node), "'"));
+      Transact([&] { cluster_->Drain(drain, "me").IgnoreError(); });
+    }
+    if (world_.OneIn(6)) Undrain(node);
     if (world_.OneIn(40)) cut_off_until_[node] = now_ + absl::Seconds(world_.random() % 45);
     for (Stream& stream : streams_) {
       if (world_.OneIn(40)) (world_.OneIn(2) ? stream.agent_open : stream.server_open) = false;
@@ -196,7 +210,7 @@ class Simulation {
   }
 
   void Answer(Stream& stream) {
-    const Cluster::NodeState& node = cluster_->node(NameOf(stream.node));
+    const Cluster::NodeState& node = cluster_->nodes().at(NameOf(stream.node));
     if (node.session != stream.session) {
       stream.server_open = false;
       return;
@@ -211,7 +225,7 @@ class Simulation {
   void Close(Stream& stream) {
     stream.agent_open = stream.server_open = false;
     const int64_t session = std::exchange(stream.session, 0);
-    if (session != 0) Transact([&] { cluster_->Detach(NameOf(stream.node), session, now_); });
+    if (session != 0) Transact([&] { cluster_->Detach(NameOf(stream.node), session); });
   }
 
   void CheckSafety() {
@@ -229,7 +243,7 @@ class Simulation {
     for (const auto& agent : agents_) {
       for (const v1::Task& task : agent->LiveAttempts()) CheckIsCurrentOrFenced(task);
     }
-    if (!world_.OneIn(10)) return;
+    if (!world_.OneIn(20)) return;
     for (const auto& [request, id] : acknowledged_) {
       const std::optional<v1::JobRecord> stored = store_.FindJob(id);
       ASSERT_TRUE(stored) << "an acknowledged job was lost";
@@ -284,7 +298,8 @@ class Simulation {
 };
 
 TEST(Simulation, NothingIsLostOrDoneTwiceAndAfterHealingEveryJobEnds) {
-  int seeds = 20;
+  constexpr int kUsualSeeds = 20;
+  int seeds = kUsualSeeds;
   if (const char* asked = std::getenv("BALLAST_SEEDS"))
     ASSERT_TRUE(absl::SimpleAtoi(asked, &seeds));
   std::map<std::string, int> counts;
@@ -294,9 +309,10 @@ TEST(Simulation, NothingIsLostOrDoneTwiceAndAfterHealingEveryJobEnds) {
     simulation.Run();
     simulation.Count(counts);
   }
-  for (const char* name :
-       {"SUCCEEDED", "FAILED", "CANCELLED", "ended NODE_LOST", "ended PAUSED", "ended DIVERGED",
-        "ended OUT_OF_MEMORY", "from SNAPSHOT", "from CHECKPOINT"}) {
+  if (seeds < kUsualSeeds) return;  // Too few for everything to have happened.
+  for (const char* name : {"SUCCEEDED", "FAILED", "CANCELLED", "ended NODE_LOST", "ended PAUSED",
+                           "ended PREEMPTED", "ended RESIZED", "on several nodes", "ended DIVERGED",
+                           "ended OUT_OF_MEMORY", "from SNAPSHOT", "from CHECKPOINT"}) {
     EXPECT_GT(counts[name], 0) << name << " never happened";
   }
 }

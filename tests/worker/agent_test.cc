@@ -16,7 +16,8 @@ v1::Snapshot At(int step, int attempt = 1) {
 v1::Assignment Job(const std::string& id) {
   return Proto<v1::Assignment>(
       absl::StrCat("job_id: '", id,
-                   "' spec { checkpoint { snapshots: true } } plan { checkpoint_bytes: 1000000 }"));
+                   "' spec { resources { ranks: 1 } checkpoint { snapshots: true } } plan { "
+                   "checkpoint_bytes: 1000000 }"));
 }
 
 void Seal(const SnapshotStore& store, int rank, int slot, const v1::Snapshot& snapshot) {
@@ -24,7 +25,10 @@ void Seal(const SnapshotStore& store, int rank, int slot, const v1::Snapshot& sn
 }
 
 int NewestStep(const SnapshotStore& store) {
-  return store.Newest("a").value_or(v1::Snapshot()).state().step();
+  int newest = 0;
+  for (const v1::Snapshot& snapshot : store.Shared("a"))
+    newest = std::max(newest, snapshot.state().step());
+  return newest;
 }
 
 TEST(SnapshotStore, TheNewestIsOneThatEveryRankHasSealed) {

@@ -75,6 +75,7 @@ void Agent::Reconcile() {
       Log("Starting ", task.job_id(), ": ", Describe(task), ".");
       group.Start();
     }
+    group.Yield(task.yields());
     if (task.order() == v1::Task::STOP) group.Stop();
     if (task.order() == v1::Task::KILL) group.Kill();
     if (is_new) group.Service(absl::Now());  // If nothing started, nothing would wake us for it.

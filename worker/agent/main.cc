@@ -13,6 +13,7 @@
 #include "common/rpc.h"
 #include "common/units.h"
 #include "worker/agent/agent.h"
+#include "worker/agent/network.h"
 
 namespace ballast {
 namespace {
@@ -21,7 +22,9 @@ struct Flags {
   std::string server;
   std::string token_file;
   std::string name;
-  std::string address = "127.0.0.1";
+  Trust trust;
+  std::string ready_file;
+  std::string address;
   std::string gpus = "all";
   int cpu_slots = DefaultCpuSlots();
   std::string snapshot_memory;
@@ -52,12 +55,23 @@ absl::StatusOr<int64_t> SnapshotBudget(const std::string& flag, const v1::Node& 
   return bytes;
 }
 
+absl::StatusOr<std::string> ChooseAddress(const Flags& flags) {
+  const std::string server = HostOf(flags.server);
+  absl::StatusOr<std::string> address = flags.address;
+  if (flags.address.empty()) address = IsLoopback(server) ? "127.0.0.1" : AddressTowards(server);
+  const absl::Status usable = address.ok() ? Listen(*address).status() : address.status();
+  if (usable.ok()) return address;
+  // A name that does not resolve yet may at the next start, so this is no refusal.
+  return absl::UnavailableError(absl::StrCat("Ranks need an address to listen on (",
+                                             usable.message(), "). Check --server and --address."));
+}
+
 absl::Status Serve(const Flags& flags, const Signals& signals) {
   ASSIGN_OR_RETURN(const std::string token, ReadTokenFile(flags.token_file));
   ASSIGN_OR_RETURN(const std::vector<v1::Gpu> gpus, ChooseGpus(flags.gpus));
   v1::Node node;
   node.set_name(flags.name);
-  node.set_address(flags.address);
+  ASSIGN_OR_RETURN(*node.mutable_address(), ChooseAddress(flags));
   node.set_cpu_slots(flags.cpu_slots);
   node.mutable_gpus()->Add(gpus.begin(), gpus.end());
   node.set_memory_bytes(MachineMemoryBytes());
@@ -66,11 +80,12 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   ASSIGN_OR_RETURN(const int64_t budget, SnapshotBudget(flags.snapshot_memory, node));
   SnapshotStore snapshots(budget);
   Launcher launcher;
-  ServerLink link(flags.server, token, node);
+  ASSIGN_OR_RETURN(const auto channel, OpenChannel(flags.server, flags.trust));
+  ServerLink link(channel, flags.server, token, node, flags.ready_file);
   return Agent({.link = link,
                 .launcher = launcher,
                 .snapshots = snapshots,
-                .address = flags.address,
+                .address = node.address(),
                 .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
                 .oom_kill_counter = OomKillCounter()})
       .Run(signals);
@@ -84,10 +99,15 @@ int Main(int argc, char** argv) {
   flags.name = host.data();
   CLI::App app("Offers this node's GPUs and CPU slots to a Ballast server, and runs its ranks.");
   app.add_option("--server", flags.server, "The server's gRPC HOST:PORT")->required();
-  app.add_option("--token-file", flags.token_file, "A file with the server's token")->required();
+  app.add_option("--token-file", flags.token_file, "A file with an agent's token")->required();
   app.add_option("--name", flags.name, "This node's name")->capture_default_str();
-  app.add_option("--address", flags.address, "Where ranks listen for each other")
-      ->capture_default_str();
+  app.add_option("--address", flags.address,
+                 "Where ranks listen for each other. Default: the one that reaches the server");
+  CLI::Option* ca = app.add_option("--ca-file", flags.trust.ca_file,
+                                   "PEM, to check the server's certificate with");
+  app.add_flag("--insecure", flags.trust.insecure, "No TLS, although the server is not on loopback")
+      ->excludes(ca);
+  app.add_option("--ready-file", flags.ready_file, "Exists while the agent is connected");
   app.add_option("--gpus", flags.gpus, "all, none, or numbers such as 0,2")->capture_default_str();
   app.add_option("--cpu-slots", flags.cpu_slots, "How many CPU ranks may run at once")
       ->check(CLI::Range(0, 65536))

@@ -1,8 +1,5 @@
 #include "worker/agent/process_group.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -15,6 +12,7 @@
 #include "common/rpc.h"
 #include "common/shared_memory.h"
 #include "common/snapshot_slot.h"
+#include "worker/agent/network.h"
 
 namespace ballast {
 namespace {
@@ -23,24 +21,16 @@ namespace {
 // Killing the rest at once could hide the culprit among our own victims.
 constexpr absl::Duration kEchoGrace = absl::Seconds(3);
 
-// A listening socket on a free port of `address`, and that port.
-absl::StatusOr<std::pair<Fd, int>> Listen(const std::string& address) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(address.c_str(), "0", &hints, &found); error != 0) {
-    return absl::UnavailableError(absl::StrCat(address, ": ", gai_strerror(error)));
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  Fd listener(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in6 bound{};  // The port lies at the same place for both families.
-  socklen_t size = sizeof bound;
-  if (!listener.valid() || bind(listener.get(), found->ai_addr, found->ai_addrlen) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0 ||
-      getsockname(listener.get(), reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
-    return Errno(address);
-  }
-  return std::pair(std::move(listener), static_cast<int>(ntohs(bound.sin6_port)));
+// Ranks on other nodes may still be in the last collective when ours have finished.
+constexpr absl::Duration kFinishGrace = absl::Seconds(1);
+
+// Empty if the node sees the job's folder. Without this check it would make one of its own.
+std::string WhyUnseen(const v1::Task& task) {
+  const Path storage = Path(task.job_folder()).parent_path();
+  const absl::StatusOr<std::string> id = ReadFile(StorageMarker(storage), 1024);
+  if (id.ok() && (task.storage_id().empty() || *id == task.storage_id())) return "";
+  return AsUtf8(absl::StrCat("it cannot see the server's storage folder ", storage.native(), " (",
+                             id.ok() ? "it has another of that name" : id.status().message(), ")"));
 }
 
 }  // namespace
@@ -56,12 +46,16 @@ ProcessGroup::ProcessGroup(v1::Task task, const NodeResources& node)
                      return Report(0, std::move(said));
                    }),
       oom_kills_(CountOomKills(node.oom_kill_counter)) {
+  outcome_.set_never_started(true);
   // Even if it never starts: the server has abandoned whatever came after its restore point.
   if (task_.has_train())
     snapshot_room_ = node.snapshots.Prepare(task_.train(), task_.devices_size());
 }
 
 void ProcessGroup::Start() {
+  outcome_.set_storage_unseen(WhyUnseen(task_));
+  if (!outcome_.storage_unseen().empty()) return;
+  outcome_.set_never_started(false);
   absl::Status status;
   if (task_.has_train()) {
     status = StartRanks();
@@ -75,7 +69,7 @@ void ProcessGroup::Start() {
   }
   if (status.ok()) return;
   v1::RankExit& exit = *outcome_.add_exits();
-  exit.set_rank(static_cast<int32_t>(processes_.size()));
+  exit.set_rank(task_.first_rank() + static_cast<int32_t>(processes_.size()));
   exit.set_exit_code(1);
   exit.set_last_lines(AsUtf8(absl::StrCat("The agent could not start it: ", status.message())));
   Kill();
@@ -93,26 +87,30 @@ absl::Status ProcessGroup::StartRanks() {
   v1::RankCommand::Start& start = *command.mutable_start();
   *start.mutable_assignment() = task_.train();
   start.set_address(node_.address);
-  start.set_rendezvous_port(rendezvous.second);
+  const bool leads = task_.first_rank() == 0;
+  start.set_rendezvous_address(leads ? node_.address : task_.rendezvous_address());
+  start.set_rendezvous_port(leads ? rendezvous.second : task_.rendezvous_port());
   start.set_slot_memory_bytes(node_.slot_memory_bytes);
   start.set_snapshots(!node_.snapshots.SlotsOf(task_.job_id(), 0).empty());
   v1::Report report;
-  for (int rank = 0; rank < task_.devices_size(); ++rank) {
-    RETURN_IF_ERROR(StartRank(rank, rendezvous.first));
+  report.mutable_launched()->set_rendezvous_port(start.rendezvous_port());
+  for (int index = 0; index < task_.devices_size(); ++index) {
+    RETURN_IF_ERROR(StartRank(index, rendezvous.first));
     report.mutable_launched()->add_pids(processes_.back().pid);
-    start.set_rank(rank);
-    start.set_device(task_.devices(rank));
+    start.set_rank(task_.first_rank() + index);
+    start.set_device(task_.devices(index));
     processes_.back().channel->Send(command).IgnoreError();  // If it is dead, reaping will say why.
   }
   Report(report);
   return absl::OkStatus();
 }
 
-absl::Status ProcessGroup::StartRank(int rank, const Fd& rendezvous) {
+absl::Status ProcessGroup::StartRank(int index, const Fd& rendezvous) {
+  const int rank = task_.first_rank() + index;
   ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
   ASSIGN_OR_RETURN(const Fd page, MakeSharedMemory("ballast-activity", sizeof(RankActivity)));
   ASSIGN_OR_RETURN(const auto mapped, MapSharedMemory(page.get(), sizeof(RankActivity)));
-  std::vector<int> descriptors = node_.snapshots.SlotsOf(task_.job_id(), rank);
+  std::vector<int> descriptors = node_.snapshots.SlotsOf(task_.job_id(), index);
   descriptors.insert(descriptors.begin(), {ends.second.get(), rendezvous.get(), page.get()});
   Process process{.pid = 0,
                   .channel = std::move(ends.first),
@@ -151,6 +149,15 @@ void ProcessGroup::Stop() {
   }
 }
 
+void ProcessGroup::Yield(int count) {
+  // One rank is enough, since they vote.
+  if (count <= std::exchange(yields_, count) || processes_.empty() || !processes_[0].channel)
+    return;
+  v1::RankCommand command;
+  command.set_yield(true);
+  processes_[0].channel->Send(command).IgnoreError();
+}
+
 void ProcessGroup::Kill() {
   // Afterwards our victims could not be told from the kernel's.
   NoteOomKills();
@@ -180,6 +187,10 @@ void ProcessGroup::Service(absl::Time now) {
   if (now >= kill_time_) Kill();
   if (std::ranges::all_of(processes_,
                           [](const Process& each) { return each.exit.has_finished(); })) {
+    const bool all_here = task_.devices_size() == task_.train().spec().resources().ranks();
+    close_time_ = std::min(close_time_, all_here ? now : now + kFinishGrace);
+  }
+  if (now >= close_time_) {
     for (Process& process : processes_) process.channel.reset();  // Their cue to exit.
   }
   if (std::ranges::all_of(processes_, [](const Process& each) { return each.pid == 0; })) End();
@@ -260,11 +271,12 @@ void ProcessGroup::Watch(absl::Time now) {
   std::vector<const RankActivity*> ranks;
   for (const Process& process : processes_) ranks.push_back(process.activity.get());
   const std::optional<absl::Duration> hung = watchdog_.Check(ranks, now);
+  // Also without a hang here: another node may be the first to call it one.
+  for (int index = 0; Process& process : processes_) {
+    process.exit.set_silent_seconds(absl::ToDoubleSeconds(watchdog_.Silence(index++)));
+  }
   if (!hung) return;
   outcome_.set_hung_seconds(absl::ToDoubleSeconds(*hung));
-  for (Process& process : processes_) {
-    process.exit.set_silent_seconds(absl::ToDoubleSeconds(watchdog_.Silence(process.exit.rank())));
-  }
   Kill();
 }
 
@@ -282,10 +294,9 @@ void ProcessGroup::NoteOomKills() {
 void ProcessGroup::End() {
   ended_ = true;
   if (task_.has_train()) {
-    ReportMissedCheckpoints();
-    if (const auto newest = node_.snapshots.Newest(task_.job_id())) {
-      *outcome_.mutable_snapshot() = *newest;
-    }
+    if (task_.first_rank() == 0) ReportMissedCheckpoints();
+    for (const v1::Snapshot& held : node_.snapshots.Shared(task_.job_id()))
+      *outcome_.add_snapshots() = held;
   }
   checkpoints_.Flush();
   v1::Report report;

@@ -28,7 +28,8 @@ struct NodeResources {
 // rescues a job. They stand and fall together.
 class ProcessGroup {
  public:
-  // Starts nothing yet. A group that never starts has ended.
+  // Starts nothing yet. A group that never starts has ended. An attempt may have a group on several
+  // nodes.
   ProcessGroup(v1::Task task, const NodeResources& node);
   ProcessGroup(const ProcessGroup&) = delete;
 
@@ -36,6 +37,8 @@ class ProcessGroup {
   void Start();
   // Asks ranks to save and exit. A rescue is left to finish, and a preparation is killed.
   void Stop();
+  // Passes on a request to yield, if `count` is higher than before.
+  void Yield(int count);
   void Kill();
 
   // Reads messages, reaps the dead, ends the hung, and reports the end once no process is left.
@@ -56,7 +59,7 @@ class ProcessGroup {
   };
 
   absl::Status StartRanks();
-  absl::Status StartRank(int rank, const Fd& rendezvous);
+  absl::Status StartRank(int index, const Fd& rendezvous);
   absl::Status StartProgram(const char* name, const char* log,
                             const google::protobuf::Message& request, std::vector<int> descriptors);
   void Read(Process& process);
@@ -80,6 +83,8 @@ class ProcessGroup {
   absl::Time kill_time_ = absl::InfiniteFuture();
   absl::Time watch_time_ = absl::InfinitePast();
   int64_t oom_kills_ = 0;
+  absl::Time close_time_ = absl::InfiniteFuture();
+  int yields_ = 0;
   int saved_step_ = 0;
   bool stopping_ = false;
   bool ended_ = false;

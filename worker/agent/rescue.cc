@@ -1,5 +1,8 @@
 // ballast-rescue: makes a checkpoint of what an ended attempt left behind. It reads one
 // Rescue from the agent's socket, and finds the snapshot's slots, by rank, after that.
+#include <unistd.h>
+
+#include <csignal>
 #include <ranges>
 
 #include "common/job_folder.h"
@@ -19,18 +22,41 @@ absl::Status Announce(const v1::Manifest& manifest, const Path& folder, LineChan
   return agent.Send(report);
 }
 
+// Another node's word that its shard is whole.
+Path RecordFileOf(const Path& folder, int rank) {
+  return ShardFile(folder, rank).replace_extension("json");
+}
+
+// If that node fails, the server has us killed.
+absl::StatusOr<v1::FileRecord> AwaitShard(const Path& folder, int rank) {
+  while (!Exists(RecordFileOf(folder, rank))) absl::SleepFor(absl::Milliseconds(50));
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(RecordFileOf(folder, rank), 1 << 16));
+  v1::FileRecord record;
+  RETURN_IF_ERROR(FromJson(text, record));
+  unlink(RecordFileOf(folder, rank).c_str());
+  return record;
+}
+
 absl::Status SaveSnapshot(const v1::Rescue& rescue, LineChannel& agent) {
   const v1::Assignment& attempt = rescue.assignment();
   const Path folder = CheckpointFolder(rescue.folder(), attempt.snapshot().state().step());
+  const bool leads = rescue.first_rank() == 0;
   v1::Manifest manifest = DraftManifest(attempt, attempt.snapshot());
-  for (int rank = 0; rank < attempt.spec().resources().ranks(); ++rank) {
-    SnapshotSlot slot(kChannelFd + 1 + rank);
+  for (int index = 0; index < rescue.ranks(); ++index) {
+    SnapshotSlot slot(kChannelFd + 1 + index);
     const std::optional<v1::Snapshot> held = slot.Read();
     if (!held || !IsSameSnapshot(*held, attempt.snapshot())) {
       return absl::NotFoundError("its agent no longer has it");
     }
     RETURN_IF_ERROR(slot.Map());
+    const int rank = rescue.first_rank() + index;
     ASSIGN_OR_RETURN(*manifest.add_files(), slot.WriteShard(ShardFile(folder, rank)));
+    if (!leads)
+      RETURN_IF_ERROR(PublishFile(RecordFileOf(folder, rank), ToJson(manifest.files(index))));
+  }
+  if (!leads) return absl::OkStatus();
+  for (int rank = rescue.ranks(); rank < attempt.spec().resources().ranks(); ++rank) {
+    ASSIGN_OR_RETURN(*manifest.add_files(), AwaitShard(folder, rank));
   }
   RETURN_IF_ERROR(PublishFile(folder / kManifestName, EncodeManifest(manifest)));
   return Announce(manifest, folder, agent);
@@ -65,6 +91,8 @@ void Complain(int step, const absl::Status& status, LineChannel& agent) {
 }
 
 int Main() {
+  // A cluster manager sends it to every process at once, and this one is saving already.
+  std::signal(SIGTERM, SIG_IGN);
   LineChannel agent{Fd(kChannelFd)};
   v1::Rescue rescue;
   if (agent.Receive(rescue).value_or(LineChannel::Got::kClosed) != LineChannel::Got::kMessage) {
@@ -75,7 +103,7 @@ int Main() {
   if (attempt.has_snapshot()) {
     const absl::Status status = SaveSnapshot(rescue, agent);
     if (!status.ok()) Complain(attempt.snapshot().state().step(), status, agent);
-    return 0;
+    return status.ok() ? 0 : 1;
   }
   const std::map<int, Path> found = CheckpointFoldersIn(attempt.folder());
   for (const auto& [step, folder] : found | std::views::reverse) {

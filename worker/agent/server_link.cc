@@ -1,6 +1,8 @@
 #include "worker/agent/server_link.h"
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "common/log.h"
 #include "common/rpc.h"
@@ -8,16 +10,19 @@
 namespace ballast {
 namespace {
 
-// Step rows wait this long to share a transaction. It is the heartbeat's period too.
+// Step rows wait this long to share a message.
 constexpr std::chrono::milliseconds kBatchInterval(250);
+constexpr std::chrono::milliseconds kHeartbeat(1000);
 constexpr std::chrono::milliseconds kReconnectDelay(100);
 
 }  // namespace
 
-ServerLink::ServerLink(const std::string& address, std::string token, const v1::Node& node)
-    : address_(address),
+ServerLink::ServerLink(const std::shared_ptr<grpc::Channel>& channel, std::string address,
+                       std::string token, const v1::Node& node, Path ready_file)
+    : address_(std::move(address)),
       token_(std::move(token)),
-      stub_(v1::AgentLink::NewStub(OpenChannel(address))),
+      ready_file_(std::move(ready_file)),
+      stub_(v1::AgentLink::NewStub(channel)),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   hello_.set_protocol_version(kAgentProtocolVersion);
   *hello_.mutable_node() = node;
@@ -87,7 +92,8 @@ void ServerLink::KeepConnected() {
     std::unique_lock lock(mutex_);
     if (stopping_) return;
     // Once it has been let in, its jobs matter more than a server that is set up wrongly.
-    if (sequence_ == 0 && (absl::IsUnauthenticated(ended) || absl::IsFailedPrecondition(ended))) {
+    if (sequence_ == 0 && (absl::IsUnauthenticated(ended) || absl::IsPermissionDenied(ended) ||
+                           absl::IsFailedPrecondition(ended))) {
       refusal_ = Invalid(address_, " refused this agent: ", ended.message());
       eventfd_write(fd(), 1);
       return;
@@ -123,7 +129,10 @@ grpc::Status ServerLink::Converse() {
 void ServerLink::Listen(Stream& stream) {
   for (v1::ServerMessage message; stream.Read(&message);) {
     const std::scoped_lock lock(mutex_);
-    if (!std::exchange(answered_, true)) Log("Connected to ", address_, ".");
+    if (!std::exchange(answered_, true)) {
+      Log("Connected to ", address_, ".");
+      if (!ready_file_.empty()) File::Open(ready_file_, O_WRONLY | O_CREAT).IgnoreError();
+    }
     while (!unacknowledged_.empty() &&
            unacknowledged_.front().sequence() <= message.acknowledged()) {
       unacknowledged_.pop_front();
@@ -131,6 +140,7 @@ void ServerLink::Listen(Stream& stream) {
     if (message.has_orders()) orders_ = message.orders();
     eventfd_write(fd(), 1);
   }
+  if (!ready_file_.empty()) unlink(ready_file_.c_str());
   const std::scoped_lock lock(mutex_);
   broken_ = true;
   changed_.notify_all();
@@ -138,7 +148,11 @@ void ServerLink::Listen(Stream& stream) {
 
 std::optional<v1::AgentMessage> ServerLink::NextMessage(int64_t& sent) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kBatchInterval, [&] { return urgent_ || broken_ || stopping_; });
+  for (auto waited = kBatchInterval;
+       !changed_.wait_for(lock, kBatchInterval, [&] { return urgent_ || broken_ || stopping_; });
+       waited += kBatchInterval) {
+    if (sequence_ > sent || waited >= kHeartbeat) break;
+  }
   if (broken_ || stopping_) return std::nullopt;
   v1::AgentMessage message;
   message.set_leaving(hello_.node().state() == v1::Node::LEAVING);
@@ -149,6 +163,7 @@ std::optional<v1::AgentMessage> ServerLink::NextMessage(int64_t& sent) {
     *message.add_reports() = *next;
   }
   urgent_ = next != unacknowledged_.end();
+  if (!urgent_) sent = sequence_;
   return message;
 }
 

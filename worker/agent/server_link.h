@@ -17,7 +17,9 @@ namespace ballast {
 // so no caller ever waits for the server. Thread-safe.
 class ServerLink {
  public:
-  ServerLink(const std::string& address, std::string token, const v1::Node& node);
+  // `ready_file`, if not empty, exists exactly while the server answers.
+  ServerLink(const std::shared_ptr<grpc::Channel>& channel, std::string address, std::string token,
+             const v1::Node& node, Path ready_file);
   ~ServerLink();
 
   // Returns the report's sequence number.
@@ -45,6 +47,7 @@ class ServerLink {
 
   std::string address_;
   std::string token_;
+  Path ready_file_;
   std::unique_ptr<v1::AgentLink::Stub> stub_;
   Fd wake_;
 

@@ -22,8 +22,9 @@ absl::Status SnapshotStore::Prepare(const v1::Assignment& attempt, int ranks) {
     jobs_.erase(job);
     return absl::OkStatus();
   }
-  const int64_t bytes =
-      2 * (attempt.plan().checkpoint_bytes() + (ranks * SnapshotSlot::kRecordBytes));
+  const int64_t shard =
+      CeilDiv(attempt.plan().checkpoint_bytes(), attempt.spec().resources().ranks());
+  const int64_t bytes = 2 * (shard + SnapshotSlot::kRecordBytes) * ranks;
   if (const auto kept = jobs_.find(job); kept != jobs_.end() && attempt.has_snapshot()) {
     for (const auto& pair : kept->second.by_rank) {
       for (const Fd& slot : pair) {
@@ -59,14 +60,13 @@ std::vector<int> SnapshotStore::SlotsOf(const std::string& job, int rank) const 
   return {first.get(), second.get()};
 }
 
-std::optional<v1::Snapshot> SnapshotStore::Newest(const std::string& job) const {
-  std::optional<v1::Snapshot> newest;
+std::vector<v1::Snapshot> SnapshotStore::Shared(const std::string& job) const {
+  std::vector<v1::Snapshot> shared;
   for (const int slot : SlotsOf(job, 0)) {
     const std::optional<v1::Snapshot> held = SnapshotSlot(slot).Read();
-    if (!held || Find(job, *held).empty()) continue;
-    if (!newest || held->state().step() > newest->state().step()) newest = held;
+    if (held && !Find(job, *held).empty()) shared.push_back(*held);
   }
-  return newest;
+  return shared;
 }
 
 std::vector<int> SnapshotStore::Find(const std::string& job, const v1::Snapshot& snapshot) const {

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -20,14 +19,14 @@ class SnapshotStore {
   bool empty() const { return jobs_.empty(); }
 
   // Call before each attempt. Abandons every snapshot of the job but the one that the
-  // attempt starts from, and gives it two slots a rank if it wants them. An error says,
-  // for people, why it cannot have them.
+  // attempt starts from, and gives it two slots for each of its `ranks` here if it wants them. An
+  // error says, for people, why it cannot have them.
   absl::Status Prepare(const v1::Assignment& attempt, int ranks);
   // None, or two.
   std::vector<int> SlotsOf(const std::string& job, int rank) const;
 
-  // The newest snapshot that every rank has sealed. No rank of the job may be alive.
-  std::optional<v1::Snapshot> Newest(const std::string& job) const;
+  // The snapshots that every rank here has sealed. No rank of the job may be alive.
+  std::vector<v1::Snapshot> Shared(const std::string& job) const;
   // By rank, the slots that hold `snapshot`; empty unless every rank has it.
   std::vector<int> Find(const std::string& job, const v1::Snapshot& snapshot) const;
 

@@ -46,6 +46,8 @@ void OfferToOomKiller() {
 
 bool ForkRanks() {
   const pid_t agent = getppid();
+  // A cluster manager sends it to every process at once. The agent ends us, and ranks save.
+  std::signal(SIGTERM, SIG_IGN);
   // Static, since a rank goes on using their numbers.
   static std::vector<Fd> handed;
   while (!(handed = ReceiveDescriptors(kChannelFd)).empty()) {

@@ -1,13 +1,23 @@
 #include "worker/trainer/engine/agent_link.h"
 
+#include <atomic>
+#include <csignal>
+
 #include "common/journal.h"
 #include "common/log.h"
 
 namespace ballast {
 
+namespace {
+
 using Got = LineChannel::Got;
 
+std::atomic<bool> stop_wanted = false;
+
+}  // namespace
+
 absl::StatusOr<v1::RankCommand::Start> AgentLink::AwaitStart() {
+  std::signal(SIGTERM, [](int) { stop_wanted = true; });
   v1::RankCommand command;
   RETURN_IF_ERROR(channel_.Receive(command).status());
   if (!command.has_start())
@@ -16,11 +26,13 @@ absl::StatusOr<v1::RankCommand::Start> AgentLink::AwaitStart() {
   return command.start();
 }
 
-bool AgentLink::StopRequested() {
+int AgentLink::TakeWishes() {
+  bool yield = false;
   for (v1::RankCommand command; channel_.Poll(command).value_or(Got::kClosed) == Got::kMessage;) {
-    stop_ = stop_ || command.stop();
+    if (command.stop()) stop_wanted = true;
+    yield = yield || command.yield();
   }
-  return stop_;
+  return (stop_wanted ? kStop : 0) | (yield ? kYield : 0);
 }
 
 void AgentLink::AwaitClose() {

@@ -13,7 +13,9 @@ namespace ballast {
 class AgentLink {
  public:
   absl::StatusOr<v1::RankCommand::Start> AwaitStart();
-  bool StopRequested();
+  enum Wish : uint8_t { kStop = 1, kYield = 2 };
+  // What the agent has asked for. SIGTERM asks for a stop. A yield is given only once.
+  int TakeWishes();
   void AwaitClose();
 
   void Send(const v1::RankReport& report);
@@ -33,7 +35,6 @@ class AgentLink {
   std::mutex sending_;
   std::string journal_;
   bool leader_ = false;
-  bool stop_ = false;
   int64_t peak_bytes_ = 0;
 };
 

@@ -106,20 +106,21 @@ absl::Status Loop::Evaluate(v1::Step& row) {
 
 bool Loop::Meet(const Stragglers::Load& load) {
   const int step = now.state().step();
-  bool stop = false;
+  int wishes = 0;
   int tally = 0;
   std::vector<Stragglers::Load> loads;
-  for (const auto& theirs :
-       ranks.Exchange({agent.StopRequested() ? 1.0 : 0.0, 1.0 * saver.VoteAt(step),
-                       load.busy_seconds, load.tokens})) {
-    stop = stop || theirs[0] != 0;
+  for (const auto& theirs : ranks.Exchange(
+           {1.0 * agent.TakeWishes(), 1.0 * saver.VoteAt(step), load.busy_seconds, load.tokens})) {
+    wishes |= static_cast<int>(theirs[0]);
     tally |= static_cast<int>(theirs[1]);
     loads.push_back({.busy_seconds = theirs[2], .tokens = theirs[3]});
   }
   if (const auto message = stragglers.Note(loads))
     agent.Announce(v1::Event::STRAGGLER, step, *message);
-  if (!stop && !finished()) saver.Act(now, tally);
-  return stop;
+  if ((wishes & AgentLink::kStop) != 0 || finished()) return true;
+  if ((wishes & AgentLink::kYield) != 0) return saver.SaveToYield(now);
+  saver.Act(now, tally);
+  return false;
 }
 
 void Loop::Report(const v1::Step* row) {

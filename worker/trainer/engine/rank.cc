@@ -48,16 +48,19 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, const Device& de
   ASSIGN_OR_RETURN(Model model, DescribeModel(job.spec().model(), job.plan().model()));
   ASSIGN_OR_RETURN(const WeightFiles files, OpenNeededFiles(job, model, ranks));
   const v1::Layout layout = AgreeOnLayout(model, job, device, ranks);
+  // On several nodes, some agent may have had no room.
+  const bool has_slots =
+      std::ranges::min(ranks.Exchange({start.snapshots() ? 1.0 : 0.0})).front() != 0;
   v1::RankReport report;
   *report.mutable_sizing() = SizeUp(model, job.spec(), job.plan(), layout);
-  report.mutable_sizing()->set_snapshots(start.snapshots());
+  report.mutable_sizing()->set_snapshots(has_slots);
   agent.Announce(report);
   // The server must know the rungs before any rank can run out of memory.
   ranks.Barrier();
 
   Stepper stepper(model, job.spec(), layout, ranks, device);
   const std::unique_ptr<Snapshots> snapshots =
-      start.snapshots() ? OpenSnapshots(stepper, device, ranks, agent) : nullptr;
+      has_slots ? OpenSnapshots(stepper, device, ranks, agent) : nullptr;
   ASSIGN_OR_RETURN(const v1::Snapshot first,
                    LoadStartingState(job, model, files, stepper, snapshots.get(), ranks));
   const v1::TrainState& state = first.state();

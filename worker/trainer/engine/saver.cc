@@ -109,6 +109,16 @@ void Saver::MustSave(const v1::Snapshot& now) {
   }
 }
 
+bool Saver::SaveToYield(const v1::Snapshot& now) {
+  Finish(absl::InfiniteDuration());
+  if (saved_step_ == now.state().step()) return true;
+  yielding_ = true;
+  Begin(now, /*in_background=*/false);
+  Finish(absl::InfiniteDuration());
+  yielding_ = false;
+  return saved_step_ == now.state().step();
+}
+
 void Saver::Begin(const v1::Snapshot& now, bool in_background) {
   EnterPhase(v1::Attempt::SAVING);
   const absl::Time began = absl::Now();
@@ -167,6 +177,7 @@ void Saver::Advance() {
       absl::StrCat("Step ", step, " could not be saved: ", AsUtf8(result->message()),
                    ". Trying again in ", FormatSpan(retry_delay_), "."));
   report.mutable_save_failed()->set_blocking(last_);
+  report.mutable_save_failed()->set_yield_called_off(yielding_);
   agent_.Announce(report);
   Log(report.save_failed().message());
 }

@@ -29,6 +29,8 @@ class Saver {
   void Act(const v1::Snapshot& now, int tally);
   // Collective, for the end and for a pause: tries until the step is saved.
   void MustSave(const v1::Snapshot& now);
+  // Collective, for a preemption: tries once, and returns whether the step is saved.
+  bool SaveToYield(const v1::Snapshot& now);
 
  private:
   bool IsDue(int step) const;
@@ -59,6 +61,7 @@ class Saver {
   int saved_step_;
   // Nothing else can be done until it is saved.
   bool last_ = false;
+  bool yielding_ = false;
   absl::Duration interval_;
   absl::Time due_;
   absl::Duration retry_delay_;

@@ -41,7 +41,7 @@ Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
   // The agent bound it, so no other process can take the port in between.
   if (options.isServer) options.masterListenFd = kRendezvousFd;
   Guarded([&] {
-    const auto store = c10::make_intrusive<c10d::TCPStore>(start.address(), options);
+    const auto store = c10::make_intrusive<c10d::TCPStore>(start.rendezvous_address(), options);
     backend_ = (device.is_cpu() ? MakeGlooBackend : MakeNcclBackend)(store, start.rank(), ranks,
                                                                      start.address(), kTimeout);
   });

@@ -1,0 +1,13 @@
+# embed_files(FOLDER OUTPUT) writes `{"name", "content"},` for each file of FOLDER, to be included.
+function(embed_files folder output)
+  file(GLOB files CONFIGURE_DEPENDS ${folder}/*)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+  set(entries "")
+  foreach(path IN LISTS files)
+    cmake_path(GET path FILENAME name)
+    file(READ ${path} bytes HEX)
+    string(REGEX REPLACE "(..)" "\\\\x\\1" bytes "${bytes}")
+    string(APPEND entries "{\"${name}\", \"${bytes}\"},\n")
+  endforeach()
+  file(GENERATE OUTPUT ${output} CONTENT "${entries}")
+endfunction()

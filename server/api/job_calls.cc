@@ -1,0 +1,97 @@
+// CoordinatorService: the calls that make, change and delete jobs.
+#include "server/api/coordinator_service.h"
+#include "server/api/pages.h"
+#include "server/core/sweep.h"
+
+namespace ballast {
+
+absl::Status CoordinatorService::Change(const v1::Token& caller, const std::string& id,
+                                        v1::Job* job,
+                                        const std::function<absl::Status(Lifecycle&)>& change) {
+  core_.NoteClientCall();
+  return core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
+    ASSIGN_OR_RETURN(*job, cluster.Change(id, now, [&](Lifecycle& life) {
+      RETURN_IF_ERROR(CheckOwner(caller, life.job()));
+      return change(life);
+    }));
+    return absl::OkStatus();
+  });
+}
+
+grpc::Status CoordinatorService::CreateJob(Context* context, const v1::CreateJobRequest* request,
+                                           v1::Job* response) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
+    core_.NoteClientCall();
+    RETURN_IF_ERROR(CheckLimits(caller, request->spec()));
+    const auto new_id = [] { return "job-" + RandomHex(4); };
+    return core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
+      ASSIGN_OR_RETURN(*response, cluster.Create(*request, caller, new_id, now));
+      return absl::OkStatus();
+    });
+  });
+}
+
+grpc::Status CoordinatorService::PauseJob(Context* context, const v1::PauseJobRequest* request,
+                                          v1::Job* response) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
+    return Change(caller, request->id(), response, [](Lifecycle& life) { return life.Pause(); });
+  });
+}
+
+grpc::Status CoordinatorService::ResumeJob(Context* context, const v1::ResumeJobRequest* request,
+                                           v1::Job* response) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
+    // Outside the transaction, since shared storage may be slow.
+    ASSIGN_OR_RETURN(const v1::JobRecord before, ReadRecord(core_, request->id()));
+    if (IsStopped(before.job().state()) && FolderIsAhead(before)) {
+      return absl::FailedPreconditionError(OutdatedReason(before.job()));
+    }
+    return Change(caller, request->id(), response, [&](Lifecycle& life) {
+      RETURN_IF_ERROR(
+          CheckLimits(caller, request->has_spec() ? request->spec() : life.job().spec()));
+      RETURN_IF_ERROR(life.Resume(*request));
+      if (caller.user() == life.job().user()) life.Limit(caller.max_slots());
+      return absl::OkStatus();
+    });
+  });
+}
+
+grpc::Status CoordinatorService::CancelJob(Context* context, const v1::CancelJobRequest* request,
+                                           v1::Job* response) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
+    return Change(caller, request->id(), response, [](Lifecycle& life) { return life.Cancel(); });
+  });
+}
+
+// Rows first, then files, then the job itself: after a crash at any point it can be repeated.
+grpc::Status CoordinatorService::DeleteJob(Context* context, const v1::DeleteJobRequest* request,
+                                           google::protobuf::Empty* /*response*/) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
+    v1::Job job;
+    RETURN_IF_ERROR(
+        Change(caller, request->id(), &job, [](Lifecycle& life) { return life.DropFiles(); }));
+    std::error_code error;
+    // The sweep may be deleting there too.
+    do {
+      std::filesystem::remove_all(job.folder(), error);
+    } while (error == std::errc::no_such_file_or_directory);
+    if (error)
+      return absl::InternalError(
+          absl::StrCat("Cannot delete ", job.folder(), ": ", error.message(), "."));
+    if (request->files_only()) return absl::OkStatus();
+    // A long job's rows go in pieces, so that other writes need not wait for them all.
+    constexpr int kStepsAtOnce = 20'000;
+    for (int left = job.step() - kStepsAtOnce; left > 0; left -= kStepsAtOnce) {
+      RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time /*now*/) {
+        cluster.store().DeleteStepsAfter(job.id(), left);
+        return absl::OkStatus();
+      }));
+    }
+    return core_.Write([&](Cluster& cluster, absl::Time /*now*/) {
+      cluster.Forget(job.id());
+      return absl::OkStatus();
+    });
+  });
+}
+
+}  // namespace ballast

@@ -1,0 +1,98 @@
+#include "server/api/pages.h"
+
+#include <fcntl.h>
+
+#include "common/job_folder.h"
+
+namespace ballast {
+
+absl::Status ReadJob(Core& core, const std::string& id,
+                     const std::function<absl::Status(Store&, const v1::JobRecord&)>& query) {
+  core.NoteClientCall();
+  return core.Read([&](Store& store) {
+    const std::optional<v1::JobRecord> record = store.FindJob(id);
+    return record ? query(store, *record) : NoSuchJob(id);
+  });
+}
+
+absl::StatusOr<v1::JobRecord> ReadRecord(Core& core, const std::string& id) {
+  v1::JobRecord copy;
+  RETURN_IF_ERROR(ReadJob(core, id, [&](Store&, const v1::JobRecord& record) {
+    copy = record;
+    return absl::OkStatus();
+  }));
+  return copy;
+}
+
+absl::Status PageOfJobs(Core& core, const v1::ListJobsRequest& request,
+                        v1::ListJobsResponse& response) {
+  if (!v1::Job::State_IsValid(request.state()))
+    return Invalid("state is not one that this server knows.");
+  if (!v1::Attempt::Cause_IsValid(request.cause()))
+    return Invalid("cause is not one that this server knows.");
+  core.NoteClientCall();
+  return core.Read([&](Store& store) {
+    return FillPage(
+        request, response,
+        [&](int64_t key, int limit) {
+          return store.ListJobs(request, key > 0 ? key : std::numeric_limits<int64_t>::max(),
+                                limit);
+        },
+        [&](const auto& item) {
+          *response.add_jobs() = item.second;
+          return item.first;
+        });
+  });
+}
+
+absl::Status PageOfCheckpoints(Core& core, const v1::ListRecordsRequest& request,
+                               v1::ListCheckpointsResponse& response) {
+  return ReadJob(core, request.job_id(), [&](Store& store, const v1::JobRecord&) {
+    return FillPage(
+        request, response,
+        [&](int64_t key, int limit) { return store.ListCheckpoints(request.job_id(), key, limit); },
+        [&](const StoredCheckpoint& stored) {
+          *response.add_checkpoints() = stored.checkpoint;
+          return stored.sequence;
+        });
+  });
+}
+
+absl::Status PageOfNodes(Core& core, const v1::ListNodesRequest& request,
+                         v1::ListNodesResponse& response) {
+  core.NoteClientCall();
+  // Nodes are never forgotten, so a position serves as the key.
+  int64_t position = 0;
+  return FillPage(
+      request, response,
+      [&](int64_t key, int limit) {
+        std::vector<v1::Node> nodes;
+        core.Inspect([&](const Cluster& cluster) { nodes = cluster.Nodes(position = key, limit); });
+        return nodes;
+      },
+      [&](const v1::Node& node) {
+        *response.add_nodes() = node;
+        return ++position;
+      });
+}
+
+absl::StatusOr<std::string> PieceOfLog(Core& core, const v1::ReadLogRequest& request, bool tail) {
+  ASSIGN_OR_RETURN(const v1::JobRecord record, ReadRecord(core, request.job_id()));
+  const v1::Job& job = record.job();
+  if (request.offset() < 0) return Invalid("offset is negative.");
+  if (request.attempt() < 1 || request.attempt() > job.attempts_size()) {
+    return absl::NotFoundError(absl::StrCat(job.id(), " has no attempt ", request.attempt(), "."));
+  }
+  if (request.rank() < 0 || request.rank() >= job.attempts(request.attempt() - 1).ranks_size()) {
+    return absl::NotFoundError(
+        absl::StrCat("Attempt ", request.attempt(), " has no rank ", request.rank(), "."));
+  }
+  const absl::StatusOr<File> file =
+      File::Open(RankLog(AttemptFolder(job.folder(), request.attempt()), request.rank()), O_RDONLY);
+  if (absl::IsNotFound(file.status())) return "";  // It has not started yet, or was deleted.
+  RETURN_IF_ERROR(file.status());
+  return file->ReadUpTo(tail ? std::max<int64_t>(0, file->size() - kMaxLogBytes) : request.offset(),
+                        kMaxLogBytes);
+}
+
+}  // namespace ballast

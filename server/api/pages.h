@@ -1,0 +1,49 @@
+// Reading records a page at a time, for gRPC and for the web page alike.
+#pragma once
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "server/core/core.h"
+
+namespace ballast {
+
+inline constexpr int kDefaultPageSize = 100;
+inline constexpr int kMaxPageSize = 1000;
+inline constexpr int64_t kMaxLogBytes = 256 << 10;
+
+// Answers a List call. A page token is the key of the last item sent. `fetch`
+// takes that key, 0 at first, and a limit; `add` puts an item in the response
+// and returns its key.
+template <typename Request, typename Response, typename Fetch, typename Add>
+absl::Status FillPage(const Request& request, Response& response, Fetch fetch, Add add) {
+  int64_t key = 0;
+  if (!request.page_token().empty() && (!absl::SimpleAtoi(request.page_token(), &key) || key < 1)) {
+    return Invalid("page_token is not one that this server gave.");
+  }
+  if (request.page_size() < 0) return Invalid("page_size is negative.");
+  const int size =
+      request.page_size() == 0 ? kDefaultPageSize : std::min(request.page_size(), kMaxPageSize);
+  // One more than fits, to know whether there is a next page.
+  const auto items = fetch(key, size + 1);
+  for (int i = 0; i < std::min<int64_t>(size, std::ssize(items)); ++i) key = add(items[i]);
+  if (std::ssize(items) > size) response.set_next_page_token(absl::StrCat(key));
+  return absl::OkStatus();
+}
+
+// Runs `query` in the same view as the job was read in. NOT_FOUND if there is no such job.
+absl::Status ReadJob(Core& core, const std::string& id,
+                     const std::function<absl::Status(Store&, const v1::JobRecord&)>& query);
+absl::StatusOr<v1::JobRecord> ReadRecord(Core& core, const std::string& id);
+
+absl::Status PageOfJobs(Core& core, const v1::ListJobsRequest& request,
+                        v1::ListJobsResponse& response);
+absl::Status PageOfCheckpoints(Core& core, const v1::ListRecordsRequest& request,
+                               v1::ListCheckpointsResponse& response);
+absl::Status PageOfNodes(Core& core, const v1::ListNodesRequest& request,
+                         v1::ListNodesResponse& response);
+// With `tail`, the offset is passed over for the log's last piece.
+absl::StatusOr<std::string> PieceOfLog(Core& core, const v1::ReadLogRequest& request,
+                                       bool tail = false);
+
+}  // namespace ballast

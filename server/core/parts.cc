@@ -1,0 +1,118 @@
+// Lifecycle: a task has a part on each of its nodes, and ends when all of them have.
+#include <algorithm>
+
+#include "common/snapshot_slot.h"
+#include "server/core/lifecycle.h"
+#include "server/core/tasks.h"
+
+namespace ballast {
+namespace {
+
+using Running = v1::JobRecord::Running;
+using v1::Attempt;
+
+void KeepShared(const google::protobuf::RepeatedPtrField<v1::Snapshot>& held,
+                v1::Report::Ended& outcome) {
+  auto& shared = *outcome.mutable_snapshots();
+  const auto missing = [&](const v1::Snapshot& snapshot) {
+    return std::ranges::none_of(
+        held, [&](const v1::Snapshot& each) { return IsSameSnapshot(each, snapshot); });
+  };
+  shared.erase(std::remove_if(shared.begin(), shared.end(), missing), shared.end());
+}
+
+// Whether the other parts can go on to their own ends.
+bool WentWell(Running::Kind kind, const v1::Report::Ended& ended) {
+  return !ended.exits().empty() &&
+         std::ranges::all_of(ended.exits(), [&](const v1::RankExit& exit) {
+           return kind == Running::ATTEMPT ? exit.has_finished()
+                                           : exit.exit_code() == 0 && exit.signal() == 0;
+         });
+}
+
+}  // namespace
+
+void Lifecycle::LoseNode(const std::string& node, const std::string& detail) {
+  if (HoldsSnapshot(record_, node)) DropSnapshot();
+  const Running::Part* part = PartOn(record_, node);
+  if (part == nullptr) return;
+  Running& running = *record_.mutable_running();
+  running.mutable_outcome()->clear_snapshots();
+  if (part->ended()) return;
+  if (running.lost_node().empty()) {
+    running.set_lost_node(node);
+    running.set_lost_detail(detail);
+  }
+  EndPart(node, {});
+}
+
+void Lifecycle::EndPart(const std::string& node, const v1::Report::Ended& ended) {
+  Running& running = *record_.mutable_running();
+  v1::Report::Ended& outcome = *running.mutable_outcome();
+  if (std::ranges::none_of(running.parts(), &Running::Part::ended)) {
+    *outcome.mutable_snapshots() = ended.snapshots();
+  }
+  KeepShared(ended.snapshots(), outcome);
+  outcome.mutable_exits()->MergeFrom(ended.exits());
+  outcome.set_hung_seconds(std::max(outcome.hung_seconds(), ended.hung_seconds()));
+  // A part that we had killed before it began says nothing about why.
+  if (ended.never_started() && !running.aborting()) outcome.set_never_started(true);
+  if (!ended.storage_unseen().empty()) {
+    outcome.set_storage_unseen(absl::StrCat(node, " was not used: ", ended.storage_unseen(), "."));
+  }
+  running.set_aborting(running.aborting() || !WentWell(running.kind(), ended));
+  const bool waits_for_port = running.kind() == Running::ATTEMPT && running.rendezvous_port() == 0;
+  for (Running::Part& part : *running.mutable_parts()) {
+    const bool never_ordered = running.aborting() && waits_for_port && part.first_rank() > 0;
+    if (part.node() == node || never_ordered) part.set_ended(true);
+  }
+  Reorder(running);
+  if (!std::ranges::all_of(running.parts(), &Running::Part::ended)) return;
+
+  const v1::Report::Ended all = outcome;
+  const bool interrupted = !running.lost_node().empty() || all.never_started();
+  if (running.kind() == Running::PREPARATION) {
+    EndPreparation(all);
+  } else if (running.kind() == Running::RESCUE) {
+    // Another node can search in its place.
+    const bool unsearched = record_.unsearched() && interrupted;
+    EndRescue();
+    record_.set_unsearched(unsearched && !IsStopped(job_.state()));
+  } else {
+    // Only rank 0's node has reports that others cannot replace.
+    const bool unheard = running.lost_node() == running.parts(0).node();
+    EndAttempt(DiagnoseAttempt(), all);
+    record_.set_unsearched(unheard && job_.state() == v1::Job::RECOVERING);
+  }
+}
+
+Diagnosis Lifecycle::DiagnoseAttempt() {
+  const Running& running = record_.running();
+  if (!running.lost_node().empty()) {
+    effects_.faulty_nodes.push_back(running.lost_node());
+    if (running.order() == v1::Task::KILL) return Diagnose({}, v1::Task::KILL, job_.step());
+    return {.cause = Attempt::NODE_LOST, .culprit_rank = {}, .detail = running.lost_detail()};
+  }
+  if (!running.outcome().storage_unseen().empty() && running.order() != v1::Task::KILL) {
+    return {.cause = Attempt::STORAGE,
+            .culprit_rank = {},
+            .detail = running.outcome().storage_unseen(),
+            .node_set_aside = true};
+  }
+  Diagnosis diagnosis = Diagnose(running.outcome(), running.order(), job_.step());
+  if (diagnosis.cause == Attempt::PREEMPTED &&
+      running.yield_cause() != Attempt::CAUSE_UNSPECIFIED) {
+    diagnosis.cause = running.yield_cause();
+    diagnosis.detail =
+        absl::StrCat("It saved step ", job_.step(), " and stopped, ", running.yield_reason(), ".");
+  }
+  const int culprit = diagnosis.culprit_rank.value_or(-1);
+  if (culprit < 0 || culprit >= attempt().ranks_size()) return diagnosis;
+  const std::string& node = attempt().ranks(culprit).node();
+  if (diagnosis.cause == Attempt::CRASH || diagnosis.cause == Attempt::HANG)
+    effects_.faulty_nodes.push_back(node);
+  if (running.parts_size() > 1) absl::StrAppend(&diagnosis.detail, " That rank ran on ", node, ".");
+  return diagnosis;
+}
+
+}  // namespace ballast

@@ -1,0 +1,45 @@
+#include "server/core/readers.h"
+
+#include "absl/cleanup/cleanup.h"
+#include "common/log.h"
+#include "server/store/database.h"
+
+namespace ballast {
+
+absl::Status DatabaseFailed(const SQLite::Exception& error) {
+  Log("The database failed: ", error.what());
+  return absl::UnavailableError(absl::StrCat("The server's database failed: ", error.what(), "."));
+}
+
+absl::Status Readers::Read(const std::function<absl::Status(Store&)>& query) {
+  constexpr int kConnections = 8;
+  std::unique_ptr<Store> store;
+  {
+    std::unique_lock lock(mutex_);
+    freed_.wait(lock, [&] { return in_use_ < kConnections; });
+    ++in_use_;
+    if (!idle_.empty()) {
+      store = std::move(idle_.back());
+      idle_.pop_back();
+    }
+  }
+  const absl::Cleanup give_back = [&] {
+    const std::scoped_lock lock(mutex_);
+    --in_use_;
+    if (store) idle_.push_back(std::move(store));
+    freed_.notify_one();
+  };
+  if (!store) {
+    ASSIGN_OR_RETURN(auto connection, OpenReader(database_));
+    store = std::make_unique<Store>(std::move(connection));
+  }
+  try {
+    const SQLite::Transaction view(store->database());
+    return query(*store);
+  } catch (const SQLite::Exception& error) {
+    store.reset();  // A statement may have been left open on it.
+    return DatabaseFailed(error);
+  }
+}
+
+}  // namespace ballast

@@ -1,0 +1,104 @@
+// Store: step rows, and the summaries that plots are drawn from.
+#include "absl/strings/str_cat.h"
+#include "server/store/query.h"
+
+namespace ballast {
+namespace {
+
+constexpr int kSummarySteps = 64;
+
+// The columns of step_summaries after job_id, from rows of steps.
+constexpr std::string_view kSummary =
+    "max(step), count(*), total(loss), min(loss), max(loss), total(grad_norm), max(grad_norm), "
+    "min(loss_scale), sum(overflows), sum(saved), avg(validation_loss)";
+
+}  // namespace
+
+void Store::PutStep(const std::string& job_id, const v1::Step& step) {
+  Query(
+      "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0) "
+      "ON CONFLICT DO UPDATE SET validation_loss = ?12",
+      job_id, step.step(), step.attempt(), step.loss(), step.grad_norm(), step.learning_rate(),
+      step.loss_scale(), step.overflows(), step.target_tokens(), step.seconds(), step.end_time(),
+      NullUnless(step.has_validation_loss(), step.validation_loss()))
+      .exec();
+  if (step.step() % kSummarySteps == 0) Summarize(job_id, step.step());
+}
+
+double Store::SecondsOfStepsAfter(const std::string& job_id, int step) {
+  auto& query =
+      Query("SELECT total(seconds) FROM steps WHERE job_id = ? AND step > ?", job_id, step);
+  double seconds = 0;
+  while (query.executeStep()) seconds = query.getColumn(0).getDouble();
+  return seconds;
+}
+
+void Store::DeleteStepsAfter(const std::string& job_id, int step) {
+  Query("DELETE FROM steps WHERE job_id = ? AND step > ?", job_id, step).exec();
+  Query("DELETE FROM step_summaries WHERE job_id = ? AND step > ?", job_id, step).exec();
+}
+
+std::vector<v1::Step> Store::ListSteps(const std::string& job_id, int64_t after, int limit) {
+  auto& query = Query("SELECT * FROM steps WHERE job_id = ? AND step > ? ORDER BY step LIMIT ?",
+                      job_id, after, limit);
+  std::vector<v1::Step> steps;
+  while (query.executeStep()) {
+    v1::Step& step = steps.emplace_back();
+    step.set_step(query.getColumn("step"));
+    step.set_attempt(query.getColumn("attempt"));
+    step.set_loss(query.getColumn("loss"));
+    step.set_grad_norm(query.getColumn("grad_norm"));
+    step.set_learning_rate(query.getColumn("learning_rate"));
+    step.set_loss_scale(query.getColumn("loss_scale"));
+    step.set_overflows(query.getColumn("overflows"));
+    step.set_target_tokens(query.getColumn("target_tokens"));
+    step.set_seconds(query.getColumn("seconds"));
+    *step.mutable_end_time() = TimeIn(query.getColumn("end_time"));
+    if (const auto loss = query.getColumn("validation_loss"); !loss.isNull()) {
+      step.set_validation_loss(loss);
+    }
+  }
+  return steps;
+}
+
+void Store::MarkSaved(const std::string& job_id, int step) {
+  Query("UPDATE steps SET saved = 1 WHERE job_id = ? AND step = ?", job_id, step).exec();
+  Summarize(job_id, step);
+}
+
+void Store::Summarize(const std::string& job_id, int step) {
+  const int64_t last = CeilDiv(step, kSummarySteps) * kSummarySteps;
+  Query(absl::StrCat(
+            "INSERT OR REPLACE INTO step_summaries SELECT ?1, ", kSummary,
+            " FROM steps WHERE job_id = ?1 AND step > ?2 AND step <= ?3 HAVING max(step) = ?3"),
+        job_id, last - kSummarySteps, last)
+      .exec();
+}
+
+Series Store::ReadSeries(const std::string& job_id, int64_t first, int64_t last, int points) {
+  Series series{.width = std::max<int64_t>(1, CeilDiv(last - first + 1, points)), .points = {}};
+  const bool coarse = series.width >= kSummarySteps / 2;
+  if (coarse) series.width = CeilDiv(series.width, kSummarySteps) * kSummarySteps;
+  // Points cover the same steps from one call to the next, so that a growing plot stands still.
+  const int64_t after = (first - 1) / series.width * series.width;
+  const int64_t summarized = coarse ? std::max(after, last / kSummarySteps * kSummarySteps) : after;
+  auto& query = Query(
+      "SELECT max(step), total(loss_sum) / sum(steps), min(loss_min), max(loss_max), "
+      "total(grad_norm_sum) / sum(steps), max(grad_norm_max), min(loss_scale_min), "
+      "sum(overflows), sum(saved), avg(validation_loss) FROM ("
+      "SELECT * FROM step_summaries WHERE job_id = ?1 AND step > ?2 AND step <= ?3 UNION ALL "
+      "SELECT job_id, step, 1, loss, loss, loss, grad_norm, grad_norm, loss_scale, overflows, "
+      "saved, "
+      "validation_loss FROM steps WHERE job_id = ?1 AND step > ?3 AND step <= ?4) "
+      "GROUP BY (step - 1) / ?5 ORDER BY 1",
+      job_id, after, summarized, last, series.width);
+  while (query.executeStep()) {
+    Series::Point& point = series.points.emplace_back();
+    for (int column = 0; std::optional<double>& value : point) {
+      if (const auto cell = query.getColumn(column++); !cell.isNull()) value = cell.getDouble();
+    }
+  }
+  return series;
+}
+
+}  // namespace ballast
