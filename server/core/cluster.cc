@@ -41,7 +41,10 @@ void Cluster::Load(absl::Time now) {
     jobs_[id] = std::move(record);
   }
   // Agents attach again, and replay what the database lacks.
-  for (auto& [name, node] : nodes_) node = {.record = {}, .last_heard = node.last_heard};
+  for (auto& [name, node] : nodes_) {
+    node = {.record = {}, .last_heard = node.last_heard};
+    node.record.mutable_node()->set_name(name);
+  }
   for (v1::NodeRecord& record : nodes) {
     const std::string name = record.node().name();
     nodes_[name].record = std::move(record);

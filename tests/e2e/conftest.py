@@ -107,6 +107,7 @@ def moving_spec(text_spec, tmp_path_factory):
     reference.edit_config(model, attention_dropout=0.1)
     return text_spec(
         model={"path": model},
+        data={"sequence_length": 64},
         training={"steps": 120, "batch_size": 6, "micro_batch_size": 2, "sharding": "full"},
         optimizer={"schedule": "cosine", "warmup_steps": 10, "weight_decay": 0.1},
         loss_scale={"initial": 2**20, "growth_interval": 3, "hysteresis": 2},

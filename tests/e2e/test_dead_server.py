@@ -99,7 +99,7 @@ def test_the_restart_limit_holds_across_a_server_restart(alone, moving_spec):
     # No step can end in the time that it takes to kill a rank.
     endless = {
         "training": {"batch_size": 10**5},
-        "data": {"overlap": 127},
+        "data": {"overlap": 63},
         "recovery": {"max_restarts": 2},
     }
     job = alone.up().submit(merged(moving_spec, endless))

@@ -39,7 +39,7 @@ def test_kills_in_warm_up_and_later_epochs_resume_from_snapshots(ballast, moving
 
 @pytest.mark.parametrize("step", [2, 4, 5], ids=["warm-up", "epoch's end", "mid second epoch"])
 def test_a_kill_at_any_place_in_an_epoch_sees_the_same_rows(ballast, moving_spec, tmp_path, step):
-    (tmp_path / "text.txt").write_text(moving_spec["data"]["train"].read_text()[: 128 * 20])
+    (tmp_path / "text.txt").write_text(moving_spec["data"]["train"].read_text()[: 64 * 20])
     spec = merged(
         moving_spec,
         {

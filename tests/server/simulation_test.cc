@@ -76,7 +76,10 @@ class Simulation {
   void RestartServer() {
     cluster_.emplace(store_, ClusterOptions{.storage = {.folder = "/jobs"}});
     cluster_->Load(now_);
-    for (Stream& stream : streams_) stream.server_open = false;
+    for (Stream& stream : streams_) {
+      stream.server_open = false;
+      stream.session = 0;
+    }
   }
 
   void RestartAgent(int index) {
@@ -306,7 +309,7 @@ TEST(Simulation, NothingIsLostOrDoneTwiceAndAfterHealingEveryJobEnds) {
   for (int seed = 1; seed <= seeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Simulation simulation(seed);
-    simulation.Run();
+    EXPECT_NO_THROW(simulation.Run());
     simulation.Count(counts);
   }
   if (seeds < kUsualSeeds) return;  // Too few for everything to have happened.

@@ -33,7 +33,7 @@ function tick(value) {
 
 // Also has `valueAt(pixel)`, and its ends as `low` and `high`.
 export function stepAxis(low, high, pixels) {
-  const parts = Math.max(2, (pixels[1] - pixels[0]) / (16 + 7 * integer(high).length));
+  const parts = Math.max(2, (pixels[1] - pixels[0]) / Math.max(56, 16 + 7 * integer(high).length));
   const stride = Math.max(1, roundStride(high - low, parts));
   const label = stride >= Math.max(1000, high / 100) ? COMPACT.format : integer;
   return {

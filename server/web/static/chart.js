@@ -14,12 +14,12 @@ function path(points) {
     .join("");
 }
 
-// A point's value holds for the steps that lead up to it.
+// Changes at a point's own step, so that a drop lies under its overflow's mark.
 function stairs(points) {
   return points.flatMap(([x, y], index) =>
     index > 0
       ? [
-          [points[index - 1][0], y],
+          [x, points[index - 1][1]],
           [x, y],
         ]
       : [[x, y]],

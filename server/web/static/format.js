@@ -35,7 +35,7 @@ export function bytes(value) {
   let size = Number(value);
   let unit = 0;
   for (; size >= 1024 && unit + 1 < units.length; unit++) size /= 1024;
-  return `${unit > 0 ? size.toFixed(1) : size} ${units[unit]}`;
+  return `${unit > 0 ? size.toFixed(1) : size}\u00a0${units[unit]}`;
 }
 
 export function duration(seconds) {

@@ -1,6 +1,6 @@
 // The end of one rank's log, followed as it grows.
 
-import { ApiError, getText } from "./api.js";
+import { getText } from "./api.js";
 import { html, patch } from "./dom.js";
 import { words } from "./format.js";
 
@@ -72,19 +72,11 @@ export function logPanel(refresh) {
     if (!attempt) return patch(note, "No attempt has started.");
     const key = `${attempt.number}/${rank}`;
     if (key === shown.key && shown.complete) return;
-    try {
-      const log = await getText(`jobs/${job.id}/log`, { attempt: attempt.number, rank }, signal);
-      const written = write(log, key !== shown.key);
-      shown = { key, complete: written && Boolean(attempt.end_time) };
-      if (written) patch(note, log ? "" : "This log is empty.");
-      else patch(note, "Held while you read. Scroll to the end to follow it.");
-    } catch (error) {
-      // A job's files can be deleted while its records stay.
-      if (!(error instanceof ApiError && error.status === 404)) throw error;
-      write("", true);
-      shown = { key, complete: Boolean(attempt.end_time) };
-      patch(note, error.message);
-    }
+    const log = await getText(`jobs/${job.id}/log`, { attempt: attempt.number, rank }, signal);
+    const written = write(log, key !== shown.key);
+    shown = { key, complete: written && Boolean(attempt.end_time) };
+    if (written) patch(note, log ? "" : "This log is empty, or was deleted.");
+    else patch(note, "Held while you read. Scroll to the end to follow it.");
   }
 
   return { element, load, choose: (attempt, rank) => (wanted = { attempt, rank }) };
