@@ -1,0 +1,219 @@
+"""The real server's page, in headless Chromium."""
+
+import re
+
+import pytest
+
+from tests.e2e.browser import CHROMIUM, Browser, Tab
+from tests.e2e.service import merged, until
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium: apt-get install chromium")
+
+HOSTILE = "<img src=x onerror=alert(1)></title><script>alert(2)</script>&amp;"
+STEPS = 30
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    chromium = Browser(tmp_path_factory.mktemp("chromium"))
+    yield chromium
+    chromium.close()
+
+
+@pytest.fixture
+def tab(browser):
+    opened = Tab(browser)
+    yield opened
+    opened.close()
+
+
+@pytest.fixture(scope="module")
+def restarted(ballast, moving_spec):
+    """A job that overflowed, and lost rank 1 to a kill."""
+    changes = {
+        "name": HOSTILE,
+        "data": {"validation_fraction": 0.1},
+        "training": {"steps": STEPS, "evaluate_every": 10},
+        "checkpoint": {"every_steps": 8, "keep": 100},
+    }
+    job = ballast.submit(merged(moving_spec, changes))
+    attempt = job.attempt(1)
+    attempt.freeze_when(lambda saves: saves.get(8))
+    attempt.kill(1)
+    return job.wait()
+
+
+def origin(service):
+    return f"http://{service.endpoint()['http']}/"
+
+
+def token(service):
+    return (service.home / "token").read_text().strip()
+
+
+def visit(tab, service, place):
+    tab.open(f"{origin(service)}#token={token(service)}")
+    tab.wait_for("h1", "Jobs")
+    tab.open(f"{origin(service)}#/{place}")
+
+
+def assert_clean(tab, service):
+    assert tab.errors() == []
+    allowed = (origin(service), "data:")  # Chromium's own date picker has an inline icon.
+    assert [url for url in tab.requests() if not url.startswith(allowed)] == []
+
+
+def marks(tab, plot, kind):
+    return tab.each(f"figure.{plot} .{kind}", "Number(node.dataset.step)")
+
+
+def test_plots_mark_overflows_the_restart_and_checkpoints(tab, ballast, restarted):
+    visit(tab, ballast, f"jobs/{restarted.id}")
+    tab.wait_for("figure.loss")
+    overflowed = [row["step"] for row in restarted.steps() if row["overflows"]]
+    assert overflowed
+    for plot in ("loss", "loss_scale", "grad_norm"):
+        assert tab.each(f"figure.{plot} .line", "node.getTotalLength() > 500") == [True]
+        assert marks(tab, plot, "overflow") == overflowed
+        assert marks(tab, plot, "restart") == restarted.attempts("start_step")[1:]
+        assert marks(tab, plot, "checkpoint") == [c["step"] for c in restarted.checkpoints()]
+    assert len(tab.texts("figure.loss .validation circle")) == 3
+    assert_clean(tab, ballast)
+
+
+def test_pointing_reads_out_a_step_and_dragging_zooms(tab, ballast, restarted):
+    visit(tab, ballast, f"jobs/{restarted.id}")
+    tab.point_at("figure.loss .floor", 20 / STEPS)
+    row = restarted.steps()[19]
+    read_out = tab.wait_for(".read-out", "Step 20")
+    assert f"{row['loss']:#.4g}" in read_out
+    assert f"{row['validation_loss']:#.4g}" in read_out
+
+    tab.drag("figure.loss .floor", 12.5 / STEPS, 19.5 / STEPS)
+    tab.wait_for(".zoom", "Steps 12")
+    assert marks(tab, "loss", "checkpoint") == [16]
+    tab.click(".zoom button")
+    tab.wait_for(".zoom", "Drag to zoom")
+    assert_clean(tab, ballast)
+
+
+def test_story_names_the_culprit_and_leads_to_its_log(tab, ballast, restarted):
+    visit(tab, ballast, f"jobs/{restarted.id}")
+    crash = restarted.show()["attempts"][0]
+    story = tab.wait_for(".attempt", "Attempt 1")
+    assert tab.texts(".attempt .badge") == ["Completed", "Crash"]
+    assert "Rank 1 was killed by SIGKILL" in story
+    assert f"Rank 1, on {crash['ranks'][1]['node']}" in story
+    assert crash["action"] in story
+    assert re.search(rf"Cost\s+{crash['lost_steps']} steps? and [\d.]+ s", story)
+    assert tab.texts(".attempt pre") == [crash["last_lines"]]
+    tab.wait_for(".events", "Attempt 1 ended (CRASH)")
+
+    tab.wait_for("figure")  # Until then, what lies below the plots may move.
+    tab.click(".attempt.bad button")
+    log = ballast("logs", restarted.id, "--attempt=1", "--rank=1").stdout
+    assert tab.wait_for(".log pre", "Rank 1 of 2") == log
+    tab.click("button[name=Checkpoints]")
+    tab.wait_for(".checkpoints", restarted.checkpoints()[-1]["path"])
+    assert_clean(tab, ballast)
+
+
+def test_hostile_name_stays_text(tab, ballast, restarted):
+    visit(tab, ballast, "jobs")
+    link = f'a[href="#/jobs/{restarted.id}"]'
+    assert tab.wait_for(link) == HOSTILE
+    tab.click(link)
+    assert tab.wait_for(".headline h1") == HOSTILE
+    assert tab.evaluate("document.title").startswith(HOSTILE)
+    tab.wait_for("figure")
+    tab.click("button[name=Spec]")
+    tab.wait_for(".spec", HOSTILE)
+    assert tab.evaluate("document.querySelector('main img, main script') === null")
+    assert_clean(tab, ballast)
+
+
+def test_filters_narrow_the_list_and_outlast_a_visit_to_a_job(tab, ballast, restarted):
+    visit(tab, ballast, "jobs?state=SUCCEEDED&cause=CRASH&since=2020-01-01")
+    until(lambda: tab.each("[name=cause]", "node.value") == ["CRASH"], "the filters")
+    tab.type("[name=name]", HOSTILE[:9])
+    tab.wait_for(".jobs", "No job matches.")
+    tab.call("Input.insertText", text=HOSTILE[9:])
+    tab.click(".jobs a")
+    tab.wait_for(".facts", restarted.id)
+    tab.evaluate("history.back()")
+    tab.wait_for(".jobs", restarted.id)
+    assert tab.each("[name=name]", "node.value") == [HOSTILE]
+    assert len(tab.texts(".jobs tbody tr")) == 1
+    assert_clean(tab, ballast)
+
+
+def test_nodes_are_listed(tab, ballast):
+    visit(tab, ballast, "nodes")
+    [node] = ballast.records("nodes")
+    row = tab.wait_for(".nodes tbody tr", node["name"])
+    assert "Ready" in row
+    assert f"of {node['cpu_slots']}" in row
+    assert_clean(tab, ballast)
+
+
+def test_narrow_window_does_not_scroll_sideways(tab, ballast, restarted):
+    tab.resize(360, 740)
+    visit(tab, ballast, "jobs")
+    places = {"jobs": ".jobs td", "nodes": ".nodes td", f"jobs/{restarted.id}": "figure"}
+    for place, content in places.items():
+        tab.open(f"{origin(ballast)}#/{place}")
+        tab.wait_for(content)
+        assert not any(tab.each("html, .card", "node.scrollWidth > node.clientWidth")), place
+
+
+def test_nothing_shows_without_the_right_token(tab, ballast, restarted):
+    tab.open(f"{origin(ballast)}#/jobs/{restarted.id}")
+    tab.wait_for("h1", "Sign in")
+    assert not any("/api/" in url for url in tab.requests())
+
+    def sign_in(secret):
+        tab.type(".sign-in input", secret)
+        tab.click(".sign-in button")
+
+    def token_of(role):
+        return ballast("token", "create", "--user=browser", f"--role={role}").stdout.strip()
+
+    for secret, status in [("wrong", "401"), (token_of("agent"), "403")]:
+        sign_in(secret)
+        tab.wait_for(".refusal")
+        assert status in tab.errors()[-1]
+        assert restarted.id not in tab.evaluate("document.body.textContent")
+
+    sign_in(token_of("reader"))
+    tab.wait_for(".facts", restarted.id)
+    tab.click("#sign-out")
+    tab.wait_for("h1", "Sign in")
+    assert restarted.id not in tab.evaluate("document.body.textContent")
+    assert tab.evaluate("sessionStorage.length") == 0
+
+
+def test_token_leaves_the_address(tab, ballast):
+    tab.open(f"{origin(ballast)}#token={token(ballast)}")
+    tab.wait_for("h1", "Jobs")
+    assert tab.evaluate("location.href") == f"{origin(ballast)}#/jobs"
+    assert not any(token(ballast) in url for url in tab.requests())
+
+
+def test_live_page_keeps_selection_and_says_when_the_server_goes(tab, alone, text_spec):
+    job = alone.up().submit(text_spec(resources={"ranks": 1}, training={"steps": 1_000_000}))
+    visit(tab, alone, f"jobs/{job.id}")
+    tab.wait_for("figure.loss")
+    tab.evaluate("""
+        document.querySelector(".attempt button").focus();
+        getSelection().selectAllChildren(document.querySelector(".facts code"));
+        scrollTo(0, 100);
+    """)
+    curve = tab.each("figure.loss .line", "node.outerHTML")
+    until(lambda: tab.each("figure.loss .line", "node.outerHTML") != curve, "new steps", 0.1)
+    kept = "[getSelection().toString(), document.activeElement.innerText, scrollY]"
+    assert tab.evaluate(kept) == [job.id, "Log", 100]
+    assert_clean(tab, alone)
+
+    alone.close()
+    tab.wait_for("#problem", "The server is unreachable.")
+    assert tab.texts(".facts code") == [job.id]
