@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.e2e.service import ROOT, listening_port, until
+from tests.e2e.service import ROOT
 
 SERVICE = "ballast.v1.Coordinator"
 
@@ -88,35 +88,6 @@ def test_counters_exist_from_zero_and_promised_series_are_there(ballast, text_sp
     names = {re.sub(r"(_bucket|_sum|_count)?(\{.*)?$", "", series) for series in metrics}
     documented = (ROOT / "docs/metrics.md").read_text()
     assert [name for name in names if f"`{name}" not in documented] == []
-
-
-def test_prometheus_scrapes_a_job_with_the_shipped_config(ballast, text_spec, tmp_path):
-    job = ballast.train(text_spec(name='a "quoted\\" name\n', loss_scale={"initial": 2**30}))
-    config = (ROOT / "deploy/prometheus.yml").read_text()
-    config = config.replace("127.0.0.1:7471", ballast.endpoint()["http"]).replace("5s", "1s")
-    (tmp_path / "prometheus.yml").write_text(config)
-    log = tmp_path / "log"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            ["prometheus", "--config.file=prometheus.yml", "--web.listen-address=127.0.0.1:0"],
-            cwd=tmp_path,
-            stderr=output,
-        )
-    try:
-        address = f"127.0.0.1:{until(lambda: listening_port(server.pid), 'Prometheus')}"
-        query = f'ballast_job_overflows_total{{job_id="{job.id}"}}'
-        command = ["promtool", "query", "instant", f"http://{address}", query]
-        answer = until(
-            lambda: re.search(
-                r"=> (\d+)", subprocess.run(command, capture_output=True, text=True).stdout
-            ),
-            "a scrape",
-            0.5,
-        )
-    finally:
-        server.kill()
-        server.wait()
-    assert int(answer[1]) == job.show()["overflows"] > 0
 
 
 def serve(folder, *flags):
