@@ -1,0 +1,101 @@
+{{- $agent := .Values.agent }}
+{{- $resources := deepCopy $agent.resources }}
+{{- if int $agent.gpus }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" (int $agent.gpus))) }}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}-agent
+  labels: {{- include "ballast.agentLabels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "ballast.agentLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "ballast.agentLabels" . | nindent 8 }}
+    spec:
+      {{- include "ballast.pod" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ int $agent.terminationGracePeriodSeconds }}
+      {{- with $agent.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      nodeSelector: {{ toJson $agent.nodeSelector }}
+      tolerations: {{ toJson $agent.tolerations }}
+      containers:
+        - name: agent
+          image: {{ include "ballast.repository" . }}:{{ $agent.imageTag | default .Values.image.tag | default .Chart.AppVersion }}
+          args:
+            - ballast-agent
+            - --server={{ include "ballast.host" . }}:7470
+            - --token-file=/etc/ballast/token
+            - --ca-file=/etc/ballast/ca.crt
+            # The node's name outlasts the pod's, so a drain does too.
+            - --name=$(NODE_NAME)
+            - --address=$(POD_IP)
+            - --gpus={{ if int $agent.gpus }}all{{ else }}none{{ end }}
+            - --cpu-slots={{ int $agent.cpuSlots }}
+            - --ready-file=/run/ballast/ready
+            {{- range $agent.flags }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- range $agent.env }}
+            - {{ toJson . }}
+            {{- end }}
+          # No liveness probe: an agent that has lost its server is still training.
+          readinessProbe:
+            exec: {command: [test, -e, /run/ballast/ready]}
+            periodSeconds: 5
+          resources: {{ toJson $resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: storage, mountPath: /srv/ballast}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: run, mountPath: /run/ballast}
+            - {name: credentials, mountPath: /etc/ballast, readOnly: true}
+            {{- range $agent.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - name: storage
+          persistentVolumeClaim: {claimName: {{ include "ballast.claim" . }}}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $agent.sharedMemory }}}
+        - {name: run, emptyDir: {}}
+        # Jobs can read this pod's files, so the server's key is left out.
+        - name: credentials
+          projected:
+            defaultMode: 0440
+            sources:
+              - secret:
+                  name: {{ include "ballast.agentSecret" . }}
+                  items: [{key: token, path: token}]
+              - secret:
+                  name: {{ include "ballast.tlsSecret" . }}
+                  items: [{key: ca.crt, path: ca.crt}]
+        {{- range $agent.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+{{- if .Values.networkPolicy }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-agent
+  labels: {{- include "ballast.agentLabels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "ballast.agentLabels" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "ballast.agentLabels" . | nindent 14 }}
+{{- end }}

@@ -1,0 +1,72 @@
+image:
+  # Required: where you pushed the image of deploy/Dockerfile.
+  repository: ""
+  # The chart's appVersion by default.
+  tag: ""
+  pullSecrets: []
+
+storage:
+  # Required: a ReadWriteMany claim that `userId` may write to. Every pod sees it at /srv/ballast.
+  claim: ""
+
+userId: 7470
+
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt. By default the chart makes one, and keeps it at upgrades.
+  secret: ""
+  # More names for the certificate that the chart makes, such as a load balancer's.
+  extraNames: []
+
+server:
+  # A Secret with the first admin token, under `token`. By default the chart makes one.
+  tokenSecret: ""
+  flags: []
+  database:
+    size: 20Gi
+    # A block device or a local disk: the server refuses a network filesystem.
+    storageClass: ""
+  serviceType: ClusterIP
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+agent:
+  # You make this Secret, with an agent's token under `token`. Until then the agents wait.
+  # RELEASE-agent-token by default.
+  tokenSecret: ""
+  # Holds the agents at a release while the server is upgraded. image.tag by default.
+  imageTag: ""
+  # For each node.
+  gpus: 8
+  cpuSlots: 0
+  flags: []
+  # Such as HF_TOKEN, from a Secret, or NCCL's variables.
+  env: []
+  # With a memory limit, snapshots take up to a quarter of it.
+  resources: {}
+  # NCCL's /dev/shm.
+  sharedMemory: 8Gi
+  # How long an evicted agent has to checkpoint its jobs.
+  terminationGracePeriodSeconds: 600
+  runtimeClassName: ""
+  nodeSelector:
+    nvidia.com/gpu.present: "true"
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  # For models and data outside the shared claim.
+  volumes: []
+  volumeMounts: []
+
+# Ranks do not authenticate each other, so only agents' pods may reach agents' pods.
+networkPolicy: true
+
+# Needs the Prometheus Operator.
+monitoring:
+  enabled: false
+  # You make this Secret, with a reader's token under `token`. RELEASE-metrics-token by default.
+  tokenSecret: ""
+  # What your Prometheus selects monitors and rules by.
+  labels: {}
+  # --set-file monitoring.alerts=deploy/alerts.yml
+  alerts: ""
