@@ -23,7 +23,7 @@ endif()
 if(BALLAST_SANITIZER)
   # Abseil and protobuf lay their classes out differently when they see a sanitizer, and their
   # libraries were built without one. So they must not see it.
-  add_compile_options(-fsanitize=${BALLAST_SANITIZER} -O1 -gline-tables-only -fno-omit-frame-pointer
+  add_compile_options(-fsanitize=${BALLAST_SANITIZER} -O0 -gline-tables-only -fno-omit-frame-pointer
     "SHELL:-include ${PROJECT_SOURCE_DIR}/cmake/hide_sanitizer.h")
   add_link_options(-fsanitize=${BALLAST_SANITIZER})
 endif()

@@ -102,7 +102,7 @@ class _Striker:
         self.dealt: Counter[tuple[str, str]] = Counter()
 
     def strike(self, job_id: str) -> bool:
-        """Deals a fault, or two if the second is to hit the restore. False once the job has ended."""
+        """Deals a fault, or two if the second is to hit the restore. False once the job is over."""
         victim, moment = (
             self._rng.choices([*table], [*table.values()])[0] for table in (_VICTIMS, _MOMENTS)
         )
@@ -154,7 +154,7 @@ class _Striker:
 
 
 def run(folder: Path, faults: int, seed: int, steps: int) -> Counter[tuple[str, str]]:
-    """Returns the faults that were dealt, by victim and moment. Raises if a job ends differently."""
+    """Returns the faults dealt, by victim and moment. Raises if a job ends differently."""
     with Service(folder) as service:
         spec = _spec(folder, steps)
         expected = _outcome(service, service.submit(spec))

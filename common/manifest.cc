@@ -101,7 +101,7 @@ absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest
     ASSIGN_OR_RETURN(File copy, File::Open(target, O_RDONLY));
     RETURN_IF_ERROR(copy.Sync());
     // Where the original is damaged, that is the file to name.
-    if (const absl::Status whole = VerifyFile(to, file); !whole.ok()) {
+    if (absl::Status whole = VerifyFile(to, file); !whole.ok()) {
       RETURN_IF_ERROR(VerifyFile(from, file));
       return whole;
     }

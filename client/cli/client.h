@@ -44,6 +44,9 @@ class Client {
     return absl::OkStatus();
   }
 
+  // Known after the first call.
+  const std::string& address() const { return address_; }
+
   absl::StatusOr<v1::Job> GetJob(const std::string& id);
   // Until the job ends or pauses, which is what it returns. No event is given twice.
   absl::StatusOr<v1::Job> Watch(const std::string& id,

@@ -64,8 +64,11 @@ absl::Status Follow(Client& client, const std::string& id) {
         Count(job.restarts(), "restart"), ".");
   if (!checkpoints.empty()) Print("Model:    ", checkpoints.back().path());
   Print("          `ballast export ", id, " FOLDER` writes it in Hugging Face's format.");
-  const std::string site =
-      absl::StrCat(server.tls() ? "https://" : "http://", server.http_address());
+  // The server may listen on 0.0.0.0, so its host is the one that we reached it by.
+  const std::string& http = server.http_address();
+  const std::string site = absl::StrCat(server.tls() ? "https://" : "http://",
+                                        client.address().substr(0, client.address().rfind(':')),
+                                        http.substr(http.rfind(':')));
   Print("Metrics:  ", site, "/metrics");
   Print("Plots:    ", site, "/ (it asks for your token)");
   Print("History:  `ballast show ", id, "`, and `steps`, `events` or `logs` likewise.");

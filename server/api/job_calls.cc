@@ -9,11 +9,12 @@ absl::Status CoordinatorService::Change(const v1::Token& caller, const std::stri
                                         v1::Job* job,
                                         const std::function<absl::Status(Lifecycle&)>& change) {
   core_.NoteClientCall();
+  const auto if_allowed = [&](Lifecycle& life) {
+    RETURN_IF_ERROR(CheckOwner(caller, life.job()));
+    return change(life);
+  };
   return core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
-    ASSIGN_OR_RETURN(*job, cluster.Change(id, now, [&](Lifecycle& life) {
-      RETURN_IF_ERROR(CheckOwner(caller, life.job()));
-      return change(life);
-    }));
+    ASSIGN_OR_RETURN(*job, cluster.Change(id, now, if_allowed));
     return absl::OkStatus();
   });
 }

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "common/rpc.h"
+#include "common/spec.h"
 #include "common/units.h"
 #include "server/core/cluster.h"
 
@@ -135,10 +136,13 @@ void Cluster::CountFaults(v1::JobRecord& record, absl::Time now) {
       times.erase(times.begin());
     // One death of a node ends all its jobs at once.
     if (times.empty() || FromProto(*times.rbegin()) != now) *times.Add() = ToProto(now);
-    const bool others = std::ranges::any_of(nodes_, [&](const auto& other) {
-      return other.first != name && StateOf(other.second) == Node::READY;
-    });
-    if (times.size() >= kMostFaults && others && node.record.held() == Node::STATE_UNSPECIFIED) {
+    // A node that fails now and then is better than none.
+    int others = 0;
+    for (const Capacity& other : Capacities()) {
+      if (other.node != name) others += other.total(record.layout().device() == "cuda");
+    }
+    if (times.size() >= kMostFaults && others >= MinRanks(record.job().spec()) &&
+        node.record.held() == Node::STATE_UNSPECIFIED) {
       *record.mutable_set_aside_time() = ToProto(now);
       SetAside(node,
                absl::StrCat("it was at fault ", kMostFaults, " times in ",
@@ -168,6 +172,8 @@ absl::Status Cluster::Drain(const v1::DrainNodeRequest& request, const std::stri
   record.set_held(Node::DRAINING);
   record.set_held_reason("drained by " + user);
   record.set_evicting(request.now());
+  // This is how an operator says that a lost node is not expected back.
+  if (node->second.session == 0) record.set_leaving(true);
   store_.PutNode(record);
   wants_schedule_ = true;
   return absl::OkStatus();

@@ -123,9 +123,12 @@ void Cluster::Schedule(absl::Time now) {
   if (!prepared.empty() || any_shrunk) ScheduleAttempts(prepared, now);
 }
 
-// Gets the job's state off nodes that are on their way out.
+// Gets the job's state off nodes that it cannot restart on.
 void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
-  const auto goes = [&](const auto& share) { return nodes_.at(share.first).record.leaving(); };
+  const auto goes = [&](const auto& share) {
+    const v1::NodeRecord& node = nodes_.at(share.first).record;
+    return node.leaving() || node.held() != v1::Node::STATE_UNSPECIFIED;
+  };
   if (record.has_snapshot() && std::ranges::any_of(LastSpread(record), goes)) {
     Edit(record, now, [](Lifecycle& life) { life.SaveSnapshot(); });
   }

@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "common/units.h"
@@ -87,13 +88,13 @@ class Pass {
   // With what no waiting job can use. The most important first.
   std::vector<std::string> Grow() {
     std::vector<std::string> growing;
-    for (auto holder = running_.rbegin(); holder != running_.rend(); ++holder) {
-      Pool& pool = PoolOf(holder->on_gpus);
+    for (const Holder& holder : running_ | std::views::reverse) {
+      Pool& pool = PoolOf(holder.on_gpus);
       const int more =
-          std::min({holder->more_ranks, pool.free, Allowance(holder->user, holder->max_slots)});
-      if (more <= holder->unusable_ranks || !pool.blocked.empty()) continue;
+          std::min({holder.more_ranks, pool.free, Allowance(holder.user, holder.max_slots)});
+      if (more <= holder.unusable_ranks || !pool.blocked.empty()) continue;
       pool.free -= more;
-      if (!holder->leaving && holder->may_yield) growing.push_back(holder->id);
+      if (!holder.leaving && holder.may_yield) growing.push_back(holder.id);
     }
     return growing;
   }
@@ -132,13 +133,13 @@ class Pass {
     }
     if (found < needed) return false;
     // A later, larger victim may have made an earlier one needless.
-    for (auto holder = chosen.rbegin(); holder != chosen.rend(); ++holder) {
-      if (found - Usable(**holder) >= needed) {
-        found -= Usable(**holder);
+    for (Holder* holder : chosen | std::views::reverse) {
+      if (found - Usable(*holder) >= needed) {
+        found -= Usable(*holder);
         continue;
       }
-      (*holder)->leaving = true;
-      victims.push_back((*holder)->id);
+      holder->leaving = true;
+      victims.push_back(holder->id);
     }
     pool.free = 0;
     pool.freeing = found - needed;

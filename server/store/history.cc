@@ -20,7 +20,7 @@ int64_t NumberFrom(SQLite::Statement& query) {
 std::vector<std::pair<int64_t, v1::Job>> Store::ListJobs(const v1::ListJobsRequest& filter,
                                                          int64_t before, int limit) {
   std::vector<std::function<int64_t(int64_t)>> filters;
-  const auto add = [&](const std::string& from, auto... values) {
+  const auto add = [&](const std::string& from, const auto&... values) {
     filters.emplace_back([=, this](int64_t at_most) {
       return NumberFrom(
           Query("SELECT sequence FROM " + from + " sequence <= ? ORDER BY sequence DESC LIMIT 1",

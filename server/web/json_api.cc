@@ -51,8 +51,11 @@ absl::StatusOr<Answer> SeriesOf(Store& store, const v1::Job& job, const Query& q
   ASSIGN_OR_RETURN(const int last, NumberIn(query, "to", job.step(), job.step()));
   // A job from checkpoint.resume_from has no rows before its first attempt.
   const int begun = job.attempts().empty() ? 0 : job.attempts(0).start_step();
-  ASSIGN_OR_RETURN(const int first, NumberIn(query, "from", begun + 1, last));
-  const Series series = store.ReadSeries(job.id(), std::max(1, first), last, std::max(1, points));
+  ASSIGN_OR_RETURN(const int first,
+                   NumberIn(query, "from", begun + 1, std::numeric_limits<int>::max()));
+  const Series series =
+      first > last ? Series()
+                   : store.ReadSeries(job.id(), std::max(1, first), last, std::max(1, points));
   nlohmann::json columns = {{"width", series.width}};
   for (size_t column = 0; column < Series::kColumns.size(); ++column) {
     nlohmann::json& values = columns[Series::kColumns[column]] = nlohmann::json::array();

@@ -11,7 +11,8 @@ def make_certificate(folder, *addresses):
     """Self-signed, so it is its own authority. Returns it and its key."""
     certificate, key = folder / "server.pem", folder / "server.key"
     names = ",".join(f"IP:{address}" for address in addresses)
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=ballast"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    command += " -subj /CN=ballast"
     subprocess.run(
         [
             *command.split(),

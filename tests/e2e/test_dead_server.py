@@ -1,4 +1,4 @@
-"""Jobs outlive their server, and an agent that is lost costs only the steps since the last checkpoint."""
+"""Jobs outlive their server, and a lost agent costs only the steps since the last checkpoint."""
 
 import contextlib
 import os

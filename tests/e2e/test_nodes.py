@@ -62,20 +62,34 @@ def test_drain_lets_jobs_finish_now_moves_them_and_sigterm_saves_them(team, movi
     assert job.causes() == ["PREEMPTED", "PREEMPTED", "COMPLETED"]
     assert nodes_of(job) == [["a", "a"], ["b", "b"], ["a", "a"]]
     assert (job.show()["restarts"], set(job.attempts("lost_steps"))) == (0, {0})
+    team.agents["a"].kill()
+    until(lambda: team.node("a")["state"] == "DISCONNECTED", "it to be missed")
+    team("drain", "a")
+    assert team.node("a")["state"] == "LEFT"
     assert "There is no node" in team("drain", "c", status=2).stderr
 
 
 def test_a_node_that_keeps_failing_is_set_aside_but_never_the_last(team, moving_spec):
-    job = team.serve().join("bad", 2).join("good", 3).submit(merged(moving_spec, ENDLESS))
+    spec = merged(moving_spec, ENDLESS | {"checkpoint": {"every_steps": None}})
+    job = team.serve().join("bad", 2).join("good", 3).submit(spec)
     for number in range(1, 8):
         after_more_steps(job, number).kill(0)
     job.attempt(8)
     assert [nodes[0] for nodes in nodes_of(job)] == ["bad"] * 3 + ["good"] * 5
+    assert job.attempts("restored_from")[3] == "CHECKPOINT", "its snapshot was saved first"
     (event,) = job.events("NODE_SET_ASIDE")
     assert event.startswith("bad is set aside: it was at fault 3 times")
     assert team.metrics()['ballast_node_state{node="bad",state="SET_ASIDE"}'] == 1
     team("undrain", "bad")
     assert team.node("bad")["state"] == "READY"
+
+
+def test_a_node_that_the_job_cannot_do_without_is_not_set_aside(team, moving_spec):
+    job = team.serve().join("a").join("b").submit(merged(moving_spec, ENDLESS))
+    for number in range(1, 4):
+        after_more_steps(job, number).kill(1)
+    job.attempt(4)
+    assert job.events("NODE_SET_ASIDE") == []
 
 
 def test_a_node_that_cannot_see_the_storage_is_named_before_training(team, text_spec):

@@ -187,7 +187,8 @@ def test_the_kernels_kill_then_shrinks_the_micro_batch_and_keeps_the_steps(
 def test_an_ordinary_sigkill_is_no_oom_even_after_anothers(cramped, alone, moving_spec):
     job = alone.up(prefix=cramped).submit(merged(moving_spec, {"training": {"steps": 10**6}}))
     attempt = job.attempt(1, step=2)
-    hog = "import pathlib; pathlib.Path('/proc/self/oom_score_adj').write_text('1000'); bytes([1]) * (1 << 30)"
+    hog = "import pathlib; pathlib.Path('/proc/self/oom_score_adj').write_text('1000')"
+    hog += "; bytes([1]) * (1 << 30)"
     assert subprocess.run([*cramped, sys.executable, "-c", hog]).returncode == -9
     job.attempt(1, step=job.show()["step"] + 40)
     attempt.kill(1)

@@ -186,7 +186,8 @@ def test_beyond_loopback_tls_must_be_turned_off_by_name_and_metrics_need_a_token
     team.env["BALLAST_INSECURE"] = "1"
     team.serve("--insecure", host="192.0.2.1")
     assert "token is missing" in team("jobs", env={"BALLAST_TOKEN": ""}, status=2).stderr
-    script = "import sys; from tests.e2e.test_security import fetch; print(*(fetch(sys.argv[1], t) for t in sys.argv[2:]))"
+    script = "import sys; from tests.e2e.test_security import fetch"
+    script += "; print(*(fetch(sys.argv[1], t) for t in sys.argv[2:]))"
     url = f"http://{team.endpoint()['http']}/metrics"
     command = [*network[1], "python", "-c", script, url, "", team.token("prometheus", "reader")]
     assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout == "401 200\n"

@@ -142,7 +142,7 @@ def test_with_no_room_for_slots_it_says_so_and_saves_in_the_foreground(
 
 @contextlib.contextmanager
 def stalled(path):
-    """Whoever opens `path` for writing waits, as on a stuck disk: the kernel holds them for a lease."""
+    """Whoever opens `path` for writing waits, as on a stuck disk, because we hold a lease."""
     path.touch()
     with path.open("rb") as file:
         fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # The notice would otherwise end us.

@@ -75,7 +75,7 @@ int64_t SecondsUntilHung(Watchdog watchdog, v1::Attempt::Phase phase, bool secon
   for (absl::Time now = absl::UnixEpoch();; now += Watchdog::kPeriod) {
     ++ranks[0].heartbeats;
     ranks[1].heartbeats += second_runs ? 1 : 0;
-    if (const auto hung = watchdog.Check({&ranks[0], &ranks[1]}, now))
+    if (const auto hung = watchdog.Check({&ranks.front(), &ranks.back()}, now))
       return absl::ToInt64Seconds(*hung);
   }
 }

@@ -269,6 +269,7 @@ void ProcessGroup::Watch(absl::Time now) {
   NoteOomKills();
   if (!task_.has_train() || processes_.empty() || outcome_.hung_seconds() > 0) return;
   std::vector<const RankActivity*> ranks;
+  ranks.reserve(processes_.size());
   for (const Process& process : processes_) ranks.push_back(process.activity.get());
   const std::optional<absl::Duration> hung = watchdog_.Check(ranks, now);
   // Also without a hang here: another node may be the first to call it one.

@@ -86,9 +86,11 @@ absl::Status ProveSavable(const Path& folder, const std::vector<StateTensor>& st
     samples.push_back({.name = StateName(kind, absl::StrCat("sample of rank ", ranks.rank())),
                        .data = at::arange(kBlock).to(tensor.data.options())});
   }
-  const auto shard = WriteShard(ShardFile(folder, ranks.rank()), ShardContents(samples));
   CheckpointWriter writer(
-      folder, {}, [shard] { return shard; },
+      folder, {},
+      [shard = WriteShard(ShardFile(folder, ranks.rank()), ShardContents(samples))] {
+        return shard;
+      },
       [folder](const v1::Manifest& manifest) {
         return PublishFile(folder / kManifestName, EncodeManifest(manifest));
       },
