@@ -87,9 +87,15 @@ class Stream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::Server
   void OnCancel() override { Close(absl::CancelledError()); }
 
   void OnDone() override {
+    std::shared_ptr<Stream> last;
+    {
+      // Whoever called Finish may still hold the lock.
+      const std::scoped_lock lock(mutex_);
+      last = std::move(until_done_);
+    }
     // If this fails, the reload that follows ends the session too.
     core_.Post(
-        [self = std::move(until_done_)](Cluster& cluster, absl::Time /*now*/) {
+        [self = std::move(last)](Cluster& cluster, absl::Time /*now*/) {
           if (self->session_ == 0) return absl::OkStatus();
           cluster.Detach(self->node_, self->session_);
           Log("Node ", self->node_, " disconnected.");

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import sqlite3
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,7 +135,9 @@ def test_500_short_jobs_succeed_beside_a_long_read_of_the_database(alone, text_s
     for job_id in ids[::50]:
         alone("wait", job_id)
     until(lambda: len(alone.records("jobs", "--state=SUCCEEDED")) == 500, "the last jobs", 1)
-    # Only for five minutes each, which a unit test holds the server to.
-    assert len(alone.metrics()) <= series_at_rest + 500 * 25
+    # Only a job's own series come with it, and a unit test shows that they go after five minutes.
+    series = alone.metrics()
+    assert sum("job_id=" not in name for name in series) == series_at_rest
+    assert max(Counter(re.findall(r'job_id="(.*?)"', "".join(series))).values()) <= 30
     alone("down")
     shutil.rmtree(alone.home / "jobs")

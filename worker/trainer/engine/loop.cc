@@ -46,9 +46,12 @@ absl::StatusOr<bool> Loop::Run() {
     stop = Meet(load);
   }
   if (state.step() == 0) {
-    return Failure(v1::Attempt::DIVERGED, "All ", state.skipped_steps(),
-                   " batches were skipped, so nothing was learned. If they overflowed, set "
-                   "loss_scale.on_overflow to replay, or lower loss_scale.initial.");
+    const bool overflowed =
+        state.overflows() > 0 && assignment.spec().loss_scale().on_overflow() == "skip";
+    return Failure(
+        v1::Attempt::DIVERGED, "All ", state.skipped_steps(), " batches ",
+        overflowed ? "overflowed" : "diverged", " and were skipped, so nothing was learned.",
+        overflowed ? " Set loss_scale.on_overflow to replay, or lower loss_scale.initial." : "");
   }
   if (validation != nullptr && finished() && !now.has_validation_loss()) {
     RETURN_IF_ERROR(Evaluate(row));
