@@ -30,15 +30,23 @@ dependencies:
   - huggingface_hub=1.32
   - jinja2=3
   - polars=1
+  # The Python client
+  - grpcio=1.83
+  - protobuf=7.35
+  - pyyaml=6
+  - pip
+  - setuptools
   # Tests and linters
   - pytorch=2.13.0
   - peft=0.18
+  - accelerate=1
   - gtest=1.17
   - grpcurl=1.9
-  - prometheus=2.34
   - pytest=9
   - pytest-xdist=3
   - clang-tools=22
   - ruff=0.16
   - mypy=2.3
   - buf=1.66
+  - types-protobuf
+  - types-pyyaml
