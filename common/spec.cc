@@ -27,6 +27,7 @@ constexpr char kDefaults[] = R"pb(
     recompute_activations: false
     seed: 0
     deterministic: false
+    kernels: "auto"
   }
   optimizer {
     type: "adamw"
@@ -162,6 +163,7 @@ void Check(const v1::TrainingSpec& training, Rules& rules) {
   }
   rules.OneOf("training.precision", training.precision(), {"bf16", "fp16", "fp32"});
   rules.OneOf("training.sharding", training.sharding(), {"auto", "full", "optimizer"});
+  rules.OneOf("training.kernels", training.kernels(), {"auto", "fused", "libtorch"});
   if (training.has_evaluate_every()) {
     rules.AtLeast("training.evaluate_every", training.evaluate_every(), 1);
   }

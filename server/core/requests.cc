@@ -29,6 +29,8 @@ bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
     part.mutable_training()->clear_steps();
     part.mutable_training()->clear_epochs();
     part.mutable_training()->clear_evaluate_every();
+    // A job from before this field has none.
+    if (part.training().kernels() == "auto") part.mutable_training()->clear_kernels();
     return part;
   };
   return !MessageDifferencer::Equals(shape(before), shape(after));
