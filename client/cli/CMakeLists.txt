@@ -1,4 +1,5 @@
 find_package(yaml-cpp CONFIG REQUIRED)
+include(EmbedFiles)
 
 add_library(ballast_job_file STATIC job_file.cc yaml_reader.cc yaml_text.cc)
 target_link_libraries(ballast_job_file PUBLIC ballast_common PRIVATE yaml-cpp::yaml-cpp)
@@ -8,3 +9,7 @@ add_executable(ballast
   logs_command.cc output.cc progress.cc show_command.cc since.cc supervisor.cc)
 target_link_libraries(ballast PRIVATE ballast_job_file ballast_rpc)
 target_precompile_headers(ballast REUSE_FROM ballast_rpc)
+
+embed_files(shells ${CMAKE_CURRENT_BINARY_DIR}/shells.inc)
+target_sources(ballast PRIVATE completion.cc)
+target_include_directories(ballast SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

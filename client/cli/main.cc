@@ -3,6 +3,7 @@
 
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
+#include "client/cli/completion.h"
 #include "client/cli/output.h"
 #include "client/cli/supervisor.h"
 #include "common/command_line.h"
@@ -37,6 +38,7 @@ class CommandLine {
                     "Another server's HOST:PORT; its token goes in BALLAST_TOKEN")
         ->envname("BALLAST_SERVER");
     app_.add_option("--ca-file", trust_.ca_file, "PEM, to check that server's certificate with")
+        ->type_name("FILE")
         ->envname("BALLAST_CA_FILE");
     app_.add_flag("--insecure", trust_.insecure, "No TLS, although that server is not on loopback")
         ->envname("BALLAST_INSECURE");
@@ -44,12 +46,23 @@ class CommandLine {
     AddOperatorCommands();
     AddReadingCommands();
     AddServiceCommands();
+    Add("completion", "Print the script that makes a shell complete these commands",
+        [this] {
+          std::fputs(std::string(CompletionScripts().at(shell_)).c_str(), stdout);
+          return absl::OkStatus();
+        })
+        .add_option("SHELL", shell_, "Which")
+        ->required()
+        ->check(CLI::IsMember(CompletionScripts()));
   }
 
   int Run(int argc, char** argv) {
     if (argc == 1) {
       WriteLine(stderr, app_.help());
       return 2;
+    }
+    if (argc > 2 && std::string_view(argv[1]) == "__complete") {
+      return CompleteWords({argv + 2, argv + argc}) ? 0 : 1;
     }
     if (const std::optional<int> done = ParseFlags(app_, argc, argv)) return *done;
     const absl::Status status = action_();
@@ -60,6 +73,28 @@ class CommandLine {
  private:
   // What a command takes.
   enum Takes : uint8_t { kFile = 1, kId = 2, kSet = 4, kJson = 8 };
+
+  Client Connect() const {
+    if (server_.empty()) return Client(Home::Find());
+    const char* token = std::getenv("BALLAST_TOKEN");
+    return {server_, std::string(absl::StripAsciiWhitespace(token == nullptr ? "" : token)),
+            trust_};
+  }
+
+  bool CompleteWords(const std::vector<std::string>& words) {
+    app_.set_version_flag("--version", BALLAST_VERSION);
+    return Complete(app_, words, [&]() -> std::optional<Client> {
+      try {
+        // For --server and the like, typed or in the environment.
+        app_.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+      } catch (const CLI::ParseError&) {
+        if (server_.empty() && app_.count("--server") > 0) return std::nullopt;
+      }
+      // A Tab must not start the local service.
+      if (server_.empty() && !IsLocked(Home::Find().lock())) return std::nullopt;
+      return Connect();
+    });
+  }
 
   CLI::App& Add(const char* name, const char* help, std::function<absl::Status()> action,
                 CLI::App* parent = nullptr) {
@@ -73,19 +108,15 @@ class CommandLine {
     CLI::App& command = Add(
         name, help,
         [this, function] {
-          const char* token = std::getenv("BALLAST_TOKEN");
-          Client client =
-              server_.empty()
-                  ? Client(Home::Find())
-                  : Client(server_,
-                           std::string(absl::StripAsciiWhitespace(token == nullptr ? "" : token)),
-                           trust_);
+          Client client = Connect();
           return function(client, arguments_);
         },
         parent);
     if ((takes & kFile) != 0)
       command.add_option("FILE", arguments_.file, "The job file")->required();
-    if ((takes & kId) != 0) command.add_option("ID", arguments_.id, "The job's id")->required();
+    if ((takes & kId) != 0) {
+      command.add_option("ID", arguments_.id, "The job's id")->type_name("JOB")->required();
+    }
     if ((takes & kSet) != 0) {
       command.add_option("--set", arguments_.overrides, "path.to.field=VALUE; repeatable")
           ->allow_extra_args(false);
@@ -177,7 +208,8 @@ class CommandLine {
         ->check(ports);
     up.add_option("--cpu-slots", up_.cpu_slots, "Default: the cores, and at least 2")
         ->check(CLI::Range(0, 65536));
-    up.add_option("--storage", up_.storage, "Where jobs' folders go. Default: $BALLAST_HOME/jobs");
+    up.add_option("--storage", up_.storage, "Where jobs' folders go. Default: $BALLAST_HOME/jobs")
+        ->type_name("DIR");
     up.add_option("--snapshot-memory", up_.snapshot_memory,
                   "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory");
     up.add_option("--idle-timeout", up_.idle_timeout, "Leave after this long with nothing to do");
@@ -189,6 +221,7 @@ class CommandLine {
 
   CLI::App app_{"Trains models, and finishes the job whatever breaks on the way.", "ballast"};
   std::string server_;
+  std::string shell_;
   Trust trust_;
   Arguments arguments_;
   UpOptions up_;

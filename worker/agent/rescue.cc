@@ -12,6 +12,7 @@
 #include "common/manifest.h"
 #include "common/proto_json.h"
 #include "common/snapshot_slot.h"
+#include "common/version.h"
 
 namespace ballast {
 namespace {
@@ -118,7 +119,8 @@ int Main() {
 }  // namespace
 }  // namespace ballast
 
-int main() {
+int main(int argc, char** argv) {
+  if (ballast::AnswerVersion(argc, argv)) return 0;
   try {
     return ballast::Main();
   } catch (const std::exception& error) {

@@ -5,6 +5,7 @@
 
 #include "ballast/v1/rank.pb.h"
 #include "common/proto_json.h"
+#include "common/version.h"
 #include "worker/trainer/checkpoint/export.h"
 #include "worker/trainer/device/cuda.h"
 #include "worker/trainer/engine/rank.h"
@@ -41,6 +42,7 @@ int Run(const std::vector<std::string>& words) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  if (ballast::AnswerVersion(argc, argv)) return 0;
   try {
     return Run({argv + 1, argv + argc});
   } catch (const std::exception& error) {

@@ -5,6 +5,7 @@
 
 #include "common/line_channel.h"
 #include "common/proto_json.h"
+#include "common/version.h"
 #include "worker/trainer/plan/planner.h"
 #include "worker/trainer/plan/resume_from.h"
 
@@ -46,7 +47,8 @@ absl::Status Answer(LineChannel& channel) {
 }  // namespace
 }  // namespace ballast
 
-int main() {
+int main(int argc, char** argv) {
+  if (ballast::AnswerVersion(argc, argv)) return 0;
   ballast::LineChannel channel{ballast::Fd(ballast::kChannelFd)};
   const absl::Status status = ballast::Answer(channel);
   if (status.ok()) return 0;
