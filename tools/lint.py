@@ -72,7 +72,7 @@ def main() -> int:
     parser.add_argument("--cache", type=Path, required=True, help="for clang-tidy's verdicts")
     parser.add_argument("--fix", action="store_true", help="format files, and stop there")
     arguments = parser.parse_args()
-    cpp = tracked("*.cc", "*.h")
+    cpp = tracked("*.cc", "*.cu", "*.cuh", "*.h")
     if arguments.fix:
         commands = [
             ["clang-format", "-i", *cpp],
