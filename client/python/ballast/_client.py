@@ -123,7 +123,7 @@ class Client:
             start.FromDatetime(since.astimezone(timezone.utc))
         jobs = self._list(
             "Jobs",
-            page_size=min(limit or _PAGE_SIZE, _PAGE_SIZE),
+            limit,
             state=_choice("state", state, message_class("Job").State),
             cause=_choice("cause", cause, message_class("Attempt").Cause),
             name=name,
@@ -203,7 +203,8 @@ class Client:
 
         return _job(self._connection.retry(attempt))
 
-    def _list(self, kind: str, page_size: int = _PAGE_SIZE, **fields: Any) -> Iterator[Any]:
+    def _list(self, kind: str, limit: int | None = None, **fields: Any) -> Iterator[Any]:
+        page_size = min(limit or _PAGE_SIZE, _PAGE_SIZE)
         token = ""
         while True:
             page = self._connection.call(
