@@ -40,11 +40,14 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string text) {
     return Invalid("it has checkpoint format ", manifest.format_version(),
                    ", and this release reads up to ", kCheckpointFormatVersion, ". Upgrade.");
   }
-  const auto is_plain_name = [](const v1::FileRecord& file) {
-    return !file.path().empty() && file.path().find('/') == std::string::npos;
+  // Only a script's files may lie in folders.
+  const auto lies_inside = [&](const v1::FileRecord& file) {
+    const Path path = file.path();
+    return !path.empty() && path.is_relative() && std::ranges::count(path, Path("..")) == 0 &&
+           (manifest.script_ranks() > 0 || !path.has_parent_path());
   };
   if (!parsed.ok() || manifest.format_version() < 1 || manifest.files().empty() ||
-      !std::ranges::all_of(manifest.files(), is_plain_name) || manifest.state().step() < 0 ||
+      !std::ranges::all_of(manifest.files(), lies_inside) || manifest.state().step() < 0 ||
       manifest.state().rows_seen() < 0) {
     return absl::DataLossError("it is not a checkpoint's manifest.");
   }
@@ -92,6 +95,7 @@ absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest
     const Path source = from / file.path();
     const Path target = to / file.path();
     if (!Exists(source)) return absl::DataLossError(source.native() + " is missing.");
+    RETURN_IF_ERROR(MakeFolders(target.parent_path()));
     // Shards never change, so a link is as good as a copy. It fails across filesystems.
     if (linkat(AT_FDCWD, source.c_str(), AT_FDCWD, target.c_str(), AT_SYMLINK_FOLLOW) != 0) {
       std::error_code error;
@@ -100,6 +104,7 @@ absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest
     }
     ASSIGN_OR_RETURN(File copy, File::Open(target, O_RDONLY));
     RETURN_IF_ERROR(copy.Sync());
+    if (target.parent_path() != to) RETURN_IF_ERROR(SyncFolder(target.parent_path()));
     // Where the original is damaged, that is the file to name.
     if (absl::Status whole = VerifyFile(to, file); !whole.ok()) {
       RETURN_IF_ERROR(VerifyFile(from, file));
@@ -117,7 +122,8 @@ v1::SavedCheckpoint DescribeCheckpoint(const v1::Manifest& manifest, const Path&
   checkpoint.set_attempt(manifest.attempt());
   checkpoint.set_format_version(kCheckpointFormatVersion);
   checkpoint.set_path(folder);
-  checkpoint.set_rank_count(manifest.files_size());
+  checkpoint.set_rank_count(manifest.script_ranks() > 0 ? manifest.script_ranks()
+                                                        : manifest.files_size());
   *checkpoint.mutable_scaler() = manifest.state().scaler();
   *checkpoint.mutable_files() = manifest.files();
   *checkpoint.mutable_create_time() = manifest.create_time();

@@ -11,16 +11,24 @@
 #include <cstring>
 
 namespace ballast {
+namespace {
+
+std::vector<char*> Pointers(const std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (const std::string& word : words) pointers.push_back(const_cast<char*>(word.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+}  // namespace
 
 absl::StatusOr<pid_t> Spawn(const Command& command) {
   // Everything is allocated before the fork: another thread may hold malloc's lock.
-  std::vector<char*> arguments;
-  arguments.reserve(command.arguments.size() + 1);
-  for (const std::string& argument : command.arguments) {
-    arguments.push_back(const_cast<char*>(argument.c_str()));
-  }
-  arguments.push_back(nullptr);
-  const std::string complaint = absl::StrCat("Cannot run ", command.arguments.front(), "\n");
+  const std::vector<char*> arguments = Pointers(command.arguments);
+  std::vector<char*> environment;
+  if (command.environment) environment = Pointers(*command.environment);
+  const char* program = command.program.empty() ? arguments.front() : command.program.c_str();
   // Sources are moved out of the way first, since one may be another's target.
   const int first_unused =
       std::max(3, command.descriptors.empty() ? 0 : command.descriptors.rbegin()->first + 1);
@@ -46,8 +54,11 @@ absl::StatusOr<pid_t> Spawn(const Command& command) {
   for (const auto& [target, source] : moves) dup2(source.get(), target);
   // What we were handed ourselves, a caller's pipe for one, must not stay open in a daemon.
   closefrom(first_unused);
-  execv(arguments.front(), arguments.data());
-  std::ignore = write(STDERR_FILENO, complaint.data(), complaint.size());
+  if (command.before_exec) command.before_exec();
+  execve(program, arguments.data(), command.environment ? environment.data() : environ);
+  for (const char* part : {"Cannot run ", program, ": ", strerrordesc_np(errno), "\n"}) {
+    std::ignore = write(STDERR_FILENO, part, std::strlen(part));
+  }
   _exit(127);
 }
 

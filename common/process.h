@@ -4,8 +4,10 @@
 #include <sys/types.h>
 
 #include <csignal>
+#include <functional>
 #include <initializer_list>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +25,12 @@ struct Command {
   bool own_session = false;
   // What it gets when the calling *thread* ends; 0 to outlive it.
   int parent_death_signal = SIGKILL;
+  // Where given, the path to run, and the first argument is only its name.
+  Path program = {};
+  // As NAME=VALUE, in place of ours.
+  std::optional<std::vector<std::string>> environment = {};
+  // Runs in the child, so it may not allocate.
+  std::function<void()> before_exec = {};
 };
 
 // The child starts with no signal blocked. If the program cannot be run, the

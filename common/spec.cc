@@ -5,6 +5,7 @@
 #include <limits>
 #include <vector>
 
+#include "common/command_job.h"
 #include "common/status.h"
 #include "common/suggest.h"
 #include "common/units.h"
@@ -54,9 +55,17 @@ constexpr char kDefaults[] = R"pb(
 void FillDefaults(v1::JobSpec& spec) {
   v1::JobSpec filled;
   std::ignore = google::protobuf::TextFormat::ParseFromString(kDefaults, &filled);
+  if (IsCommand(spec)) {
+    // The script has defaults of its own.
+    filled.clear_model();
+    filled.clear_data();
+    filled.clear_training();
+    filled.clear_optimizer();
+    filled.mutable_checkpoint()->clear_snapshots();
+  }
   filled.MergeFrom(spec);
   // Merging would append to lists, so their defaults come afterwards.
-  if (filled.optimizer().betas().empty()) {
+  if (!IsCommand(spec) && filled.optimizer().betas().empty()) {
     for (const double beta : {0.9, 0.999}) filled.mutable_optimizer()->add_betas(beta);
   }
   if (filled.model().has_lora()) {
@@ -121,7 +130,7 @@ void Check(const v1::ResourceSpec& resources, Rules& rules) {
 
 void Check(const v1::ModelSpec& model, Rules& rules) {
   rules.Require(!model.path().empty(),
-                "model.path is required: a Hugging Face folder or hub name.");
+                "model.path is required: a Hugging Face folder or hub name. Or give a command.");
   rules.OneOf("model.init", model.init(), {"pretrained", "random"});
   rules.Require(!model.has_adapter() || !model.adapter().empty(), "model.adapter is empty.");
   if (!model.has_lora()) return;
@@ -151,19 +160,25 @@ void Check(const v1::DataSpec& data, Rules& rules) {
 }
 
 void Check(const v1::TrainingSpec& training, Rules& rules) {
-  rules.Require(training.has_steps() || training.has_epochs(),
-                "training.steps or training.epochs is required.");
   rules.Require(!training.has_steps() || !training.has_epochs(),
                 "training.epochs cannot be set with training.steps; set one of them to null.");
   if (training.has_steps()) rules.AtLeast("training.steps", training.steps(), 1);
   if (training.has_epochs()) rules.AtLeast("training.epochs", training.epochs(), 1);
-  rules.Between("training.batch_size", training.batch_size(), 1, 1 << 20);
+  if (training.has_batch_size()) {
+    rules.Between("training.batch_size", training.batch_size(), 1, 1 << 20);
+  }
   if (training.has_micro_batch_size()) {
     rules.AtLeast("training.micro_batch_size", training.micro_batch_size(), 1);
   }
-  rules.OneOf("training.precision", training.precision(), {"bf16", "fp16", "fp32"});
-  rules.OneOf("training.sharding", training.sharding(), {"auto", "full", "optimizer"});
-  rules.OneOf("training.kernels", training.kernels(), {"auto", "fused", "libtorch"});
+  if (training.has_precision()) {
+    rules.OneOf("training.precision", training.precision(), {"bf16", "fp16", "fp32"});
+  }
+  if (training.has_sharding()) {
+    rules.OneOf("training.sharding", training.sharding(), {"auto", "full", "optimizer"});
+  }
+  if (training.has_kernels()) {
+    rules.OneOf("training.kernels", training.kernels(), {"auto", "fused", "libtorch"});
+  }
   if (training.has_evaluate_every()) {
     rules.AtLeast("training.evaluate_every", training.evaluate_every(), 1);
   }
@@ -236,6 +251,53 @@ void Check(const v1::RecoverySpec& recovery, Rules& rules) {
                 "recovery.spike_factor is ", recovery.spike_factor(), "; it must be above 1.");
 }
 
+void CheckTrainerJob(const v1::JobSpec& spec, Rules& rules) {
+  rules.Require(spec.env().empty(), "env applies only to a job that has a command.");
+  rules.Require(!spec.has_workdir(), "workdir applies only to a job that has a command.");
+  Check(spec.model(), rules);
+  Check(spec.data(), rules);
+  rules.Require(spec.training().has_steps() || spec.training().has_epochs(),
+                "training.steps or training.epochs is required.");
+  Check(spec.optimizer(), rules);
+  constexpr std::string_view kNeedsValidation =
+      " needs data.validation or data.validation_fraction.";
+  rules.Require(HasValidation(spec) || !spec.training().has_evaluate_every(),
+                "training.evaluate_every", kNeedsValidation);
+  rules.Require(HasValidation(spec) || spec.checkpoint().keep_best() == 0, "checkpoint.keep_best",
+                kNeedsValidation);
+}
+
+void CheckCommandJob(const v1::JobSpec& spec, Rules& rules) {
+  constexpr std::string_view kTrainers =
+      " is for Ballast's own trainer, and cannot be set with command.";
+  rules.Require(!spec.has_model(), "model", kTrainers);
+  rules.Require(!spec.has_data(), "data", kTrainers);
+  rules.Require(!spec.has_optimizer(), "optimizer", kTrainers);
+  rules.Require(!spec.training().has_kernels(), "training.kernels", kTrainers);
+  rules.Require(!spec.checkpoint().snapshots(), "checkpoint.snapshots", kTrainers);
+
+  // Linux takes no longer argument or variable.
+  constexpr size_t kMaxWordBytes = 128 << 10;
+  const auto passes = [&](std::string_view field, std::string_view word) {
+    rules.Require(word.find('\0') == std::string_view::npos, field, " holds a NUL character.");
+    rules.Require(word.size() < kMaxWordBytes, field, " has a value past the limit of ",
+                  FormatBytes(kMaxWordBytes), ".");
+  };
+  rules.Require(!spec.command(0).empty(), "command must begin with a program.");
+  rules.Require(Path(spec.command(0)).filename() != "torchrun" || spec.resources().ranks() == 1,
+                "command runs once for each rank, so it takes torchrun's place. Write it as "
+                "[python, train.py].");
+  for (const std::string& word : spec.command()) passes("command", word);
+  for (const auto& [name, value] : spec.env()) {
+    rules.Require(!name.empty() && name.find('=') == std::string::npos,
+                  "env has a name that is empty or holds =. Write each as NAME: value.");
+    rules.Require(!IsSetByBallast(name), "env.", name, " is set by Ballast for each rank.");
+    passes("env." + name, absl::StrCat(name, "=", value));
+  }
+  if (spec.has_workdir()) rules.Absolute("workdir", spec.workdir());
+  passes("workdir", spec.workdir());
+}
+
 int64_t BatchesLeft(const v1::TrainingSpec& training, int64_t rows, int64_t rows_seen) {
   const int64_t later_epochs = training.epochs() - (rows_seen / rows) - 1;
   if (later_epochs < 0) return 0;
@@ -256,23 +318,20 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
   rules.Require(!spec.name().empty() && spec.name().size() <= 200,
                 "name must have from 1 to 200 bytes.");
   Check(spec.resources(), rules);
-  Check(spec.model(), rules);
-  Check(spec.data(), rules);
+  IsCommand(spec) ? CheckCommandJob(spec, rules) : CheckTrainerJob(spec, rules);
   Check(spec.training(), rules);
-  Check(spec.optimizer(), rules);
   Check(spec.loss_scale(), rules);
   Check(spec.checkpoint(), rules);
   Check(spec.recovery(), rules);
-  constexpr std::string_view kNeedsValidation =
-      " needs data.validation or data.validation_fraction.";
-  rules.Require(HasValidation(spec) || !spec.training().has_evaluate_every(),
-                "training.evaluate_every", kNeedsValidation);
-  rules.Require(HasValidation(spec) || spec.checkpoint().keep_best() == 0, "checkpoint.keep_best",
-                kNeedsValidation);
   return rules.status();
 }
 
 absl::Status CheckResumable(const v1::JobSpec& before, const v1::JobSpec& after) {
+  if (IsCommand(before) != IsCommand(after)) {
+    return Invalid(
+        "command cannot be added or taken away on a resume: a script and Ballast's own "
+        "trainer cannot read each other's checkpoints.");
+  }
   const auto fixed_part = [](const v1::JobSpec& spec) {
     v1::JobSpec part;
     *part.mutable_model() = spec.model();

@@ -10,7 +10,7 @@ add_library(ballast_server_logic STATIC
   core/queue.cc core/readers.cc core/reports.cc core/requests.cc core/sweep.cc core/tasks.cc
   core/watchers.cc
   metrics/job_series.cc metrics/metrics.cc
-  recovery/diagnosis.cc recovery/memory_rungs.cc recovery/policy.cc
+  recovery/command_diagnosis.cc recovery/diagnosis.cc recovery/memory_rungs.cc recovery/policy.cc
   scheduler/packing.cc scheduler/scheduler.cc
   store/database.cc store/history.cc store/steps.cc store/store.cc)
 target_link_libraries(ballast_server_logic PUBLIC ballast_rpc SQLiteCpp prometheus-cpp::core)

@@ -4,10 +4,12 @@
 #include "client/cli/commands.h"
 #include "client/cli/job_file.h"
 #include "client/cli/output.h"
+#include "common/command_job.h"
 #include "common/job_folder.h"
 #include "common/line_channel.h"
 #include "common/process.h"
 #include "common/proto_json.h"
+#include "common/script_checkpoint.h"
 #include "common/units.h"
 
 namespace ballast {
@@ -59,11 +61,24 @@ void PrintResult(const v1::CheckResult& result) {
   for (const std::string& warning : result.warnings()) Print("\nWarning: ", warning);
 }
 
+// Only the command itself knows what it would do, so this is whether it could start here.
+absl::Status CheckCommand(const v1::JobSpec& spec, bool json) {
+  ASSIGN_OR_RETURN(const Path program, FindProgram(spec, spec.workdir()));
+  if (spec.checkpoint().has_resume_from()) RETURN_IF_ERROR(OpenScriptSource(spec).status());
+  v1::CheckResult result;
+  *result.mutable_spec() = spec;
+  json ? Print(ToJson(result))
+       : Print(SpecAsYaml(spec), "\nProgram     ", program.lexically_normal().native(),
+               " here; each node looks for its own");
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CheckJob(Client& /*client*/, const Arguments& arguments) {
   v1::PlanRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
+  if (IsCommand(request.spec())) return CheckCommand(request.spec(), arguments.json);
   // The local server's cache, so that a run after the check finds its data ready.
   request.set_cache_folder(CacheFolder(Home::Find().storage()));
   request.set_check_only(true);

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "common/command_job.h"
 #include "common/process.h"
 
 namespace ballast {
@@ -33,6 +34,11 @@ absl::StatusOr<v1::Checkpoint> Choose(std::vector<v1::Checkpoint> all, const Arg
 
 absl::Status ExportModel(Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
+  if (IsCommand(job.spec())) {
+    return Invalid(job.id(), " ran a command, whose files only it can read. `ballast checkpoints ",
+                   job.id(), "` lists its checkpoints, and its own folder is ",
+                   LastingFolder(job.folder()).native(), ".");
+  }
   const bool has_adapter = job.spec().model().has_lora() || job.spec().model().has_adapter();
   if (arguments.merge && !has_adapter) {
     return Invalid("--merge is for LoRA, and ", job.id(), " trained the whole model.");

@@ -9,6 +9,7 @@
 #include "client/cli/job_file.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
+#include "common/command_job.h"
 #include "common/process.h"
 #include "common/proto_json.h"
 #include "common/units.h"
@@ -42,6 +43,11 @@ std::string HowToContinue(const Job& job) {
   return absl::StrCat("Continue with: ballast resume ", job.id());
 }
 
+// A command that reports nothing has no step to name.
+std::string WithStep(std::string_view words, const Job& job) {
+  return IsSilentCommand(job) ? "" : absl::StrCat(words, job.step());
+}
+
 absl::Status Outcome(const Job& job) {
   if (job.state() == Job::SUCCEEDED) return absl::OkStatus();
   const std::string advice = job.state() == Job::FAILED
@@ -60,10 +66,16 @@ absl::Status Follow(Client& client, const std::string& id) {
   RETURN_IF_ERROR(Outcome(job));
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> checkpoints, FetchCheckpoints(client, id));
   ASSIGN_OR_RETURN(const v1::Server server, client.Call(&Stub::GetServer, {}));
-  Print(id, " SUCCEEDED. ", job.state_reason(), " ", Count(job.overflows(), "overflow"), ", ",
+  Print(id, " SUCCEEDED. ", job.state_reason(), " ",
+        IsSilentCommand(job) ? "" : Count(job.overflows(), "overflow") + ", ",
         Count(job.restarts(), "restart"), ".");
-  if (!checkpoints.empty()) Print("Model:    ", checkpoints.back().path());
-  Print("          `ballast export ", id, " FOLDER` writes it in Hugging Face's format.");
+  if (IsCommand(job.spec())) {
+    if (!checkpoints.empty()) Print("Saved:    ", checkpoints.back().path());
+    Print("Folder:   ", LastingFolder(job.folder()).native());
+  } else if (!checkpoints.empty()) {
+    Print("Model:    ", checkpoints.back().path());
+    Print("          `ballast export ", id, " FOLDER` writes it in Hugging Face's format.");
+  }
   // The server may listen on 0.0.0.0, so its host is the one that we reached it by.
   const std::string& http = server.http_address();
   const std::string site = absl::StrCat(server.tls() ? "https://" : "http://",
@@ -81,6 +93,7 @@ absl::Status RunJob(Client& client, const Arguments& arguments) {
   const Signals interrupts({SIGINT});
   ASSIGN_OR_RETURN(const Job job, Submit(client, arguments));
   Print("Submitted ", job.name(), " as ", job.id(), ". Ctrl-C pauses it.");
+  if (IsCommand(job.spec())) Print("Its output: ballast logs ", job.id(), " --follow");
 
   std::atomic<bool> done = false;
   std::thread listener([&, own = client]() mutable {
@@ -125,7 +138,7 @@ absl::Status PauseJob(Client& client, const Arguments& arguments) {
   RETURN_IF_ERROR(Ask(client, &Stub::PauseJob, arguments.id).status());
   ASSIGN_OR_RETURN(const Job job, Await(client, arguments.id));
   if (job.state() == Job::PAUSED) {
-    Print(job.id(), " is paused at step ", job.step(), ". ", HowToContinue(job));
+    Print(job.id(), " is paused", WithStep(" at step ", job), ". ", HowToContinue(job));
     return absl::OkStatus();
   }
   if (job.state() == Job::SUCCEEDED) Print(job.id(), " reached its end before it could pause.");
@@ -143,7 +156,8 @@ absl::Status ResumeJob(Client& client, const Arguments& arguments) {
     request.add_set_fields(absl::StripAsciiWhitespace(assignment.substr(0, assignment.find('='))));
   }
   ASSIGN_OR_RETURN(const Job job, client.Call(&Stub::ResumeJob, request));
-  Print(job.id(), " goes on from step ", job.step(), ". Follow it with: ballast watch ", job.id());
+  Print(job.id(), " goes on", WithStep(" from step ", job), ". Follow it with: ballast watch ",
+        job.id());
   return absl::OkStatus();
 }
 

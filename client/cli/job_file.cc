@@ -6,6 +6,7 @@
 #include <regex>
 
 #include "client/cli/yaml_reader.h"
+#include "common/command_job.h"
 #include "common/proto_json.h"
 #include "common/spec.h"
 
@@ -20,8 +21,20 @@ class PathResolver {
       : file_folder_(std::move(file_folder)), origins_(origins) {}
 
   void Resolve(v1::JobSpec& spec) const {
-    v1::ModelSpec& model = *spec.mutable_model();
-    v1::DataSpec& data = *spec.mutable_data();
+    if (spec.checkpoint().has_resume_from()) {
+      Local("checkpoint.resume_from", *spec.mutable_checkpoint()->mutable_resume_from());
+    }
+    if (!IsCommand(spec)) {
+      Resolve(*spec.mutable_model(), *spec.mutable_data());
+    } else if (spec.has_workdir()) {
+      Local("workdir", *spec.mutable_workdir());
+    } else if (!file_folder_.empty()) {
+      spec.set_workdir(file_folder_);  // So the command's own relative paths start there too.
+    }
+  }
+
+ private:
+  void Resolve(v1::ModelSpec& model, v1::DataSpec& data) const {
     for (std::string& file : *data.mutable_train()) Local("data.train", file);
     for (std::string& file : *data.mutable_validation()) Local("data.validation", file);
     if (model.has_path()) LocalOrHub("model.path", *model.mutable_path());
@@ -29,16 +42,12 @@ class PathResolver {
     if (data.has_tokenizer() && data.tokenizer() != "bytes") {
       LocalOrHub("data.tokenizer", *data.mutable_tokenizer());
     }
-    if (spec.checkpoint().has_resume_from()) {
-      Local("checkpoint.resume_from", *spec.mutable_checkpoint()->mutable_resume_from());
-    }
     // A bare word is one of the built-in templates, or a slip for one.
     if (data.template_().find_first_of("./") != std::string::npos) {
       Local("data.template", *data.mutable_template_());
     }
   }
 
- private:
   void Local(const std::string& field, std::string& value) const {
     const auto origin = origins_.find(field);
     if (origin == origins_.end() || value.empty()) return;
@@ -93,8 +102,8 @@ void AppendYaml(const nlohmann::ordered_json& object, const std::string& indent,
       out += "\n";
       AppendYaml(value, indent + "  ", out);
     } else {
-      absl::StrAppend(&out, " ", plain(value.is_array() && value.size() == 1 ? value[0] : value),
-                      "\n");
+      const bool lone = value.is_array() && value.size() == 1 && key != "command";
+      absl::StrAppend(&out, " ", plain(lone ? value[0] : value), "\n");
     }
   }
 }

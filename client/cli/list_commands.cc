@@ -28,7 +28,7 @@ Cells Row(const v1::Job& job) {
           job.name(),
           job.user(),
           v1::Job::State_Name(job.state()),
-          absl::StrCat(job.step(), "/", job.total_steps()),
+          StepsOf(job, "/"),
           absl::StrCat(job.restarts()),
           FormatTime(job.create_time())};
 }
@@ -67,6 +67,7 @@ Cells Row(const v1::Node& node) {
           absl::StrCat(node.used_cpu_slots(), "/", node.cpu_slots()),
           FormatBytes(node.memory_bytes()),
           node.gpus().empty() ? "" : node.gpus(0).name(),
+          node.allows_commands() ? "yes" : "no",
           node.state_reason()};
 }
 
@@ -184,9 +185,10 @@ absl::Status ListCheckpoints(Client& client, const Arguments& arguments) {
 }
 
 absl::Status ListNodes(Client& client, const Arguments& arguments) {
-  return PrintAll(client, arguments, &Stub::ListNodes, v1::ListNodesRequest(),
-                  [](const auto& page) { return page.nodes(); },
-                  {"NAME", "STATE", "GPUS USED", "CPU SLOTS USED", "MEMORY", "GPU", "NOTE"});
+  return PrintAll(
+      client, arguments, &Stub::ListNodes, v1::ListNodesRequest(),
+      [](const auto& page) { return page.nodes(); },
+      {"NAME", "STATE", "GPUS USED", "CPU SLOTS USED", "MEMORY", "GPU", "COMMANDS", "NOTE"});
 }
 
 absl::Status ListTokens(Client& client, const Arguments& arguments) {

@@ -7,6 +7,7 @@
 #include "client/cli/output.h"
 #include "common/proto_json.h"
 #include "common/records.h"
+#include "common/units.h"
 
 namespace ballast {
 namespace {
@@ -26,8 +27,11 @@ class LogCursor {
       ASSIGN_OR_RETURN(const v1::ReadLogResponse piece,
                        client.Call(&Client::Stub::ReadLog, request_));
       if (piece.data().empty()) break;
-      request_.set_offset(request_.offset() + std::ssize(piece.data()));
-      for (const char byte : piece.data()) byte == '\n' ? PrintLine() : line_.push_back(byte);
+      // A server that drops nothing may not say where a piece begins.
+      const int64_t begin = std::max(piece.offset(), request_.offset());
+      if (begin > request_.offset()) NoteGap(begin - request_.offset());
+      request_.set_offset(begin + std::ssize(piece.data()));
+      for (const char byte : piece.data()) Take(byte);
     }
     if (last && !line_.empty()) PrintLine();
     closed_ = last;
@@ -35,6 +39,22 @@ class LogCursor {
   }
 
  private:
+  // A progress bar draws its line again and again, and each state is a line here.
+  void Take(char byte) {
+    const bool after_return = std::exchange(after_return_, byte == '\r');
+    if (byte != '\n' && byte != '\r') {
+      line_.push_back(byte);
+    } else if (!line_.empty() || (byte == '\n' && !after_return)) {
+      PrintLine();
+    }
+  }
+
+  void NoteGap(int64_t bytes) {
+    if (!line_.empty()) PrintLine();
+    line_ = absl::StrCat("[", FormatBytes(bytes), " are left out here: the log passed its limit.]");
+    PrintLine();
+  }
+
   void PrintLine() {
     const std::string line = std::exchange(line_, {});
     if (arguments_.json) {
@@ -51,6 +71,7 @@ class LogCursor {
   const Arguments& arguments_;
   v1::ReadLogRequest request_;
   std::string line_;
+  bool after_return_ = false;
   bool closed_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "common/command_job.h"
 #include "common/units.h"
 
 namespace ballast {
@@ -39,6 +40,12 @@ std::string Grouped(int64_t number) {
   std::string digits = absl::StrCat(number);
   for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
   return digits;
+}
+
+std::string StepsOf(const v1::Job& job, std::string_view separator) {
+  if (IsSilentCommand(job)) return "-";
+  if (IsCommand(job.spec()) && job.total_steps() == 0) return absl::StrCat(job.step());
+  return absl::StrCat(job.step(), separator, job.total_steps());
 }
 
 void Table::Add(std::vector<std::string> cells) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "google/protobuf/timestamp.pb.h"
+#include "ballast/v1/records.pb.h"
 
 namespace ballast {
 
@@ -23,6 +23,8 @@ void Print(const Parts&... parts) {
 std::string FormatTime(const google::protobuf::Timestamp& time);
 // "1,234,567".
 std::string Grouped(int64_t number);
+// Its step, and its total if that is known; "-" for a command that reports neither.
+std::string StepsOf(const v1::Job& job, std::string_view separator);
 
 // Columns as wide as their widest cell so far. Rows print in batches, so a long
 // list needs no memory.

@@ -18,17 +18,18 @@ using v1::Event;
 using v1::Job;
 
 std::string DescribeStep(const Job& job, const v1::Step& step, const v1::Step& earlier) {
-  std::string text =
-      absl::StrFormat("step %d/%d  loss %.4f", job.step(), job.total_steps(), step.loss());
+  std::string text = absl::StrFormat("step %s  loss %.4f", StepsOf(job, "/"), step.loss());
   if (step.has_validation_loss()) {
     absl::StrAppendFormat(&text, "  validation %.4f", step.validation_loss());
   }
-  if (job.spec().training().precision() == "fp16") {
+  if (job.spec().training().precision() == "fp16" || step.loss_scale() != 1) {
     absl::StrAppendFormat(&text, "  scale %.10g", step.loss_scale());
   }
-  absl::StrAppendFormat(&text, "  %s tokens/s",
-                        Grouped(std::llround(static_cast<double>(step.target_tokens()) /
-                                             std::max(step.seconds(), 1e-6))));
+  if (step.target_tokens() > 0 && step.seconds() > 0) {
+    absl::StrAppendFormat(&text, "  %s tokens/s",
+                          Grouped(std::llround(static_cast<double>(step.target_tokens()) /
+                                               std::max(step.seconds(), 1e-6))));
+  }
   if (step.step() > earlier.step() && job.step() < job.total_steps()) {
     const absl::Duration pace = (FromProto(step.end_time()) - FromProto(earlier.end_time())) /
                                 (step.step() - earlier.step());
@@ -88,9 +89,12 @@ void Progress::DrawBar(const Job& job, const std::string& status) {
   constexpr int64_t kCells = 20;
   winsize window{};
   const bool sized = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
-  const int64_t full = kCells * job.step() / std::max(1, job.total_steps());
-  std::string line =
-      absl::StrCat("[", std::string(full, '#'), std::string(kCells - full, '.'), "] ", status);
+  std::string line = status;
+  if (job.total_steps() > 0) {
+    // A script may go past the total that it gave.
+    const int64_t full = std::min(kCells, kCells * job.step() / job.total_steps());
+    line = absl::StrCat("[", std::string(full, '#'), std::string(kCells - full, '.'), "] ", status);
+  }
   std::ranges::replace_if(line, absl::ascii_iscntrl, ' ');
   // A line that wrapped could not be erased.
   std::fputs(line.substr(0, (sized ? window.ws_col : 80) - 1).c_str(), stdout);

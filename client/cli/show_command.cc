@@ -2,9 +2,11 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "common/command_job.h"
 #include "common/proto_json.h"
 #include "common/records.h"
 #include "common/units.h"
@@ -16,12 +18,41 @@ void PrintIndented(const std::string& text) {
   if (!text.empty()) Print("  ", absl::StrReplaceAll(text, {{"\n", "\n    "}}));
 }
 
-void PrintAttempt(const v1::Attempt& attempt) {
+// Quoted as a shell would need it.
+void AppendWord(std::string* out, const std::string& word) {
+  const bool plain =
+      !word.empty() && word.find_first_of(" \t\n!\"#$&'()*;<>?[\\]`{|}~") == std::string::npos;
+  *out += plain ? word : "'" + absl::StrReplaceAll(word, {{"'", "'\\''"}}) + "'";
+}
+
+void PrintWork(const v1::Job& job) {
+  const v1::JobSpec& spec = job.spec();
+  if (IsCommand(spec)) {
+    Print("Command    ", absl::StrJoin(spec.command(), " ", AppendWord));
+    Print("Workdir    ", WorkdirOf(spec, job.folder()).native());
+  } else {
+    Print("Model      ", spec.model().path(), job.model_revision().empty() ? "" : " at ",
+          job.model_revision());
+  }
+  if (IsSilentCommand(job)) {
+    Print("Restarts   ", job.restarts());
+    return;
+  }
+  Print("Steps      ", StepsOf(job, " of "), spec.training().has_precision() ? " in " : "",
+        spec.training().precision(), "; ", Count(job.overflows(), "overflow"), ", ",
+        job.skipped_steps(), " skipped, ", job.widened_steps(), " widened");
+  Print("Goodput    ", absl::StrFormat("%.0f%%", 100 * job.goodput()), ", with ",
+        Count(job.restarts(), "restart"));
+}
+
+void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
   const bool ended = attempt.has_end_time();
   const absl::Time end = ended ? FromProto(attempt.end_time()) : absl::Now();
+  const std::string steps =
+      absl::StrCat(", step ", attempt.start_step(), " to ", attempt.end_step());
   Print("\nAttempt ", attempt.number(), ": ",
-        ended ? v1::Attempt::Cause_Name(attempt.cause()) : "running", ", step ",
-        attempt.start_step(), " to ", attempt.end_step(), ", ",
+        ended ? v1::Attempt::Cause_Name(attempt.cause()) : "running",
+        IsSilentCommand(job) && attempt.end_step() == 0 ? "" : steps, ", ",
         FormatSpan(end - FromProto(attempt.start_time())), " from ",
         FormatTime(attempt.start_time()));
   const v1::Attempt::Rank& fullest =
@@ -30,8 +61,9 @@ void PrintAttempt(const v1::Attempt& attempt) {
       absl::StrCat(Count(attempt.ranks_size(), fullest.device() == "cpu" ? "CPU rank" : "GPU"),
                    " on ", NameNodes(attempt));
   if (attempt.micro_batch_size() > 0) {
-    absl::StrAppend(&layout, ", micro-batch ", attempt.micro_batch_size(), ", ", attempt.sharding(),
-                    " sharding", attempt.recompute_activations() ? ", recomputed activations" : "");
+    absl::StrAppend(&layout, ", micro-batch ", attempt.micro_batch_size(),
+                    attempt.sharding().empty() ? "" : ", " + attempt.sharding() + " sharding",
+                    attempt.recompute_activations() ? ", recomputed activations" : "");
   }
   if (attempt.evaluation_micro_batch_size() != attempt.micro_batch_size()) {
     absl::StrAppend(&layout, ", evaluating ", attempt.evaluation_micro_batch_size(), " at a time");
@@ -61,15 +93,9 @@ absl::Status ShowJob(Client& client, const Arguments& arguments) {
   PrintIndented(job.state_reason());
   Print("\nSubmitted  ", FormatTime(job.create_time()), " by ", job.user());
   if (job.has_end_time()) Print("Ended      ", FormatTime(job.end_time()));
-  Print("Model      ", job.spec().model().path(), job.model_revision().empty() ? "" : " at ",
-        job.model_revision());
-  Print("Steps      ", job.step(), " of ", job.total_steps(), " in ",
-        job.spec().training().precision(), "; ", Count(job.overflows(), "overflow"), ", ",
-        job.skipped_steps(), " skipped, ", job.widened_steps(), " widened");
-  Print("Goodput    ", absl::StrFormat("%.0f%%", 100 * job.goodput()), ", with ",
-        Count(job.restarts(), "restart"));
+  PrintWork(job);
   Print("Folder     ", job.folder(), " (", FormatBytes(job.stored_bytes()), " of checkpoints)");
-  std::ranges::for_each(job.attempts(), PrintAttempt);
+  for (const v1::Attempt& attempt : job.attempts()) PrintAttempt(job, attempt);
   return absl::OkStatus();
 }
 

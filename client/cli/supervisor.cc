@@ -127,7 +127,8 @@ class Supervisor {
       return absl::UnavailableError("The agent cannot start.");
     }
     Command command{.arguments = {SiblingProgram("ballast-agent"), "--server",
-                                  addresses_.grpc_address(), "--token-file", home_.token()}};
+                                  addresses_.grpc_address(), "--token-file", home_.token(),
+                                  "--allow-commands"}};
     if (options_.cpu_slots)
       command.arguments.push_back(absl::StrCat("--cpu-slots=", *options_.cpu_slots));
     if (!options_.snapshot_memory.empty()) {

@@ -106,6 +106,13 @@ class Reader {
     if (field.message_type() != nullptr) {
       return ReadMessage(node, path, *reflection.MutableMessage(&message, &field));
     }
+    if (path == "command" && node.IsScalar() &&
+        node.Scalar().find_first_of(" \t\n") != std::string::npos) {
+      return Error(
+          node,
+          "command must be a list, such as [python, train.py, --lr, 1e-4]: no shell splits "
+          "it. For a shell, write [bash, -c, \"...\"].");
+    }
     if (!field.is_repeated() || !node.IsSequence()) return ReadScalar(node, path, field, message);
     for (const YAML::Node& item : node) RETURN_IF_ERROR(ReadScalar(item, path, field, message));
     return absl::OkStatus();
@@ -119,6 +126,7 @@ class Reader {
     for (const auto& entry : node) {
       const std::string key_path = Join(path, entry.first.Scalar());
       if (!seen.insert(key_path).second) return Error(entry.first, key_path, " is set twice.");
+      origins_[key_path] = Where(entry.first);
       Message& added = *message.GetReflection()->AddMessage(&message, &field);
       RETURN_IF_ERROR(ReadScalar(entry.first, path, *pair.map_key(), added));
       RETURN_IF_ERROR(ReadScalar(entry.second, key_path, *pair.map_value(), added));
@@ -128,7 +136,10 @@ class Reader {
 
   absl::Status ReadScalar(const YAML::Node& node, const std::string& path,
                           const FieldDescriptor& field, Message& message) {
-    if (!node.IsScalar()) return Error(node, path, " must be a single value.");
+    if (!node.IsScalar()) {
+      const bool text = field.cpp_type() == FieldDescriptor::CPPTYPE_STRING;
+      return Error(node, path, " must be a single value.", text ? " If it is text, quote it." : "");
+    }
     const std::string& text = node.Scalar();
     if (text.find('\0') != std::string::npos) return Error(node, path, " holds a NUL character.");
     if (AsUtf8(text) != text) {

@@ -4,6 +4,8 @@
 #   BALLAST_BACKEND=cuda ./dev exec sbatch --nodes=4 --gpus-per-node=8 --time=12:00:00 \
 #     deploy/slurm/agents.sbatch --server HOST:7470 --token-file agent.token --ca-file ca.pem
 #
+# With --allow-commands, any submitter's code runs in the allocation, as you.
+#
 #SBATCH --job-name=ballast-agents
 #SBATCH --ntasks-per-node=1
 # Whole nodes, since an agent is named for its host.

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "common/command_job.h"
 #include "common/rpc.h"
 #include "common/spec.h"
 #include "common/units.h"
@@ -140,6 +141,12 @@ absl::Status CheckOwner(const Token& caller, const v1::Job& job) {
   if (caller.role() == Token::ADMIN || caller.user() == job.user()) return absl::OkStatus();
   return absl::PermissionDeniedError(
       absl::StrCat(job.id(), " belongs to ", job.user(), ". Only they or an admin may change it."));
+}
+
+void HideSecrets(const Token& caller, v1::Job& job) {
+  // A reader's token may be on a shared screen, whatever its name.
+  if (Has(caller.role(), Right::kSubmit) && CheckOwner(caller, job).ok()) return;
+  HideEnv(*job.mutable_spec());
 }
 
 absl::Status CheckLimits(const Token& caller, const v1::JobSpec& spec) {

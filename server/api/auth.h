@@ -1,5 +1,5 @@
 // Who is calling, and what they may do. Roles prevent mistakes: whoever may submit a
-// job can read files as the agents' user.
+// job can read files, and where commands are allowed run code, as the agents' user.
 #pragma once
 
 #include <map>
@@ -40,6 +40,9 @@ class Tokens {
   mutable std::shared_mutex mutex_;
   std::map<std::string, v1::Token> by_hash_;
 };
+
+// Hides env's values from all but the job's user and admins.
+void HideSecrets(const v1::Token& caller, v1::Job& job);
 
 // These two are PERMISSION_DENIED, with the limit that is passed.
 absl::Status CheckOwner(const v1::Token& caller, const v1::Job& job);

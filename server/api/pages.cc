@@ -1,7 +1,5 @@
 #include "server/api/pages.h"
 
-#include <fcntl.h>
-
 #include "common/job_folder.h"
 
 namespace ballast {
@@ -76,7 +74,7 @@ absl::Status PageOfNodes(Core& core, const v1::ListNodesRequest& request,
       });
 }
 
-absl::StatusOr<std::string> PieceOfLog(Core& core, const v1::ReadLogRequest& request, bool tail) {
+absl::StatusOr<LogPiece> PieceOfLog(Core& core, const v1::ReadLogRequest& request, bool tail) {
   ASSIGN_OR_RETURN(const v1::JobRecord record, ReadRecord(core, request.job_id()));
   const v1::Job& job = record.job();
   if (request.offset() < 0) return Invalid("offset is negative.");
@@ -87,12 +85,8 @@ absl::StatusOr<std::string> PieceOfLog(Core& core, const v1::ReadLogRequest& req
     return absl::NotFoundError(
         absl::StrCat("Attempt ", request.attempt(), " has no rank ", request.rank(), "."));
   }
-  const absl::StatusOr<File> file =
-      File::Open(RankLog(AttemptFolder(job.folder(), request.attempt()), request.rank()), O_RDONLY);
-  if (absl::IsNotFound(file.status())) return "";  // It has not started yet, or was deleted.
-  RETURN_IF_ERROR(file.status());
-  return file->ReadUpTo(tail ? std::max<int64_t>(0, file->size() - kMaxLogBytes) : request.offset(),
-                        kMaxLogBytes);
+  return ReadLogPiece(RankLog(AttemptFolder(job.folder(), request.attempt()), request.rank()),
+                      tail ? std::nullopt : std::optional(request.offset()), kMaxLogBytes);
 }
 
 }  // namespace ballast

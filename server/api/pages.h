@@ -4,13 +4,23 @@
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
+#include "common/rank_log.h"
 #include "server/core/core.h"
 
 namespace ballast {
 
 inline constexpr int kDefaultPageSize = 100;
 inline constexpr int kMaxPageSize = 1000;
+// A page ends once it is this large, so that it passes gRPC's default limit of 4 MiB.
+inline constexpr size_t kFullPageBytes = 2 << 20;
 inline constexpr int64_t kMaxLogBytes = 256 << 10;
+
+inline size_t BytesOfItem(const google::protobuf::Message& item) { return item.ByteSizeLong(); }
+inline size_t BytesOfItem(const StoredToken& item) { return BytesOfItem(item.token); }
+inline size_t BytesOfItem(const StoredCheckpoint& item) { return BytesOfItem(item.checkpoint); }
+inline size_t BytesOfItem(const std::pair<int64_t, v1::Job>& item) {
+  return BytesOfItem(item.second);
+}
 
 // Answers a List call. A page token is the key of the last item sent. `fetch`
 // takes that key, 0 at first, and a limit; `add` puts an item in the response
@@ -26,8 +36,13 @@ absl::Status FillPage(const Request& request, Response& response, Fetch fetch, A
       request.page_size() == 0 ? kDefaultPageSize : std::min(request.page_size(), kMaxPageSize);
   // One more than fits, to know whether there is a next page.
   const auto items = fetch(key, size + 1);
-  for (int i = 0; i < std::min<int64_t>(size, std::ssize(items)); ++i) key = add(items[i]);
-  if (std::ssize(items) > size) response.set_next_page_token(absl::StrCat(key));
+  int added = 0;
+  for (size_t bytes = 0;
+       added < std::min<int64_t>(size, std::ssize(items)) && bytes < kFullPageBytes; ++added) {
+    key = add(items[added]);
+    bytes += BytesOfItem(items[added]);
+  }
+  if (std::ssize(items) > added) response.set_next_page_token(absl::StrCat(key));
   return absl::OkStatus();
 }
 
@@ -43,7 +58,7 @@ absl::Status PageOfCheckpoints(Core& core, const v1::ListRecordsRequest& request
 absl::Status PageOfNodes(Core& core, const v1::ListNodesRequest& request,
                          v1::ListNodesResponse& response);
 // With `tail`, the offset is passed over for the log's last piece.
-absl::StatusOr<std::string> PieceOfLog(Core& core, const v1::ReadLogRequest& request,
-                                       bool tail = false);
+absl::StatusOr<LogPiece> PieceOfLog(Core& core, const v1::ReadLogRequest& request,
+                                    bool tail = false);
 
 }  // namespace ballast

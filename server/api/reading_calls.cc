@@ -1,4 +1,5 @@
 // CoordinatorService: the calls that change nothing.
+#include "common/proto_json.h"
 #include "common/units.h"
 #include "server/api/coordinator_service.h"
 #include "server/api/pages.h"
@@ -7,7 +8,8 @@ namespace ballast {
 namespace {
 
 // Sends the job if it has changed, with every event not yet sent. True once it has stopped.
-absl::StatusOr<bool> SendNews(Core& core, v1::WatchJobRequest& watch, std::string& last_sent,
+absl::StatusOr<bool> SendNews(Core& core, const v1::Token& caller, v1::WatchJobRequest& watch,
+                              std::string& last_sent,
                               const std::function<bool(const v1::WatchJobResponse&)>& send) {
   while (true) {
     v1::WatchJobResponse update;
@@ -22,7 +24,8 @@ absl::StatusOr<bool> SendNews(Core& core, v1::WatchJobRequest& watch, std::strin
       caught_up = update.events_size() < kMaxPageSize;
       return absl::OkStatus();
     }));
-    const std::string job = update.job().SerializeAsString();
+    HideSecrets(caller, *update.mutable_job());
+    const std::string job = ToJson(update.job());  // Unlike the binary form, it sorts maps.
     const bool news = std::exchange(last_sent, job) != job || !update.events().empty();
     if (news && !send(update))
       return absl::CancelledError("The watcher has gone, or stopped reading.");
@@ -34,17 +37,20 @@ absl::StatusOr<bool> SendNews(Core& core, v1::WatchJobRequest& watch, std::strin
 
 grpc::Status CoordinatorService::GetJob(Context* context, const v1::GetJobRequest* request,
                                         v1::Job* response) {
-  return Serve(*context, Right::kRead, [&](const v1::Token&) -> absl::Status {
+  return Serve(*context, Right::kRead, [&](const v1::Token& caller) -> absl::Status {
     ASSIGN_OR_RETURN(v1::JobRecord record, ReadRecord(core_, request->id()));
     response->Swap(record.mutable_job());
+    HideSecrets(caller, *response);
     return absl::OkStatus();
   });
 }
 
 grpc::Status CoordinatorService::ListJobs(Context* context, const v1::ListJobsRequest* request,
                                           v1::ListJobsResponse* response) {
-  return Serve(*context, Right::kRead, [&](const v1::Token&) -> absl::Status {
-    return PageOfJobs(core_, *request, *response);
+  return Serve(*context, Right::kRead, [&](const v1::Token& caller) -> absl::Status {
+    RETURN_IF_ERROR(PageOfJobs(core_, *request, *response));
+    for (v1::Job& job : *response->mutable_jobs()) HideSecrets(caller, job);
+    return absl::OkStatus();
   });
 }
 
@@ -62,7 +68,7 @@ grpc::Status CoordinatorService::WatchJob(Context* context, const v1::WatchJobRe
       // It may have been revoked meanwhile.
       RETURN_IF_ERROR(tokens_.Identify(AuthorizationIn(context->client_metadata())).status());
       if (!changed) continue;
-      ASSIGN_OR_RETURN(const bool stopped, SendNews(core_, watch, last_sent, send));
+      ASSIGN_OR_RETURN(const bool stopped, SendNews(core_, caller, watch, last_sent, send));
       if (stopped) return absl::OkStatus();
     }
     return absl::CancelledError();
@@ -104,7 +110,9 @@ grpc::Status CoordinatorService::ListCheckpoints(Context* context,
 grpc::Status CoordinatorService::ReadLog(Context* context, const v1::ReadLogRequest* request,
                                          v1::ReadLogResponse* response) {
   return Serve(*context, Right::kRead, [&](const v1::Token&) -> absl::Status {
-    ASSIGN_OR_RETURN(*response->mutable_data(), PieceOfLog(core_, *request));
+    ASSIGN_OR_RETURN(LogPiece piece, PieceOfLog(core_, *request));
+    response->set_offset(piece.offset);
+    response->set_data(std::move(piece.data));
     return absl::OkStatus();
   });
 }

@@ -1,5 +1,6 @@
 // Lifecycle: what follows when a job's task ends.
 #include "absl/strings/str_format.h"
+#include "common/command_job.h"
 #include "common/process.h"
 #include "common/snapshot_slot.h"
 #include "common/units.h"
@@ -14,8 +15,12 @@ using v1::Job;
 
 std::string Summary(const v1::JobRecord& record) {
   const Job& job = record.job();
-  std::string text = absl::StrFormat("Trained %s to a loss of %.4f.", Count(job.step(), "step"),
-                                     record.last_step().loss());
+  if (IsCommand(job.spec()) && job.step() == 0) return "Every rank exited with 0.";
+  std::string text = absl::StrCat("Trained ", Count(job.step(), "step"));
+  if (record.has_last_step()) {
+    absl::StrAppendFormat(&text, " to a loss of %.4f", record.last_step().loss());
+  }
+  text += ".";
   if (job.skipped_steps() > 0) {
     absl::StrAppend(&text, " It skipped ", Count(job.skipped_steps(), "batch"), ".");
   }
@@ -27,7 +32,9 @@ std::string Story(const Diagnosis& diagnosis, const RecoveryDecision& decision) 
   const v1::RankExit& exit = diagnosis.exit;
   // A rank that is killed from outside has no last words, and one that fails has said why.
   const bool quote = !exit.last_lines().empty() && exit.signal() != SIGKILL && !exit.has_failure();
+  const std::string& traceback = exit.failure().traceback();
   return absl::StrCat(diagnosis.detail, decision.reason.empty() ? "" : " ", decision.reason,
+                      traceback.empty() ? "" : "\n", traceback,
                       quote ? " Its log ends:\n" + exit.last_lines() : "");
 }
 
@@ -88,6 +95,7 @@ void Lifecycle::AdoptPlan(const v1::PlanReport& result) {
     Commit(result.imported());
   }
   Rewind();
+  if (IsCommand(job_.spec())) return;
   Note(Event::PREPARED, absl::StrCat("Prepared ", Count(plan.train().rows(), "row"), " of ",
                                      Count(plan.train().tokens(), "token"), " in all, for ",
                                      Count(job_.total_steps(), "step"), "."));
@@ -99,7 +107,8 @@ void Lifecycle::EndAttempt(Diagnosis diagnosis, const v1::Report::Ended& ended) 
   if (diagnosis.exit.failure().checkpoint_damaged())
     MarkDamaged(running.checkpoint(), diagnosis.detail);
   const int checkpoint_step = NewestCheckpointStep();
-  if (diagnosis.cause == Attempt::COMPLETED && checkpoint_step != job_.step()) {
+  if (diagnosis.cause == Attempt::COMPLETED && checkpoint_step != job_.step() &&
+      !IsCommand(job_.spec())) {
     diagnosis.cause = Attempt::CRASH;
     diagnosis.detail = "The ranks finished, but their last step was never committed.";
   }
@@ -120,7 +129,8 @@ void Lifecycle::EndAttempt(Diagnosis diagnosis, const v1::Report::Ended& ended) 
   if (diagnosis.culprit_rank) attempt().set_culprit_rank(*diagnosis.culprit_rank);
   attempt().set_detail(diagnosis.detail);
   attempt().set_phase(diagnosis.exit.phase());
-  attempt().set_last_lines(diagnosis.exit.last_lines());
+  const std::string& traceback = diagnosis.exit.failure().traceback();
+  attempt().set_last_lines(traceback.empty() ? diagnosis.exit.last_lines() : traceback);
   attempt().set_action(decision.reason);
   store_.RecordAttempt(job_.id(), attempt());
   Note(Event::ATTEMPT_ENDED,
@@ -137,7 +147,9 @@ JobHistory Lifecycle::HistoryAfter(const Running& running) {
                      .fruitless_restarts = record_.fruitless_restarts(),
                      .rollbacks = record_.batches_to_skip_size(),
                      .pause_wanted = running.order() == v1::Task::STOP,
-                     .sizing = running.sizing()};
+                     .sizing = running.sizing(),
+                     .started = running.started(),
+                     .layout = record_.layout()};
   for (const StoredCheckpoint& stored : store_.ListCheckpoints(job_.id())) {
     if (stored.checkpoint.state() == v1::Checkpoint::COMMITTED) {
       history.checkpoint_steps.push_back(stored.checkpoint.step());

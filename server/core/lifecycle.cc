@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "common/command_job.h"
 #include "common/spec.h"
 #include "common/units.h"
 #include "server/core/tasks.h"
@@ -13,7 +14,8 @@ using v1::Job;
 
 void Lifecycle::StartPreparation(const std::string& node) {
   Issue({{node, 1}}, Running::PREPARATION);
-  SetState(Job::PREPARING, "Checking the model and preparing the data.");
+  SetState(Job::PREPARING, IsCommand(job_.spec()) ? "Looking for the command."
+                                                  : "Checking the model and preparing the data.");
 }
 
 void Lifecycle::StartAttempt(const std::vector<Share>& shares, const std::string& address) {
@@ -62,7 +64,8 @@ void Lifecycle::StartAttempt(const std::vector<Share>& shares, const std::string
                     Count(next.ranks_size(), on_cpu ? "CPU slot" : "GPU"), " of ", NameNodes(next),
                     ranks < wanted ? absl::StrCat(" (it would like ", wanted, ")") : "",
                     next.restored_from() == v1::Attempt::NOTHING ? "" : from, "."));
-  if (job_.state() != Job::RECOVERING) SetState(Job::RUNNING, "Loading the model.");
+  if (job_.state() != Job::RECOVERING)
+    SetState(Job::RUNNING, IsCommand(job_.spec()) ? "Starting the command." : "Loading the model.");
 }
 
 void Lifecycle::Yield(v1::Attempt::Cause cause, const std::string& reason) {
@@ -70,7 +73,11 @@ void Lifecycle::Yield(v1::Attempt::Cause cause, const std::string& reason) {
   running.set_yield_cause(cause);
   running.set_yield_reason(reason);
   running.set_yields(running.yields() + 1);
-  Order(v1::Task::RUN, absl::StrCat("Saving, ", reason, "."));
+  Order(v1::Task::RUN, absl::StrCat(Halting(), ", ", reason, "."));
+}
+
+std::string_view Lifecycle::Halting() const {
+  return IsCommand(job_.spec()) && !record_.running().started().listens() ? "Stopping" : "Saving";
 }
 
 void Lifecycle::StartSearch(const std::string& node) { Issue({{node, 1}}, Running::RESCUE); }
@@ -156,19 +163,32 @@ void Lifecycle::DropSnapshot() {
 
 void Lifecycle::Rewind() {
   const std::optional<StoredCheckpoint> checkpoint = NewestCheckpoint();
-  const int step_before = job_.step();
-  Adopt(record_.has_snapshot() ? record_.snapshot().state()
-                               : checkpoint.value_or(StoredCheckpoint()).state);
   // The rows that would lead to a missed checkpoint go now.
   record_.clear_unsearched();
-  const double seconds = store_.SecondsOfStepsAfter(job_.id(), job_.step());
-  store_.DeleteStepsAfter(job_.id(), job_.step());
-  record_.set_kept_seconds(record_.kept_seconds() - seconds);
-  Charge(std::max(0, step_before - job_.step()), seconds);
-  const std::vector<v1::Step> last = store_.ListSteps(job_.id(), job_.step() - 1, 1);
+  // A script may have saves of its own. Only it knows where it goes on from, so its rows stay
+  // until it says.
+  const bool command = IsCommand(job_.spec());
+  if (!command || checkpoint) {
+    GoBackTo(record_.has_snapshot() ? record_.snapshot().state()
+                                    : checkpoint.value_or(StoredCheckpoint()).state);
+  }
+  if (!command) DiscardLaterRows();
   record_.clear_last_checkpoint_time();
   record_.set_last_checkpoint_step(checkpoint ? checkpoint->checkpoint.step() : 0);
   if (checkpoint) *record_.mutable_last_checkpoint_time() = checkpoint->checkpoint.create_time();
+}
+
+void Lifecycle::GoBackTo(const v1::TrainState& state) {
+  Charge(job_.step() - state.step(), 0);
+  Adopt(state);
+}
+
+void Lifecycle::DiscardLaterRows() {
+  const double seconds = store_.SecondsOfStepsAfter(job_.id(), job_.step());
+  store_.DeleteStepsAfter(job_.id(), job_.step());
+  record_.set_kept_seconds(record_.kept_seconds() - seconds);
+  Charge(0, seconds);
+  const std::vector<v1::Step> last = store_.ListSteps(job_.id(), job_.step() - 1, 1);
   record_.clear_last_step();
   if (!last.empty()) *record_.mutable_last_step() = last.front();
 }
@@ -176,7 +196,7 @@ void Lifecycle::Rewind() {
 void Lifecycle::Charge(int steps, double seconds) {
   if (record_.failed_attempt() == 0) return;
   v1::Attempt& failed = *job_.mutable_attempts(record_.failed_attempt() - 1);
-  failed.set_lost_steps(failed.lost_steps() + steps);
+  failed.set_lost_steps(std::max(0, failed.lost_steps() + steps));
   failed.set_lost_seconds(failed.lost_seconds() + seconds);
   store_.PutAttempt(job_.id(), failed);
 }
@@ -194,7 +214,7 @@ void Lifecycle::Adopt(const v1::TrainState& state) {
   job_.set_overflows(state.overflows());
   job_.set_skipped_steps(state.skipped_steps());
   job_.set_widened_steps(state.widened_steps());
-  if (record_.has_plan()) {
+  if (record_.has_plan() && !IsCommand(job_.spec())) {
     job_.set_total_steps(
         static_cast<int32_t>(TotalSteps(job_.spec(), record_.plan().train().rows(), state)));
   }

@@ -2,8 +2,8 @@
 //
 // Invariants: a job has at most one task, and only that task's reports count.
 // SUCCEEDED and PAUSED mean that the job's step is its newest checkpoint's and
-// that it holds nothing. An attempt begins by discarding all later history. A
-// snapshot on record is never older than the newest checkpoint.
+// that it holds nothing; of a command, only the last. An attempt begins by discarding
+// all later history. A snapshot on record is never older than the newest checkpoint.
 #pragma once
 
 #include <functional>
@@ -85,6 +85,9 @@ class Lifecycle {
   void ApplyRankReport(int rank, const v1::RankReport& report);
   void NoteFailedSave(const v1::RankReport::SaveFailed& failed);
   void Begin(const v1::RankReport::Started& started);
+  void BeginScript(const v1::RankReport::Started& started);
+  // Ends the recovery, if there is one.
+  void GoOn(absl::Time began);
   void Advance(const v1::RankReport::Progress& progress);
   void Commit(const v1::SavedCheckpoint& saved);
   // Deletes the rows of those that `unwanted` picks, and counts the bytes of the rest.
@@ -110,8 +113,12 @@ class Lifecycle {
   void Reorder(const Running& running);
   void Order(v1::Task::Order order, const std::string& reason);
   Running Release();
+  // What the task does when it is asked to stop, for people.
+  std::string_view Halting() const;
   // Goes back to the snapshot if there is one, else to the newest checkpoint.
   void Rewind();
+  void GoBackTo(const v1::TrainState& state);
+  void DiscardLaterRows();
   std::optional<StoredCheckpoint> NewestCheckpoint();
   // 0 if there is none.
   int NewestCheckpointStep();

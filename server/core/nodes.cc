@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "common/command_job.h"
 #include "common/rpc.h"
 #include "common/spec.h"
 #include "common/units.h"
@@ -139,6 +140,7 @@ void Cluster::CountFaults(v1::JobRecord& record, absl::Time now) {
     // A node that fails now and then is better than none.
     int others = 0;
     for (const Capacity& other : Capacities()) {
+      if (IsCommand(record.job().spec()) && !other.allows_commands) continue;
       if (other.node != name) others += other.total(record.layout().device() == "cuda");
     }
     if (times.size() >= kMostFaults && others >= MinRanks(record.job().spec()) &&

@@ -1,9 +1,11 @@
 // Lifecycle: a task has a part on each of its nodes, and ends when all of them have.
 #include <algorithm>
 
+#include "common/command_job.h"
 #include "common/snapshot_slot.h"
 #include "server/core/lifecycle.h"
 #include "server/core/tasks.h"
+#include "server/recovery/command_diagnosis.h"
 
 namespace ballast {
 namespace {
@@ -25,7 +27,7 @@ void KeepShared(const google::protobuf::RepeatedPtrField<v1::Snapshot>& held,
 bool WentWell(Running::Kind kind, const v1::Report::Ended& ended) {
   return !ended.exits().empty() &&
          std::ranges::all_of(ended.exits(), [&](const v1::RankExit& exit) {
-           return kind == Running::ATTEMPT ? exit.has_finished()
+           return kind == Running::ATTEMPT ? exit.has_finished() || exit.signalled()
                                            : exit.exit_code() == 0 && exit.signal() == 0;
          });
 }
@@ -63,7 +65,7 @@ void Lifecycle::EndPart(const std::string& node, const v1::Report::Ended& ended)
   running.set_aborting(running.aborting() || !WentWell(running.kind(), ended));
   const bool waits_for_port = running.kind() == Running::ATTEMPT && running.rendezvous_port() == 0;
   for (Running::Part& part : *running.mutable_parts()) {
-    const bool never_ordered = running.aborting() && waits_for_port && part.first_rank() > 0;
+    const bool never_ordered = waits_for_port && part.first_rank() > 0;
     if (part.node() == node || never_ordered) part.set_ended(true);
   }
   Reorder(running);
@@ -99,17 +101,27 @@ Diagnosis Lifecycle::DiagnoseAttempt() {
             .detail = running.outcome().storage_unseen(),
             .node_set_aside = true};
   }
-  Diagnosis diagnosis = Diagnose(running.outcome(), running.order(), job_.step());
+  const bool command = IsCommand(job_.spec());
+  const CommandAttempt facts{.order = running.order(),
+                             .start_step = attempt().start_step(),
+                             .step = job_.step(),
+                             .reports = running.has_started()};
+  Diagnosis diagnosis = command ? DiagnoseCommand(running.outcome(), facts)
+                                : Diagnose(running.outcome(), running.order(), job_.step());
   if (diagnosis.cause == Attempt::PREEMPTED &&
       running.yield_cause() != Attempt::CAUSE_UNSPECIFIED) {
     diagnosis.cause = running.yield_cause();
     diagnosis.detail =
-        absl::StrCat("It saved step ", job_.step(), " and stopped, ", running.yield_reason(), ".");
+        absl::StrCat(WasSignalled(running.outcome())
+                         ? "It was sent SIGTERM"
+                         : absl::StrCat("It saved step ", job_.step(), " and stopped"),
+                     ", ", running.yield_reason(), ".");
   }
   const int culprit = diagnosis.culprit_rank.value_or(-1);
   if (culprit < 0 || culprit >= attempt().ranks_size()) return diagnosis;
   const std::string& node = attempt().ranks(culprit).node();
-  if (diagnosis.cause == Attempt::CRASH || diagnosis.cause == Attempt::HANG)
+  // A script's own bug must not cost other jobs a node.
+  if (!command && (diagnosis.cause == Attempt::CRASH || diagnosis.cause == Attempt::HANG))
     effects_.faulty_nodes.push_back(node);
   if (running.parts_size() > 1) absl::StrAppend(&diagnosis.detail, " That rank ran on ", node, ".");
   return diagnosis;

@@ -1,6 +1,7 @@
 // Cluster: what starts next, and what makes way for it.
 #include <algorithm>
 
+#include "common/command_job.h"
 #include "common/spec.h"
 #include "common/units.h"
 #include "server/core/cluster.h"
@@ -41,7 +42,8 @@ Demand DemandOf(const v1::JobRecord& record) {
           .claims = record.claims_slots(),
           .recovering = job.state() == v1::Job::RECOVERING,
           .queued = FromProto(record.queue_time()),
-          .preferred = record.has_snapshot() ? LastSpread(record) : Spread()};
+          .preferred = record.has_snapshot() ? LastSpread(record) : Spread(),
+          .command = IsCommand(job.spec())};
 }
 
 }  // namespace
@@ -57,6 +59,7 @@ std::vector<Capacity> Cluster::Capacities() const {
     capacity.node = name;
     capacity.cpu_slots = node.cpu_slots();
     capacity.free_cpu_slots = node.cpu_slots() - static_cast<int>(std::ranges::count(taken, "cpu"));
+    capacity.allows_commands = node.allows_commands();
     capacity.gpus = node.gpus_size();
     for (const v1::Gpu& gpu : node.gpus()) {
       const std::string device = absl::StrCat("cuda:", gpu.index());
@@ -87,9 +90,15 @@ std::vector<Holder> Cluster::Holders(absl::Time now) const {
                .leaving = IsLeaving(running) && now >= FromProto(running.no_yield_before()),
                .may_yield = MayYield(running, now),
                .more_ranks = settled ? job.spec().resources().ranks() - attempt.ranks_size() : 0,
-               .max_slots = record.max_slots()});
+               .max_slots = record.max_slots(),
+               .command = IsCommand(job.spec())});
     for (const Running::Part& part : running.parts()) {
-      if (StateOf(nodes_.at(part.node())) != v1::Node::READY) holder.unusable_ranks += part.ranks();
+      const NodeState& node = nodes_.at(part.node());
+      if (StateOf(node) != v1::Node::READY) {
+        holder.unusable_ranks += part.ranks();
+      } else if (node.record.node().allows_commands()) {
+        holder.open_ranks += part.ranks();
+      }
     }
   }
   return holders;
@@ -164,16 +173,40 @@ void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, abs
   }
   std::set<std::pair<int, std::string>> lightest;
   for (const auto& [name, count] : load) lightest.emplace(count, name);
-  const std::string no_node = std::string(kWaitingForANode) + HeldNode();
+  // A command is looked for on a node of the kind that will run it.
+  std::set<std::string> open;
+  std::map<bool, std::set<std::string>> open_by_kind;
+  for (const auto& [name, count] : load) {
+    const v1::Node& node = nodes_.at(name).record.node();
+    if (!node.allows_commands()) continue;
+    open.insert(name);
+    if (node.gpus_size() > 0) open_by_kind[true].insert(name);
+    if (node.cpu_slots() > 0) open_by_kind[false].insert(name);
+  }
+  const std::string held = HeldNode();
   for (v1::JobRecord* record : queue) {
+    const v1::JobSpec& spec = record->job().spec();
+    const std::string& device = spec.resources().device();
+    const std::set<std::string>& kind =
+        open_by_kind[device == "cuda" || (device == "auto" && !open_by_kind[true].empty())];
+    const auto chosen = std::ranges::find_if(lightest, [&](const auto& each) {
+      return !IsCommand(spec) || each.first >= kPreparationsPerNode || kind.contains(each.second);
+    });
     if (IsBackingOff(*record, now)) {
       Explain(*record, "Waiting to try its preparation again.", now);
     } else if (lightest.empty()) {
-      Explain(*record, no_node, now);
-    } else if (lightest.begin()->first >= kPreparationsPerNode) {
+      Explain(*record, absl::StrCat(kWaitingForANode, held), now);
+    } else if (IsCommand(spec) && open.empty()) {
+      Explain(*record, absl::StrCat(kWaitingForCommands, held), now);
+    } else if (IsCommand(spec) && kind.empty()) {
+      Explain(*record,
+              absl::StrCat("Waiting for a node that allows commands and has ",
+                           device == "cuda" ? "GPUs." : "CPU slots.", held),
+              now);
+    } else if (chosen->first >= kPreparationsPerNode) {
       Explain(*record, "Waiting for other jobs to be prepared.", now);
     } else {
-      const auto [count, node] = lightest.extract(lightest.begin()).value();
+      const auto [count, node] = lightest.extract(chosen).value();
       Edit(*record, now, [&](Lifecycle& life) { life.StartPreparation(node); });
       lightest.emplace(count + 1, node);
     }

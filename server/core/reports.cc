@@ -1,6 +1,7 @@
 // Lifecycle: what agents report about a task while it runs.
 #include <algorithm>
 
+#include "common/command_job.h"
 #include "common/retention.h"
 #include "common/units.h"
 #include "server/core/lifecycle.h"
@@ -29,6 +30,13 @@ void Lifecycle::Apply(const std::string& node, const v1::Report& report) {
     }
     if (part->first_rank() == 0) running.set_rendezvous_port(report.launched().rendezvous_port());
     if (part->first_rank() == 0 && running.parts_size() > 1) Reorder(running);
+    // A command may never say more. One that has before will say when it trains again.
+    const bool will_say = job_.state() == Job::RECOVERING && record_.highest().step() > 0;
+    if (IsCommand(job_.spec()) && part->first_rank() == 0 && !will_say) {
+      record_.clear_failed_attempt();
+      record_.clear_progress_time();
+      GoOn(now_);
+    }
   } else if (report.has_from_rank() && running.kind() != Running::PREPARATION) {
     ApplyRankReport(report.from_rank().rank(), report.from_rank().report());
   }
@@ -65,26 +73,43 @@ void Lifecycle::NoteFailedSave(const v1::RankReport::SaveFailed& failed) {
 
 void Lifecycle::Begin(const v1::RankReport::Started& started) {
   attempt().set_snapshots(started.snapshots());
-  Adopt(started.state());
+  IsCommand(job_.spec()) ? BeginScript(started) : Adopt(started.state());
   // The report may have waited for a server that was away.
   const absl::Time began = std::clamp(FromProto(started.time()),
                                       std::min(now_, FromProto(attempt().start_time())), now_);
   if (!record_.has_active_since()) *record_.mutable_active_since() = ToProto(began);
+  ChargeUntil(began);
+  record_.clear_failed_attempt();
+  if (record_.rolling_back()) effects_.untidy_jobs.insert(job_.id());
+  record_.clear_rolling_back();
+  GoOn(began);
+}
+
+void Lifecycle::BeginScript(const v1::RankReport::Started& started) {
+  *record_.mutable_running()->mutable_started() = started;
+  store_.PassSteps(job_.id(), job_.step(), started.state().step());
+  GoBackTo(started.state());
+  DiscardLaterRows();
+  job_.set_total_steps(started.total_steps());
+  attempt().set_start_step(job_.step());
+  attempt().set_end_step(job_.step());
+  attempt().set_micro_batch_size(started.micro_batch_size());
+  attempt().set_evaluation_micro_batch_size(started.micro_batch_size());
+}
+
+void Lifecycle::GoOn(absl::Time began) {
   if (record_.has_fault_time()) {
     effects_.recovery_seconds.push_back(
         absl::ToDoubleSeconds(began - FromProto(record_.fault_time())));
     record_.clear_fault_time();
   }
-  ChargeUntil(began);
-  record_.clear_failed_attempt();
-  if (record_.rolling_back()) effects_.untidy_jobs.insert(job_.id());
-  record_.clear_rolling_back();
   const bool ending = record_.running().order() != v1::Task::RUN ||
                       record_.running().yield_cause() != v1::Attempt::CAUSE_UNSPECIFIED;
   SetState(Job::RUNNING, ending ? std::string(job_.state_reason()) : "");
 }
 
 void Lifecycle::Advance(const v1::RankReport::Progress& progress) {
+  store_.PassSteps(job_.id(), job_.step(), progress.state().step() - (progress.has_step() ? 1 : 0));
   Adopt(progress.state());
   attempt().set_end_step(job_.step());
   if (!progress.has_step()) return;

@@ -1,6 +1,7 @@
 // Lifecycle: what users ask of a job.
 #include <algorithm>
 
+#include "common/command_job.h"
 #include "common/spec.h"
 #include "common/status.h"
 #include "common/units.h"
@@ -59,7 +60,7 @@ absl::Status Lifecycle::Pause() {
       stopping == Job::FAILED) {
     return absl::FailedPreconditionError(absl::StrCat(job_.id(), " is about to end."));
   }
-  Ask(Job::PAUSED, v1::Task::STOP, "Saving, to pause.", "It was paused.");
+  Ask(Job::PAUSED, v1::Task::STOP, absl::StrCat(Halting(), ", to pause."), "It was paused.");
   return absl::OkStatus();
 }
 
@@ -67,7 +68,8 @@ absl::Status Lifecycle::Cancel() {
   if (job_.state() == Job::CANCELLED) return absl::OkStatus();
   if (job_.has_end_time()) return NotNow(job_, "it cannot be cancelled");
   Ask(Job::CANCELLED, v1::Task::KILL, "Cancelling.",
-      absl::StrCat("It was cancelled at step ", job_.step(), "."));
+      IsSilentCommand(job_) ? "It was cancelled."
+                            : absl::StrCat("It was cancelled at step ", job_.step(), "."));
   return absl::OkStatus();
 }
 
@@ -95,7 +97,12 @@ absl::Status Lifecycle::Resume(const v1::ResumeJobRequest& request) {
     return absl::FailedPreconditionError(absl::StrCat(
         "Every checkpoint of ", job_.id(), " is damaged. Submit a new job to start over."));
   }
-  if (newest) {
+  if (IsCommand(spec)) {
+    if (job_.state() == Job::SUCCEEDED && MessageDifferencer::Equals(job_.spec(), spec)) {
+      return NotNow(job_, "it goes on only if its command or another field is changed");
+    }
+    record_.set_plan_outdated(true);  // Its files are not frozen, so they are looked for again.
+  } else if (newest) {
     const int64_t rows = record_.plan().train().rows();
     RETURN_IF_ERROR(CheckLength(spec, rows, newest->state));
     if (job_.state() == Job::SUCCEEDED && IsFinished(spec, rows, record_.state())) {
@@ -123,7 +130,9 @@ absl::Status Lifecycle::Resume(const v1::ResumeJobRequest& request) {
   record_.clear_not_before();
   *record_.mutable_queue_time() = ToProto(now_);
   SetState(Job::QUEUED, "Waiting for its turn.");
-  Note(v1::Event::STATE_CHANGED, absl::StrCat("Resumed from step ", job_.step(), "."));
+  Note(v1::Event::STATE_CHANGED, IsCommand(job_.spec()) && !newest
+                                     ? "Resumed."
+                                     : absl::StrCat("Resumed from step ", job_.step(), "."));
   return absl::OkStatus();
 }
 

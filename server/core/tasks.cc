@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "common/command_job.h"
 #include "common/job_folder.h"
+#include "server/recovery/command_diagnosis.h"
 
 namespace ballast {
 namespace {
@@ -76,6 +78,16 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
   } else {
     task.set_rendezvous_address(running.rendezvous_address());
     task.set_rendezvous_port(running.rendezvous_port());
+  }
+  if (IsCommand(job.spec())) {
+    // A script that does not listen is signalled on all its nodes at once.
+    task.set_yields(running.yields());
+    task.set_terminate(WasSignalled(running.outcome()));
+    task.set_nodes(running.parts_size());
+    task.set_node_rank(
+        static_cast<int32_t>(std::ranges::count_if(running.parts(), [&](const auto& each) {
+          return each.first_rank() < part->first_rank();
+        })));
   }
   *task.mutable_train() = AssignmentOf(record);
   for (int index = 0; index < part->ranks(); ++index) {

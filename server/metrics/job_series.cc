@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/command_job.h"
 #include "common/units.h"
 
 namespace ballast {
@@ -54,7 +55,9 @@ std::vector<JobSeries> MakeSeries() {
       {"ballast_job_planned_steps", "The step at which the job will end.",
        [](Record r, Time) { return r.job().total_steps(); }},
       {"ballast_job_goodput_ratio", "Time on kept steps over time spent training.",
-       [](Record r, Time) { return r.job().goodput(); }},
+       [](Record r, Time) {
+         return If(!IsCommand(r.job().spec()) || r.highest().step() > 0, r.job().goodput());
+       }},
       {"ballast_job_loss", "The last step's loss, in nats per token.",
        [](Record r, Time) { return If(r.has_last_step(), r.last_step().loss()); }},
       {"ballast_job_grad_norm", "The last step's gradient norm, before clipping.",

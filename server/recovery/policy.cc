@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "absl/strings/str_format.h"
+#include "common/command_job.h"
 #include "common/units.h"
 #include "server/recovery/memory_rungs.h"
 
@@ -18,9 +19,12 @@ RecoveryDecision Become(Job::State next, const Parts&... parts) {
   return {.next = next, .reason = absl::StrCat(parts...)};
 }
 
-std::string RestorePoint(const JobHistory& history) {
+std::string RestorePoint(const JobHistory& history, const v1::JobSpec& spec) {
   if (history.snapshot_step) return absl::StrCat("the snapshot of step ", *history.snapshot_step);
-  if (history.checkpoint_steps.empty()) return "the beginning, as there is no checkpoint yet";
+  if (history.checkpoint_steps.empty()) {
+    return IsCommand(spec) ? "whatever the command has saved for itself"
+                           : "the beginning, as there is no checkpoint yet";
+  }
   return absl::StrCat("the checkpoint of step ", history.checkpoint_steps.back());
 }
 
@@ -29,7 +33,8 @@ RecoveryDecision Restart(const JobHistory& history, const v1::JobSpec& spec, std
   const int limit = spec.recovery().max_restarts();
   if (history.fruitless_restarts >= limit) {
     return Become(Job::FAILED, "Giving up after ", Count(history.fruitless_restarts, "restart"),
-                  " in a row that reached no new step (recovery.max_restarts is ", limit, ").");
+                  IsCommand(spec) && history.step == 0 ? "" : " in a row that reached no new step",
+                  " (recovery.max_restarts is ", limit, ").");
   }
   const absl::Duration delay = BackOff(history.fruitless_restarts);
   RecoveryDecision restart =
@@ -39,18 +44,45 @@ RecoveryDecision Restart(const JobHistory& history, const v1::JobSpec& spec, std
   return restart;
 }
 
+RecoveryDecision AfterScriptRanOut(const JobHistory& history, const v1::JobSpec& spec) {
+  int before = history.started.micro_batch_size();
+  if (before == 0) {
+    // Fragmentation or a neighbour may have been the cause.
+    return Restart(history, spec,
+                   absl::StrCat("from ", RestorePoint(history, spec),
+                                "; it has reported no micro-batch to shrink"));
+  }
+  // These restarts are free, so they must end even if the script does not obey.
+  if (history.layout.micro_batch_size() > 0) {
+    before = std::min(before, history.layout.micro_batch_size());
+  }
+  if (before == 1) {
+    return Become(Job::FAILED,
+                  "Its micro-batch is 1 already. Resume it with more ranks or memory.");
+  }
+  const int after = before - (before / 2);
+  const int batch = history.started.batch_size();
+  RecoveryDecision decision = Become(
+      Job::RECOVERING, "Restarting from ", RestorePoint(history, spec), " with micro-batch ",
+      before, " -> ", after, batch > 0 ? absl::StrCat("; the batch is still ", batch) : "", ".");
+  decision.layout.emplace(history.layout).set_micro_batch_size(after);
+  return decision;
+}
+
 RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& history,
                                   const v1::JobSpec& spec) {
+  if (IsCommand(spec)) return AfterScriptRanOut(history, spec);
   if (!history.sizing.has_present()) {
     // It held next to nothing, so the kernel's need was another's and may have passed.
-    if (exit.killed_for_memory()) return Restart(history, spec, "from " + RestorePoint(history));
+    if (exit.killed_for_memory())
+      return Restart(history, spec, "from " + RestorePoint(history, spec));
     return Become(Job::FAILED, "It had not even begun to load the model. Give it more memory.");
   }
   const MemoryRung rung = NextRung(exit, history.sizing);
   if (!rung.layout) return Become(Job::FAILED, rung.reason);
   RecoveryDecision decision =
-      Become(Job::RECOVERING, "Restarting from ", RestorePoint(history), " with ", rung.reason,
-             "; the batch is still ", spec.training().batch_size(), ".");
+      Become(Job::RECOVERING, "Restarting from ", RestorePoint(history, spec), " with ",
+             rung.reason, "; the batch is still ", spec.training().batch_size(), ".");
   decision.layout = rung.layout;
   return decision;
 }
@@ -59,7 +91,7 @@ RecoveryDecision AfterDivergence(const v1::RankFailure& failure, const JobHistor
                                  const v1::JobSpec& spec) {
   if (!failure.has_batch() || spec.recovery().on_divergence() != "rollback") {
     return Become(Job::FAILED, "A restart would meet the same fault, so there is none.",
-                  failure.has_batch()
+                  failure.has_batch() && !IsCommand(spec)
                       ? " No weight was changed. Resume it with a lower optimizer.learning_rate, "
                         "or with recovery.on_divergence set to skip or rollback."
                       : "");
@@ -74,9 +106,9 @@ RecoveryDecision AfterDivergence(const v1::RankFailure& failure, const JobHistor
   }
   JobHistory rolled_back;
   if (target > 0) rolled_back.checkpoint_steps = {target};
-  RecoveryDecision decision =
-      Restart(history, spec,
-              absl::StrCat("from ", RestorePoint(rolled_back), ", and leaving that batch out"));
+  RecoveryDecision decision = Restart(
+      history, spec,
+      absl::StrCat("from ", RestorePoint(rolled_back, spec), ", and leaving that batch out"));
   if (decision.next == Job::RECOVERING) decision.rollback_step = target;
   return decision;
 }
@@ -92,7 +124,7 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
       return Become(Job::PAUSED, "");
     case Attempt::PREEMPTED:
     case Attempt::RESIZED:
-      return Become(Job::QUEUED, "It will go on from ", RestorePoint(history), ".");
+      return Become(Job::QUEUED, "It will go on from ", RestorePoint(history, spec), ".");
     case Attempt::INVALID:
       return Become(Job::FAILED, "A restart would meet the same fault, so there is none.");
     case Attempt::DIVERGED:
@@ -109,10 +141,10 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
                       "No undamaged checkpoint is left, and it will not start over in silence.");
       }
       // Bounded by the number of checkpoints, so the limit does not apply.
-      return Become(Job::RECOVERING, "Falling back to ", RestorePoint(history), ".");
+      return Become(Job::RECOVERING, "Falling back to ", RestorePoint(history, spec), ".");
     default:
       if (history.pause_wanted) return Become(Job::PAUSED, "");
-      return Restart(history, spec, "from " + RestorePoint(history));
+      return Restart(history, spec, "from " + RestorePoint(history, spec));
   }
 }
 

@@ -26,6 +26,9 @@ struct JobHistory {
   bool pause_wanted = false;
   // Empty if the attempt ended before it had chosen a layout.
   v1::Sizing sizing = {};
+  // For a command: what its script said as it began to train, if anything, and what it was given.
+  v1::RankReport::Started started = {};
+  v1::Layout layout = {};
 };
 
 struct RecoveryDecision {

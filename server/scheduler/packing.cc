@@ -19,7 +19,7 @@ Share Take(Capacity& node, int ranks, bool on_gpus) {
 }  // namespace
 
 std::vector<Share> Pack(int ranks, bool on_gpus, const Spread& preferred,
-                        std::vector<Capacity>& nodes) {
+                        std::span<Capacity> nodes) {
   std::vector<Share> shares;
   int room = 0;
   for (const auto& [name, count] : preferred) {

@@ -1,6 +1,7 @@
 // Which devices a job gets. Pure.
 #pragma once
 
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -15,6 +16,7 @@ struct Capacity {
   int gpus = 0;
   // As "cuda:N".
   std::vector<std::string> free_gpus;
+  bool allows_commands = false;
 
   int total(bool on_gpus) const { return on_gpus ? gpus : cpu_slots; }
   int free(bool on_gpus) const {
@@ -34,6 +36,6 @@ using Spread = std::vector<std::pair<std::string, int>>;
 // Takes `ranks` free devices, of which there must be enough. It spreads them as `preferred`
 // if it can; else over as few nodes as possible, ending on the fullest that has room.
 std::vector<Share> Pack(int ranks, bool on_gpus, const Spread& preferred,
-                        std::vector<Capacity>& nodes);
+                        std::span<Capacity> nodes);
 
 }  // namespace ballast

@@ -15,6 +15,8 @@
 namespace ballast {
 
 inline constexpr std::string_view kWaitingForANode = "Waiting for a node that takes work.";
+inline constexpr std::string_view kWaitingForCommands =
+    "Waiting for a node that allows commands: start an agent with --allow-commands.";
 
 // A job that waits.
 struct Demand {
@@ -35,6 +37,8 @@ struct Demand {
   absl::Time queued = {};
   // Where its snapshot is.
   Spread preferred = {};
+  // It can use only nodes that allow commands.
+  bool command = false;
 };
 
 // A job that runs.
@@ -55,6 +59,9 @@ struct Holder {
   // It would restart for up to this many more.
   int more_ranks = 0;
   int max_slots = 0;
+  bool command = false;
+  // Those of its usable ranks whose nodes allow commands.
+  int open_ranks = 0;
 };
 
 struct Placement {

@@ -25,6 +25,10 @@ void Store::PutStep(const std::string& job_id, const v1::Step& step) {
   if (step.step() % kSummarySteps == 0) Summarize(job_id, step.step());
 }
 
+void Store::PassSteps(const std::string& job_id, int after, int last) {
+  if (last / kSummarySteps > after / kSummarySteps) Summarize(job_id, after + 1);
+}
+
 double Store::SecondsOfStepsAfter(const std::string& job_id, int step) {
   auto& query =
       Query("SELECT total(seconds) FROM steps WHERE job_id = ? AND step > ?", job_id, step);
@@ -68,9 +72,12 @@ void Store::MarkSaved(const std::string& job_id, int step) {
 
 void Store::Summarize(const std::string& job_id, int step) {
   const int64_t last = CeilDiv(step, kSummarySteps) * kSummarySteps;
+  Query("DELETE FROM step_summaries WHERE job_id = ? AND step > ? AND step <= ?", job_id,
+        last - kSummarySteps, last)
+      .exec();
   Query(absl::StrCat(
-            "INSERT OR REPLACE INTO step_summaries SELECT ?1, ", kSummary,
-            " FROM steps WHERE job_id = ?1 AND step > ?2 AND step <= ?3 HAVING max(step) = ?3"),
+            "INSERT INTO step_summaries SELECT ?1, ", kSummary,
+            " FROM steps WHERE job_id = ?1 AND step > ?2 AND step <= ?3 HAVING count(*) > 0"),
         job_id, last - kSummarySteps, last)
       .exec();
 }

@@ -72,6 +72,8 @@ class Store {
   void DeleteStepsAfter(const std::string& job_id, int step);
   std::vector<v1::Step> ListSteps(const std::string& job_id, int64_t after, int limit);
 
+  // The steps after `after`, up to `last`, have no rows, as happens with a script.
+  void PassSteps(const std::string& job_id, int after, int last);
   void MarkSaved(const std::string& job_id, int step);
   // At most `points` and one more. `last` must not be past the job's step.
   Series ReadSeries(const std::string& job_id, int64_t first, int64_t last, int points);

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
+#include "common/command_job.h"
 #include "common/proto_json.h"
 #include "google/protobuf/util/json_util.h"
 #include "server/api/pages.h"
@@ -34,6 +35,19 @@ absl::StatusOr<Answer> Page(Core& core, const Query& query,
   Response response;
   RETURN_IF_ERROR(fill(core, request, response));
   return Answer{.body = ToJson(response)};
+}
+
+// A page may be on a shared screen, so it shows nobody the values of env.
+v1::Job Shown(v1::Job job) {
+  HideEnv(*job.mutable_spec());
+  return job;
+}
+
+absl::Status ShownJobs(Core& core, const v1::ListJobsRequest& request,
+                       v1::ListJobsResponse& response) {
+  RETURN_IF_ERROR(PageOfJobs(core, request, response));
+  for (v1::Job& job : *response.mutable_jobs()) job = Shown(std::move(job));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<int> NumberIn(const Query& query, const std::string& key, int otherwise, int most) {
@@ -76,7 +90,7 @@ absl::StatusOr<Answer> NewestEvents(Store& store, const v1::JobRecord& record, c
 }  // namespace
 
 absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path, const Query& query) {
-  if (path == "jobs") return Page(core, query, PageOfJobs);
+  if (path == "jobs") return Page(core, query, ShownJobs);
   if (path == "nodes") return Page(core, query, PageOfNodes);
   const std::vector<std::string> parts = absl::StrSplit(path, '/');
   absl::StatusOr<Answer> answer = absl::NotFoundError("There is no such page.");
@@ -90,11 +104,11 @@ absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path, const Query&
   }
   if (what == "log") {
     ASSIGN_OR_RETURN(const auto request, RequestOf<v1::ReadLogRequest>(with_job));
-    ASSIGN_OR_RETURN(const std::string log, PieceOfLog(core, request, /*tail=*/true));
-    return Answer{.body = log, .type = "text/plain; charset=utf-8"};
+    ASSIGN_OR_RETURN(const LogPiece log, PieceOfLog(core, request, /*tail=*/true));
+    return Answer{.body = log.data, .type = "text/plain; charset=utf-8"};
   }
   RETURN_IF_ERROR(ReadJob(core, parts[1], [&](Store& store, const v1::JobRecord& record) {
-    if (what.empty()) answer = Answer{.body = ToJson(record.job())};
+    if (what.empty()) answer = Answer{.body = ToJson(Shown(record.job()))};
     if (what == "series") answer = SeriesOf(store, record.job(), query);
     if (what == "events") answer = NewestEvents(store, record, query);
     return absl::OkStatus();

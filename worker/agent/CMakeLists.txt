@@ -1,9 +1,15 @@
 # What needs no processes, and so has unit tests.
-add_library(ballast_agent_logic STATIC snapshot_store.cc watchdog.cc)
-target_link_libraries(ballast_agent_logic PUBLIC ballast_common)
+add_library(ballast_agent_logic STATIC
+  keeper/environment.cc keeper/last_words.cc keeper/script_account.cc
+  script_watchdog.cc snapshot_store.cc watchdog.cc)
+target_link_libraries(ballast_agent_logic PUBLIC ballast_rpc)
+target_precompile_headers(ballast_agent_logic REUSE_FROM ballast_rpc)
 
 add_executable(ballast-agent
-  main.cc agent.cc held_checkpoints.cc launcher.cc network.cc process_group.cc server_link.cc)
+  keeper/keeper.cc keeper/log_pump.cc keeper/script_process.cc keeper/script_saver.cc
+  keeper/script_socket.cc
+  main.cc agent.cc command_group.cc group.cc held_checkpoints.cc launcher.cc network.cc
+  process_group.cc process_tree.cc server_link.cc)
 target_link_libraries(ballast-agent PRIVATE ballast_agent_logic ballast_rpc)
 target_precompile_headers(ballast-agent REUSE_FROM ballast_rpc)
 

@@ -5,7 +5,10 @@
 #include <algorithm>
 #include <set>
 
+#include "common/command_job.h"
 #include "common/log.h"
+#include "worker/agent/command_group.h"
+#include "worker/agent/process_group.h"
 
 namespace ballast {
 namespace {
@@ -16,6 +19,13 @@ constexpr absl::Duration kFarewell = absl::Seconds(10);
 std::string Describe(const v1::Task& task) {
   if (task.has_train()) return absl::StrCat("attempt ", task.train().attempt());
   return task.has_prepare() ? "preparation" : "rescue";
+}
+
+std::unique_ptr<Group> GroupFor(const v1::Task& task, const NodeResources& node) {
+  if (IsCommand(task.train().spec()) || IsCommand(task.prepare().spec())) {
+    return std::make_unique<CommandGroup>(task, node);
+  }
+  return std::make_unique<ProcessGroup>(task, node);
 }
 
 }  // namespace
@@ -30,12 +40,12 @@ absl::Status Agent::Run(const Signals& signals) {
     if (std::optional<v1::Orders> orders = node_.link.TakeOrders()) orders_ = *std::move(orders);
     RETURN_IF_ERROR(node_.link.refusal());
     const absl::Time now = absl::Now();
-    for (auto& [key, group] : groups_) group.Service(now);
+    for (auto& [key, group] : groups_) group->Service(now);
     node_.launcher.ReapOthers();
     Reconcile();
 
     const bool idle =
-        std::ranges::all_of(groups_, [](auto& entry) { return entry.second.ended(); });
+        std::ranges::all_of(groups_, [](auto& entry) { return entry.second->ended(); });
     if (!leaving_ || !idle) {
       give_up = absl::InfiniteFuture();
       continue;
@@ -56,26 +66,27 @@ void Agent::Reconcile() {
     with_snapshots.insert(task.job_id());
   }
   node_.snapshots.KeepOnly(with_snapshots);
-  std::erase_if(groups_,
-                [&](auto& entry) { return entry.second.ended() && !wanted.contains(entry.first); });
+  std::erase_if(
+      groups_, [&](auto& entry) { return entry.second->ended() && !wanted.contains(entry.first); });
   // The server has given up on these, and may have handed their slots on.
   bool strays = false;
   for (auto& [key, group] : groups_) {
     if (wanted.contains(key)) continue;
-    group.Kill();
+    group->Kill();
     strays = true;
   }
 
   for (const v1::Task& task : orders_.tasks()) {
     const Key key(task.job_id(), task.number());
     if (strays && !groups_.contains(key)) continue;
-    const auto [entry, is_new] = groups_.try_emplace(key, task, node_);
-    ProcessGroup& group = entry->second;
+    const auto [entry, is_new] = groups_.try_emplace(key);
+    if (is_new) entry->second = GroupFor(task, node_);
+    Group& group = *entry->second;
     if (is_new && task.order() == v1::Task::RUN && (!leaving_ || task.has_rescue())) {
       Log("Starting ", task.job_id(), ": ", Describe(task), ".");
       group.Start();
     }
-    group.Yield(task.yields());
+    group.Follow(task);
     if (task.order() == v1::Task::STOP) group.Stop();
     if (task.order() == v1::Task::KILL) group.Kill();
     if (is_new) group.Service(absl::Now());  // If nothing started, nothing would wake us for it.
@@ -86,7 +97,7 @@ void Agent::Leave() {
   const bool again = std::exchange(leaving_, true);
   Log(again ? "Killing all jobs." : "Saving all jobs, then leaving.");
   node_.link.AnnounceLeaving();
-  for (auto& [key, group] : groups_) again ? group.Kill() : group.Stop();
+  for (auto& [key, group] : groups_) again ? group->Kill() : group->Stop();
 }
 
 void Agent::AwaitWork(const Signals& signals, absl::Time deadline) const {
@@ -95,8 +106,8 @@ void Agent::AwaitWork(const Signals& signals, absl::Time deadline) const {
   watch(signals.fd());
   watch(node_.link.fd());
   for (const auto& [key, group] : groups_) {
-    if (group.ended()) continue;
-    std::ranges::for_each(group.descriptors(), watch);
+    if (group->ended()) continue;
+    std::ranges::for_each(group->descriptors(), watch);
     deadline = std::min(deadline, absl::Now() + Watchdog::kPeriod);
   }
   const timespec limit =

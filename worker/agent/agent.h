@@ -1,10 +1,11 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 
 #include "common/process.h"
-#include "worker/agent/process_group.h"
+#include "worker/agent/group.h"
 #include "worker/agent/server_link.h"
 
 namespace ballast {
@@ -31,7 +32,7 @@ class Agent {
   NodeResources node_;
   v1::Orders orders_;
   // Ended ones stay while the orders name them, so that none runs twice.
-  std::map<Key, ProcessGroup> groups_;
+  std::map<Key, std::unique_ptr<Group>> groups_;
   bool leaving_ = false;
 };
 

@@ -7,12 +7,12 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
 
 #include "common/descriptors.h"
 #include "common/line_channel.h"
 #include "common/log.h"
 #include "common/process.h"
+#include "worker/agent/keeper/keeper.h"
 
 namespace ballast {
 namespace {
@@ -23,12 +23,6 @@ constexpr absl::Duration kWarmUpDeadline = absl::Minutes(2);
 absl::StatusOr<File> OpenLog(const Path& log) {
   RETURN_IF_ERROR(MakeFolders(log.parent_path()));
   return File::Open(log, O_WRONLY | O_CREAT | O_APPEND);
-}
-
-// The first child that has ended among those named, or 0.
-pid_t Ended(idtype_t kind, pid_t pid) {
-  siginfo_t info{};
-  return waitid(kind, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 ? info.si_pid : 0;
 }
 
 }  // namespace
@@ -80,6 +74,15 @@ absl::StatusOr<pid_t> Launcher::Run(const Path& program, const Path& log,
   return pid;
 }
 
+absl::StatusOr<pid_t> Launcher::RunKeeper(int channel) {
+  ASSIGN_OR_RETURN(const pid_t pid, Spawn({.arguments = {kKeeperName},
+                                           .descriptors = {{kChannelFd, channel}},
+                                           .own_session = true,
+                                           .program = "/proc/self/exe"}));
+  launched_.insert(pid);
+  return pid;
+}
+
 absl::StatusOr<pid_t> Launcher::ForkRank(const Path& log, const std::vector<int>& descriptors) {
   ASSIGN_OR_RETURN(const File output, OpenLog(log));
   std::vector<int> handed = {output.fd()};
@@ -110,7 +113,7 @@ int Launcher::Reap(pid_t pid) {
 }
 
 void Launcher::ReapOthers() {
-  for (pid_t pid = Ended(P_ALL, 0); pid != 0 && !launched_.contains(pid); pid = Ended(P_ALL, 0)) {
+  for (pid_t pid = EndedChild(); pid != 0 && !launched_.contains(pid); pid = EndedChild()) {
     const int status = WaitFor(pid);
     if (pid != parent_) continue;
     parent_ = 0;
@@ -120,16 +123,14 @@ void Launcher::ReapOthers() {
   }
 }
 
-bool HasEnded(pid_t pid) { return Ended(P_PID, pid) != 0; }
-
-bool IsDying(pid_t pid) {
-  constexpr std::string_view kPending = "ShdPnd:";
-  const std::string status = ReadFile(absl::StrCat("/proc/", pid, "/status"), 1 << 16).value_or("");
-  const size_t at = status.find(kPending);
-  if (HasEnded(pid)) return true;
-  if (at == std::string::npos) return false;
-  const uint64_t pending = std::strtoull(status.c_str() + at + kPending.size(), nullptr, 16);
-  return (pending & (uint64_t{1} << (SIGKILL - 1))) != 0;
+bool Launcher::KillOthers() {
+  bool any = false;
+  for (const pid_t pid : ChildrenOf(getpid())) {
+    if (pid == parent_ || launched_.contains(pid)) continue;
+    kill(pid, SIGKILL);
+    any = true;
+  }
+  return any;
 }
 
 }  // namespace ballast

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/files.h"
+#include "worker/agent/process_tree.h"
 
 namespace ballast {
 
@@ -23,10 +24,15 @@ class Launcher {
                             const std::vector<int>& descriptors);
   absl::StatusOr<pid_t> ForkRank(const Path& log, const std::vector<int>& descriptors);
 
+  // This program again, as a keeper, with `channel` as its descriptor 3.
+  absl::StatusOr<pid_t> RunKeeper(int channel);
+
   // Ends a dead process's group, reaps it and returns waitpid's status.
   int Reap(pid_t pid);
   // Reaps what those processes left behind, and a warm parent that has died.
   void ReapOthers();
+  // Kills the children that it did not start, which a dead keeper leaves. False if there are none.
+  bool KillOthers();
 
  private:
   absl::Status Warm();
@@ -37,10 +43,5 @@ class Launcher {
   Fd socket_;
   std::set<pid_t> launched_;
 };
-
-// Whether the child has ended. It stays unreaped.
-bool HasEnded(pid_t pid);
-// Whether it has ended, or has been sent SIGKILL.
-bool IsDying(pid_t pid);
 
 }  // namespace ballast

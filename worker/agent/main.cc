@@ -13,6 +13,7 @@
 #include "common/rpc.h"
 #include "common/units.h"
 #include "worker/agent/agent.h"
+#include "worker/agent/keeper/keeper.h"
 #include "worker/agent/network.h"
 
 namespace ballast {
@@ -28,6 +29,8 @@ struct Flags {
   std::string gpus = "all";
   int cpu_slots = DefaultCpuSlots();
   std::string snapshot_memory;
+  bool allow_commands = false;
+  std::string stop_grace = "30s";
 };
 
 absl::StatusOr<std::vector<v1::Gpu>> ChooseGpus(const std::string& choice) {
@@ -69,7 +72,10 @@ absl::StatusOr<std::string> ChooseAddress(const Flags& flags) {
 absl::Status Serve(const Flags& flags, const Signals& signals) {
   ASSIGN_OR_RETURN(const std::string token, ReadTokenFile(flags.token_file));
   ASSIGN_OR_RETURN(const std::vector<v1::Gpu> gpus, ChooseGpus(flags.gpus));
+  const absl::StatusOr<absl::Duration> stop_grace = ParseSpan(flags.stop_grace);
+  RETURN_IF_ERROR(Within("--stop-grace", stop_grace.status()));
   v1::Node node;
+  node.set_allows_commands(flags.allow_commands);
   node.set_name(flags.name);
   ASSIGN_OR_RETURN(*node.mutable_address(), ChooseAddress(flags));
   node.set_cpu_slots(flags.cpu_slots);
@@ -87,12 +93,15 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
                 .snapshots = snapshots,
                 .address = node.address(),
                 .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
-                .oom_kill_counter = OomKillCounter()})
+                .oom_kill_counter = OomKillCounter(),
+                .allows_commands = flags.allow_commands,
+                .stop_grace = *stop_grace})
       .Run(signals);
 }
 
 int Main(int argc, char** argv) {
   const Signals signals({SIGTERM, SIGINT, SIGCHLD});
+  if (std::string_view(argv[0]) == kKeeperName) return RunKeeper(signals);
   Flags flags;
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), HOST_NAME_MAX);
@@ -114,6 +123,10 @@ int Main(int argc, char** argv) {
       ->capture_default_str();
   app.add_option("--snapshot-memory", flags.snapshot_memory,
                  "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory");
+  app.add_flag("--allow-commands", flags.allow_commands,
+               "Runs jobs that have a command: any submitter's code, as this user");
+  app.add_option("--stop-grace", flags.stop_grace, "From a command's SIGTERM to its SIGKILL")
+      ->capture_default_str();
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });
 }
 

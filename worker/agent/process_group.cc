@@ -6,9 +6,7 @@
 
 #include "common/job_folder.h"
 #include "common/machine.h"
-#include "common/manifest.h"
 #include "common/process.h"
-#include "common/proto_json.h"
 #include "common/rpc.h"
 #include "common/shared_memory.h"
 #include "common/snapshot_slot.h"
@@ -17,45 +15,21 @@
 namespace ballast {
 namespace {
 
-// After a rank that only lost a peer, how long to wait for the death behind it.
-// Killing the rest at once could hide the culprit among our own victims.
-constexpr absl::Duration kEchoGrace = absl::Seconds(3);
-
 // Ranks on other nodes may still be in the last collective when ours have finished.
 constexpr absl::Duration kFinishGrace = absl::Seconds(1);
-
-// Empty if the node sees the job's folder. Without this check it would make one of its own.
-std::string WhyUnseen(const v1::Task& task) {
-  const Path storage = Path(task.job_folder()).parent_path();
-  const absl::StatusOr<std::string> id = ReadFile(StorageMarker(storage), 1024);
-  if (id.ok() && (task.storage_id().empty() || *id == task.storage_id())) return "";
-  return AsUtf8(absl::StrCat("it cannot see the server's storage folder ", storage.native(), " (",
-                             id.ok() ? "it has another of that name" : id.status().message(), ")"));
-}
 
 }  // namespace
 
 ProcessGroup::ProcessGroup(v1::Task task, const NodeResources& node)
-    : task_(std::move(task)),
-      node_(node),
+    : Group(std::move(task), node),
       watchdog_(task_.train().spec().recovery()),
-      checkpoints_(node.link, task_.train().spec().checkpoint().keep_best(),
-                   [this](const v1::SavedCheckpoint& saved) {
-                     v1::RankReport said;
-                     *said.mutable_saved() = saved;
-                     return Report(0, std::move(said));
-                   }),
       oom_kills_(CountOomKills(node.oom_kill_counter)) {
-  outcome_.set_never_started(true);
   // Even if it never starts: the server has abandoned whatever came after its restore point.
   if (task_.has_train())
     snapshot_room_ = node.snapshots.Prepare(task_.train(), task_.devices_size());
 }
 
-void ProcessGroup::Start() {
-  outcome_.set_storage_unseen(WhyUnseen(task_));
-  if (!outcome_.storage_unseen().empty()) return;
-  outcome_.set_never_started(false);
+void ProcessGroup::Launch() {
   absl::Status status;
   if (task_.has_train()) {
     status = StartRanks();
@@ -67,12 +41,7 @@ void ProcessGroup::Start() {
                           node_.snapshots.Find(task_.job_id(), snapshot));
     kill_time_ = absl::Now() + kStorageDeadline;
   }
-  if (status.ok()) return;
-  v1::RankExit& exit = *outcome_.add_exits();
-  exit.set_rank(task_.first_rank() + static_cast<int32_t>(processes_.size()));
-  exit.set_exit_code(1);
-  exit.set_last_lines(AsUtf8(absl::StrCat("The agent could not start it: ", status.message())));
-  Kill();
+  if (!status.ok()) FailToStart(static_cast<int>(processes_.size()), status);
 }
 
 absl::Status ProcessGroup::StartRanks() {
@@ -149,7 +118,8 @@ void ProcessGroup::Stop() {
   }
 }
 
-void ProcessGroup::Yield(int count) {
+void ProcessGroup::Follow(const v1::Task& task) {
+  const int count = task.yields();
   // One rank is enough, since they vote.
   if (count <= std::exchange(yields_, count) || processes_.empty() || !processes_[0].channel)
     return;
@@ -178,7 +148,7 @@ std::vector<int> ProcessGroup::descriptors() const {
 }
 
 void ProcessGroup::Service(absl::Time now) {
-  if (ended_) return;
+  if (ended()) return;
   for (Process& process : processes_) Read(process);
   for (Process& process : processes_) Reap(process, now);
   checkpoints_.Service(now);
@@ -231,8 +201,7 @@ void ProcessGroup::Take(Process& process, v1::RankReport said) {
   } else if (said.has_finished()) {
     process.exit.set_finished(said.finished());
   } else if (said.has_saved()) {
-    saved_step_ = said.saved().checkpoint().step();
-    checkpoints_.Add(said.saved());
+    Hold(said.saved());
   } else {
     watchdog_.NoteStep(absl::Seconds(said.progress().step().seconds()));
     Report(process.exit.rank(), std::move(said));
@@ -290,44 +259,6 @@ void ProcessGroup::NoteOomKills() {
       process.exit.set_killed_for_memory(true);
     }
   }
-}
-
-void ProcessGroup::End() {
-  ended_ = true;
-  if (task_.has_train()) {
-    if (task_.first_rank() == 0) ReportMissedCheckpoints();
-    for (const v1::Snapshot& held : node_.snapshots.Shared(task_.job_id()))
-      *outcome_.add_snapshots() = held;
-  }
-  checkpoints_.Flush();
-  v1::Report report;
-  *report.mutable_ended() = outcome_;
-  Report(report);
-}
-
-// Rank 0 may die between publishing a manifest and saying so. The shards were
-// synced before it, and are verified when they are restored.
-void ProcessGroup::ReportMissedCheckpoints() {
-  for (const auto& [step, folder] : CheckpointFoldersIn(task_.train().folder())) {
-    if (step <= saved_step_) continue;
-    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(folder);
-    if (manifest.ok() && SyncFolder(folder).ok()) {
-      checkpoints_.Add(DescribeCheckpoint(*manifest, folder));
-    }
-  }
-}
-
-int64_t ProcessGroup::Report(v1::Report report) {
-  report.set_job_id(task_.job_id());
-  report.set_task(task_.number());
-  return node_.link.Send(std::move(report));
-}
-
-int64_t ProcessGroup::Report(int rank, v1::RankReport said) {
-  v1::Report report;
-  report.mutable_from_rank()->set_rank(rank);
-  *report.mutable_from_rank()->mutable_report() = std::move(said);
-  return Report(std::move(report));
 }
 
 }  // namespace ballast

@@ -76,6 +76,8 @@ absl::Status TakeOver(const v1::Rescue& rescue, const Path& source, LineChannel&
     const int step = report.has_event() ? report.event().step() : report.progress().state().step();
     if (step <= rescue.known_step() || step > last) return;
     if (report.progress().step().step() == rows_up_to + 1) ++rows_up_to;
+    // A script need not have a row for every step.
+    if (manifest.script_ranks() > 0 && report.has_progress()) rows_up_to = step;
     missed.push_back(report);
   });
   if (rows_up_to < last) return absl::DataLossError("the journal lacks the steps that led to it");

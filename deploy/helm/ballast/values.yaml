@@ -40,6 +40,8 @@ agent:
   # For each node.
   gpus: 8
   cpuSlots: 0
+  # Lets any submitter run code in the agents' pods: see docs/security.md.
+  allowCommands: false
   flags: []
   # Such as HF_TOKEN, from a Secret, or NCCL's variables.
   env: []

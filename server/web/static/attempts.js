@@ -2,7 +2,7 @@
 
 import { html, patch } from "./dom.js";
 import { bytes, count, dateTime, duration, elapsed, integer, words } from "./format.js";
-import { badge, empty, tone } from "./parts.js";
+import { badge, empty, isSilentCommand, tone } from "./parts.js";
 
 const BATCH = 25;
 const MOST_NODES_NAMED = 3;
@@ -17,7 +17,8 @@ function layout(attempt) {
       `${count(ranks.length, ranks[0]?.device === "cpu" ? "CPU rank" : "GPU")} on ${where}`,
       ["SNAPSHOT", "CHECKPOINT"].includes(attempt.restored_from) &&
         `from a ${attempt.restored_from.toLowerCase()}`,
-      microBatch > 0 && `micro-batch ${microBatch}, ${attempt.sharding} sharding`,
+      microBatch > 0 && `micro-batch ${microBatch}`,
+      microBatch > 0 && attempt.sharding && `${attempt.sharding} sharding`,
       attempt.recompute_activations && "recomputed activations",
       evaluation !== microBatch && `evaluating ${evaluation} at a time`,
       peak > 0 && `at most ${bytes(peak)} a rank`,
@@ -38,11 +39,11 @@ function verdict(attempt) {
   }).map(([label, text]) => text && [html("dt", {}, label), html("dd", {}, text)]);
 }
 
-function story(attempt, openLog) {
+function story(attempt, silent, openLog) {
   const { number, start_time: start, end_time: end } = attempt;
   const outcome = end ? attempt.cause : "RUNNING";
   const rank = attempt.culprit_rank ?? 0;
-  const steps = `${integer(attempt.start_step)} to ${integer(attempt.end_step)}`;
+  const steps = `Step ${integer(attempt.start_step)} to ${integer(attempt.end_step)}, in`;
   return html(
     "li",
     { class: `attempt ${tone(outcome)}`, "data-key": number },
@@ -57,7 +58,7 @@ function story(attempt, openLog) {
         "Log",
       ),
     ),
-    html("p", { class: "muted" }, `Step ${steps}, in ${elapsed(start, end)}.`),
+    html("p", { class: "muted" }, `${silent ? "Ran for" : steps} ${elapsed(start, end)}.`),
     html("p", { class: "muted" }, `Began ${dateTime(start)} with ${layout(attempt)}`),
     html("dl", {}, verdict(attempt)),
     attempt.last_lines &&
@@ -79,6 +80,7 @@ function tally(attempts) {
 export function attemptsPanel(openLog) {
   const body = html("div", { class: "story" });
   let attempts = [];
+  let silent = false;
   let shown = BATCH;
 
   function showMore() {
@@ -98,7 +100,7 @@ export function attemptsPanel(openLog) {
         attempts
           .slice(-shown)
           .reverse()
-          .map((attempt) => story(attempt, openLog)),
+          .map((attempt) => story(attempt, silent, openLog)),
       ),
       hidden > 0 && html("button", { onclick: showMore }, `Show earlier (${integer(hidden)} more)`),
     );
@@ -113,6 +115,7 @@ export function attemptsPanel(openLog) {
     ),
     load(job) {
       attempts = job.attempts;
+      silent = isSilentCommand(job);
       render();
     },
   };

@@ -53,7 +53,7 @@ const COLUMNS = [
     class: "amount",
     cell: (job) =>
       job.total_steps === 0
-        ? "–"
+        ? html("small", {}, job.step > 0 ? integer(job.step) : "–")
         : [
             html("small", {}, `${integer(job.step)} of ${integer(job.total_steps)}`),
             meter(job.step, job.total_steps, tone(job.state)),

@@ -38,6 +38,7 @@ const COLUMNS = [
     class: "amount",
     cell: (node) => usage(node.used_cpu_slots, node.cpu_slots),
   },
+  { title: "Commands", class: "extra", cell: (node) => (node.allows_commands ? "Allowed" : "–") },
   { title: "GPU model", class: "extra", cell: gpuModels },
   { title: "Memory", class: "number extra", cell: (node) => bytes(node.memory_bytes) },
 ];

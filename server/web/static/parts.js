@@ -67,6 +67,11 @@ export function shareTile(label, part, whole, toneName) {
   );
 }
 
+// A command that has reported no steps, so that its step of 0 means nothing.
+export function isSilentCommand(job) {
+  return job.spec.command?.length > 0 && job.step === 0 && job.total_steps === 0;
+}
+
 export function empty(message) {
   return html("p", { class: "empty" }, message);
 }

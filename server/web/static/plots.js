@@ -8,7 +8,7 @@ import { attachCursor } from "./cursor.js";
 import { html, patch, svg } from "./dom.js";
 import { integer, powerOfTwo, real } from "./format.js";
 import { restartsOf, SHAPES } from "./marks.js";
-import { empty } from "./parts.js";
+import { empty, isSilentCommand } from "./parts.js";
 
 const PX_PER_POINT = 2;
 const POINTS = { least: 50, most: 2000 };
@@ -16,7 +16,7 @@ const POINTS = { least: 50, most: 2000 };
 function plotsOf(job, series, logarithmic) {
   const free = { logarithmic, axis: logarithmic ? logAxis : linearAxis, format: real };
   const scaled =
-    job.spec.training.precision === "fp16" || series.loss_scale.some((scale) => scale !== 1);
+    job.spec.training?.precision === "fp16" || series.loss_scale.some((scale) => scale !== 1);
   return [
     {
       ...free,
@@ -124,7 +124,10 @@ export function plotsPanel(refresh) {
           ],
     );
     if (series.step.length === 0) {
-      patch(figures, empty(range ? "No step is in this range." : "No step has finished."));
+      const none = isSilentCommand(job)
+        ? "The command has reported no step. What it prints is under Log."
+        : "No step has finished.";
+      patch(figures, empty(range ? "No step is in this range." : none));
       cursor.show(null);
       return;
     }

@@ -2,15 +2,27 @@
 
 import { html } from "./dom.js";
 import { bytes, count, dateTime, duration, elapsed, integer, percent } from "./format.js";
-import { badge, shareTile, tile, tone } from "./parts.js";
+import { badge, isSilentCommand, shareTile, tile, tone } from "./parts.js";
+
+// The spec has all of it.
+const LONGEST_COMMAND = 160;
+
+function work({ spec, model_revision: revision }) {
+  if (!spec.command?.length) {
+    return { Model: spec.model.path + (revision && ` at ${revision.slice(0, 12)}`) };
+  }
+  const words = spec.command.map((word) => (/^\S+$/.test(word) ? word : JSON.stringify(word)));
+  const line = words.join(" ");
+  const shown = line.length > LONGEST_COMMAND ? `${line.slice(0, LONGEST_COMMAND)}…` : line;
+  return { Command: html("code", {}, shown) };
+}
 
 function facts(job) {
-  const revision = job.model_revision && ` at ${job.model_revision.slice(0, 12)}`;
   return Object.entries({
     ID: html("code", {}, job.id),
     User: job.user,
     Priority: job.spec.priority ?? 0,
-    Model: job.spec.model.path + revision,
+    ...work(job),
     Submitted: dateTime(job.create_time),
   }).map(([label, value]) => html("div", {}, html("dt", {}, label), html("dd", {}, value)));
 }
@@ -18,8 +30,11 @@ function facts(job) {
 function tiles(job) {
   const lost = (field) => job.attempts.reduce((total, attempt) => total + attempt[field], 0);
   const last = job.attempts.at(-1);
+  const precision = job.spec.training?.precision;
   return [
-    shareTile("Steps", job.step, job.total_steps, tone(job.state)),
+    isSilentCommand(job)
+      ? tile("Steps", "–", "none reported")
+      : shareTile("Steps", job.step, job.total_steps, tone(job.state)),
     tile(
       "Elapsed",
       last ? elapsed(job.attempts[0].start_time, last.end_time) : "–",
@@ -29,12 +44,12 @@ function tiles(job) {
     tile(
       "Restarts",
       integer(job.restarts),
-      job.restarts > 0
+      job.restarts > 0 && !isSilentCommand(job)
         ? `cost ${count(lost("lost_steps"), "step")}, ${duration(lost("lost_seconds"))}`
         : "after faults",
     ),
     tile(
-      `Overflows in ${job.spec.training.precision}`,
+      precision ? `Overflows in ${precision}` : "Overflows",
       integer(job.overflows),
       `${integer(job.skipped_steps)} skipped, ${integer(job.widened_steps)} widened`,
     ),

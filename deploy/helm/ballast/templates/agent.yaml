@@ -36,6 +36,9 @@ spec:
             - --gpus={{ if int $agent.gpus }}all{{ else }}none{{ end }}
             - --cpu-slots={{ int $agent.cpuSlots }}
             - --ready-file=/run/ballast/ready
+            {{- if eq (toString $agent.allowCommands) "true" }}
+            - --allow-commands
+            {{- end }}
             {{- range $agent.flags }}
             - {{ quote . }}
             {{- end }}

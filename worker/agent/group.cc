@@ -1,0 +1,91 @@
+#include "worker/agent/group.h"
+
+#include "common/job_folder.h"
+#include "common/manifest.h"
+#include "common/proto_json.h"
+
+namespace ballast {
+namespace {
+
+// Empty if the node sees the job's folder. Without this check it would make one of its own.
+std::string WhyUnseen(const v1::Task& task) {
+  const Path storage = Path(task.job_folder()).parent_path();
+  const absl::StatusOr<std::string> id = ReadFile(StorageMarker(storage), 1024);
+  if (id.ok() && (task.storage_id().empty() || *id == task.storage_id())) return "";
+  return AsUtf8(absl::StrCat("it cannot see the server's storage folder ", storage.native(), " (",
+                             id.ok() ? "it has another of that name" : id.status().message(), ")"));
+}
+
+}  // namespace
+
+Group::Group(v1::Task task, const NodeResources& node)
+    : task_(std::move(task)),
+      node_(node),
+      checkpoints_(node.link, task_.train().spec().checkpoint().keep_best(),
+                   [this](const v1::SavedCheckpoint& saved) {
+                     v1::RankReport said;
+                     *said.mutable_saved() = saved;
+                     return Report(0, std::move(said));
+                   }) {
+  outcome_.set_never_started(true);
+}
+
+void Group::Start() {
+  outcome_.set_storage_unseen(WhyUnseen(task_));
+  if (!outcome_.storage_unseen().empty()) return;
+  outcome_.set_never_started(false);
+  Launch();
+}
+
+void Group::FailToStart(int index, const absl::Status& status) {
+  v1::RankExit& exit = *outcome_.add_exits();
+  exit.set_rank(task_.first_rank() + index);
+  exit.set_exit_code(1);
+  exit.set_last_lines(AsUtf8(absl::StrCat("The agent could not start it: ", status.message())));
+  Kill();
+}
+
+void Group::Hold(const v1::SavedCheckpoint& saved) {
+  saved_step_ = saved.checkpoint().step();
+  checkpoints_.Add(saved);
+}
+
+void Group::End() {
+  ended_ = true;
+  if (task_.has_train()) {
+    if (task_.first_rank() == 0) ReportMissedCheckpoints();
+    for (const v1::Snapshot& held : node_.snapshots.Shared(task_.job_id()))
+      *outcome_.add_snapshots() = held;
+  }
+  checkpoints_.Flush();
+  v1::Report report;
+  *report.mutable_ended() = outcome_;
+  Report(report);
+}
+
+// Rank 0 may die between publishing a manifest and saying so. The shards were
+// synced before it, and are verified when they are restored.
+void Group::ReportMissedCheckpoints() {
+  for (const auto& [step, folder] : CheckpointFoldersIn(task_.train().folder())) {
+    if (step <= saved_step_) continue;
+    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(folder);
+    if (manifest.ok() && SyncFolder(folder).ok()) {
+      checkpoints_.Add(DescribeCheckpoint(*manifest, folder));
+    }
+  }
+}
+
+int64_t Group::Report(v1::Report report) {
+  report.set_job_id(task_.job_id());
+  report.set_task(task_.number());
+  return node_.link.Send(std::move(report));
+}
+
+int64_t Group::Report(int rank, v1::RankReport said) {
+  v1::Report report;
+  report.mutable_from_rank()->set_rank(rank);
+  *report.mutable_from_rank()->mutable_report() = std::move(said);
+  return Report(std::move(report));
+}
+
+}  // namespace ballast

@@ -1,0 +1,438 @@
+#include "worker/agent/keeper/keeper.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "common/command_job.h"
+#include "common/job_folder.h"
+#include "common/line_channel.h"
+#include "common/machine.h"
+#include "common/proto_json.h"
+#include "common/script_checkpoint.h"
+#include "worker/agent/keeper/last_words.h"
+#include "worker/agent/keeper/log_pump.h"
+#include "worker/agent/keeper/script_account.h"
+#include "worker/agent/keeper/script_process.h"
+#include "worker/agent/keeper/script_saver.h"
+#include "worker/agent/keeper/script_socket.h"
+#include "worker/agent/process_tree.h"
+#include "worker/agent/watchdog.h"
+
+namespace ballast {
+namespace {
+
+using v1::Attempt;
+using v1::KeeperCommand;
+using v1::KeeperReport;
+
+constexpr absl::Time kNever = absl::InfiniteFuture();
+// For a script that has said that it failed.
+constexpr absl::Duration kTimeToExit = absl::Seconds(3);
+// A cluster manager's SIGTERM may reach the command before it reaches us.
+constexpr absl::Duration kSignalSpread = absl::Milliseconds(200);
+// A large process takes seconds to die of the kernel's kill.
+constexpr absl::Duration kOomWindow = absl::Seconds(10);
+// For so long, a command that has not made a sound yet is alive if it computes, as imports do.
+constexpr absl::Duration kQuietStart = absl::Minutes(5);
+constexpr absl::Duration kLookPeriod = absl::Milliseconds(500);
+constexpr int kMostPendingSaves = 100;
+
+Environment OwnEnvironment() {
+  Environment all;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    all.insert(
+        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
+  }
+  return all;
+}
+
+// Runs one rank.
+class Keeper {
+ public:
+  Keeper(LineChannel& agent, const Signals& signals, KeeperCommand::Start start,
+         ScriptSocket socket)
+      : agent_(agent),
+        signals_(signals),
+        start_(std::move(start)),
+        attempt_(start_.task().train()),
+        greeting_(GreetingOf(start_)),
+        socket_(std::move(socket)),
+        account_(RankOf(start_), attempt_.attempt(), attempt_.checkpoint_step(), absl::Now()),
+        saver_(attempt_) {}
+
+  void Run() {
+    if (const absl::Status status = Launch(); !status.ok()) {
+      SendExit(FailedLaunch(status));
+      return;
+    }
+    while (!exited_ || saver_.pending() > 0) {
+      Wait();
+      const absl::Time now = absl::Now();
+      Obey(now);
+      Listen(now);
+      Answer();
+      if (exited_) continue;
+      if (now >= tick_time_ || now < tick_time_ - Watchdog::kPeriod) Tick(now);
+      Tend(now);
+    }
+  }
+
+ private:
+  absl::Status Launch() {
+    RETURN_IF_ERROR(MakeFolders(attempt_.folder()));
+    RETURN_IF_ERROR(MakeFolders(LastingFolder(start_.task().job_folder())));
+    if (const std::string& folder = attempt_.checkpoint(); !folder.empty()) {
+      ASSIGN_OR_RETURN(const v1::Manifest manifest,
+                       RankOf(start_) == 0 ? VerifyScriptCheckpoint(folder) : ReadManifest(folder));
+      *greeting_.mutable_resume_state() = manifest.state();
+    }
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) return Errno("pipe");
+    const Fd output(ends[1]);
+    log_.emplace(Fd(ends[0]), RankLog(attempt_.folder(), RankOf(start_)));
+    oom_kills_ = CountOomKills(oom_counter_);
+    RETURN_IF_ERROR(
+        process_.Start(attempt_.spec(), WorkdirOf(attempt_.spec(), start_.task().job_folder()),
+                       EnvironmentOf(start_, OwnEnvironment(), socket_.name()), output.get()));
+    quiet_until_ = absl::Now() + kQuietStart;
+    KeeperReport report;
+    report.set_pid(process_.pid());
+    Send(report);
+    return absl::OkStatus();
+  }
+
+  v1::RankExit FailedLaunch(const absl::Status& status) const {
+    v1::RankExit exit;
+    exit.set_exit_code(1);
+    v1::RankFailure& failure = *exit.mutable_failure();
+    failure.set_message(AsUtf8(status.message()));
+    failure.set_cause(absl::IsInvalidArgument(status) ? Attempt::INVALID : Attempt::CRASH);
+    if (absl::IsDataLoss(status)) {
+      failure.set_cause(Attempt::STORAGE);
+      failure.set_checkpoint_damaged(!attempt_.checkpoint().empty());
+    }
+    return exit;
+  }
+
+  void Wait() {
+    const absl::Time now = absl::Now();
+    std::vector<pollfd> watched;
+    for (const int fd : {signals_.fd(), saver_.fd(), orphaned_ ? -1 : agent_.fd()}) {
+      watched.push_back({.fd = fd, .events = POLLIN, .revents = 0});
+    }
+    const bool held_back = saver_.pending() < kMostPendingSaves && !socket_.Watch(watched, now);
+    const bool soon = held_back || backlog_ || killing_ || process_.status();
+    poll(watched.data(), watched.size(),
+         soon ? 5 : static_cast<int>(absl::ToInt64Milliseconds(Watchdog::kPeriod)));
+  }
+
+  void Obey(absl::Time now) {
+    while (const int signal = signals_.Wait(absl::ZeroDuration())) {
+      if (signal == SIGCHLD) continue;
+      // The command has had it too, and may have exited already.
+      signalled_ = signalled_ || !listens_;
+      Stop(now);
+    }
+    for (KeeperCommand command; !orphaned_;) {
+      const LineChannel::Got got = agent_.Poll(command).value_or(LineChannel::Got::kClosed);
+      if (got == LineChannel::Got::kNothingYet) break;
+      orphaned_ = got == LineChannel::Got::kClosed;
+      if (orphaned_ || command.kill()) {
+        Kill();
+        continue;
+      }
+      Listen(now);  // Its `hello` may be waiting.
+      if (command.stop()) Stop(now);
+      if (command.yield()) Yield(now);
+      if (command.terminate()) Terminate(now);
+    }
+  }
+
+  void Stop(absl::Time now) {
+    if (std::exchange(stopping_, true)) return;
+    Ask(&v1::ScriptCommand::set_stop, now);
+  }
+
+  void Yield(absl::Time now) {
+    if (listens_ && RankOf(start_) != 0) return;
+    yielding_ = true;
+    Ask(&v1::ScriptCommand::set_yield, now);
+  }
+
+  void Ask(void (v1::ScriptCommand::*kind)(bool), absl::Time now) {
+    if (!listens_) {
+      Terminate(now);
+      return;
+    }
+    v1::ScriptCommand command;
+    (command.*kind)(true);
+    socket_.Send(command);
+    // The others cannot tell whether a save is under way.
+    if (RankOf(start_) == 0) terminate_time_ = std::min(terminate_time_, now + kStorageDeadline);
+  }
+
+  void Terminate(absl::Time now) {
+    if (killing_ || std::exchange(terminated_, true)) return;
+    kill_time_ = std::min(kill_time_, now + absl::Seconds(start_.stop_grace_seconds()));
+    if (!process_.IsAlive()) return;
+    signalled_ = true;
+    process_.Terminate();
+  }
+
+  void Kill() {
+    if (std::exchange(killing_, true)) return;
+    killed_ = process_.IsAlive();
+    suspended_ = killed_ && LookAtDescendants().any_suspended;
+  }
+
+  void Listen(absl::Time now) {
+    constexpr int kAtOnce = 500;  // So that a flood does not keep us from a kill.
+    backlog_ = true;
+    for (int count = 0; count < kAtOnce && saver_.pending() < kMostPendingSaves; ++count) {
+      auto said = socket_.Next(now);
+      backlog_ = said.has_value();
+      if (!said) return;
+      said->ok() ? Take(**std::move(said), now) : account_.Complain(said->status().message());
+      for (v1::RankReport& report : account_.TakeReports()) Forward(std::move(report));
+    }
+  }
+
+  void Take(v1::ScriptReport said, absl::Time now) {
+    const bool saving =
+        said.has_save() || said.has_save_failed() || said.phase() == Attempt::SAVING;
+    if (saving && terminate_time_ != kNever) terminate_time_ = now + kStorageDeadline;
+    if (said.save_failed().yield_called_off() || said.save_failed().blocking()) {
+      yielding_ = false;
+      if (!stopping_) terminate_time_ = kNever;
+    }
+    if (said.has_failure()) kill_time_ = std::min(kill_time_, now + kTimeToExit);
+    if (said.has_hello()) {
+      Greet(said.hello(), now);
+    } else if (said.has_save()) {
+      const absl::Status refusal = account_.CheckSave(*said.mutable_save());
+      saver_.Save(said.save(), refusal);
+    } else {
+      account_.Take(std::move(said), now);
+    }
+  }
+
+  void Greet(const v1::ScriptReport::Hello& hello, absl::Time now) {
+    listens_ = hello.listens();
+    account_.NoteHello();
+    v1::ScriptCommand command;
+    *command.mutable_start() = greeting_;
+    socket_.Send(command);
+    if (stopping_ || yielding_) {
+      Ask(stopping_ ? &v1::ScriptCommand::set_stop : &v1::ScriptCommand::set_yield, now);
+    }
+  }
+
+  void Forward(v1::RankReport said) {
+    if (said.has_started()) said.mutable_started()->set_listens(listens_);
+    if (RankOf(start_) == 0 && (said.has_progress() || said.has_event())) saver_.Journal(said);
+    KeeperReport report;
+    *report.mutable_report() = std::move(said);
+    Send(report);
+  }
+
+  void Answer() {
+    for (const ScriptSaver::Result& result : saver_.TakeResults()) {
+      if (result.saved.ok()) {
+        v1::RankReport said;
+        *said.mutable_saved() = *result.saved;
+        Forward(std::move(said));
+      }
+      v1::ScriptCommand command;
+      command.mutable_saved()->set_step(result.step);
+      command.mutable_saved()->set_error(AsUtf8(result.saved.status().message()));
+      socket_.Send(command);
+    }
+  }
+
+  // Passes on what need not go at once.
+  void Tick(absl::Time now) {
+    tick_time_ = now + Watchdog::kPeriod;
+    if (const int64_t kills = CountOomKills(oom_counter_);
+        kills > std::exchange(oom_kills_, kills)) {
+      oom_time_ = now;
+    }
+    if (const std::optional<int64_t> peak = account_.TakePeak()) {
+      v1::RankReport said;
+      said.set_peak_memory_bytes(*peak);
+      Forward(std::move(said));
+    }
+    const bool spoke = account_.TakeSpoke();
+    bool alive = log_->TakeHeard() || spoke;
+    if (alive) quiet_until_ = absl::InfinitePast();
+    KeeperReport report;
+    if (!alive && !killing_ && absl::AbsDuration(now - look_time_) >= kLookPeriod) {
+      look_time_ = now;
+      const TreeState before = std::exchange(tree_, LookAtDescendants());
+      alive = now < quiet_until_ && tree_.cpu_ticks != before.cpu_ticks;
+      report.set_suspended(tree_.any_suspended);
+      if (tree_.any_suspended != before.any_suspended) Send(report);
+    }
+    if (!alive) return;
+    report.mutable_life()->set_phase(account_.phase());
+    report.mutable_life()->set_stepping(account_.stepping());
+    report.mutable_life()->set_spoke(spoke);
+    Send(report);
+  }
+
+  // Keeps the deadlines, and sees the tree to its end.
+  void Tend(absl::Time now) {
+    if (now >= terminate_time_) Terminate(now);
+    if (now >= kill_time_) Kill();
+    process_.Reap();
+    if (process_.status() && !killing_) {
+      death_time_ = std::min(death_time_, now);
+      const bool by_sigterm =
+          WIFSIGNALED(*process_.status()) && WTERMSIG(*process_.status()) == SIGTERM;
+      if (by_sigterm && stopping_) {
+        signalled_ = true;
+        Terminate(now);
+      }
+      // A shell dies of SIGTERM at once, while the script that it started is still saving.
+      const bool waits =
+          signalled_ ? !process_.GroupIsEmpty() : by_sigterm && now < death_time_ + kSignalSpread;
+      if (!waits) Kill();
+    }
+    if (!killing_ || process_.Kill()) return;
+    socket_.Drain();
+    Listen(now);
+    if (backlog_) return;
+    Tick(now);
+    SendExit(Exit(now));
+    exited_ = true;
+  }
+
+  v1::RankExit Exit(absl::Time now) {
+    const int status = process_.status().value_or(0);
+    const std::string& tail = log_->Finish();
+    v1::RankExit exit;
+    exit.set_exit_code(WIFEXITED(status) ? WEXITSTATUS(status) : 0);
+    exit.set_signal(WIFSIGNALED(status) ? WTERMSIG(status) : 0);
+    exit.set_killed_by_agent(killed_ && exit.signal() == SIGKILL);
+    exit.set_phase(account_.phase());
+    exit.set_asked_to_stop(stopping_ || yielding_);
+    exit.set_suspended(suspended_);
+    // A handler of SIGTERM may exit with 0, although the run is not over.
+    if (status == 0 && !account_.failure() && (account_.finished() || !signalled_)) {
+      exit.set_finished(account_.finished().value_or(true));
+      return exit;
+    }
+    exit.set_signalled(signalled_);
+    exit.set_last_lines(EndOfLog(tail));
+    std::optional<v1::RankFailure> failure = account_.failure();
+    if (!failure) failure = FailureInErrorFile(ReadFile(ErrorFileOf(start_), 1 << 20).value_or(""));
+    if (!failure && exit.killed_by_agent()) {
+      // Unless it is the very end, the script dealt with it.
+      if (auto last = FailureInLog(tail, 0, /*lines_after=*/3)) *exit.mutable_last_words() = *last;
+    } else if (!failure && (exit.signal() == 0 || exit.signal() == SIGABRT)) {
+      failure = FailureInLog(tail, exit.exit_code());
+    }
+    if (failure) {
+      if (attempt_.spec().resources().ranks() == 1) failure->clear_lost_peer();
+      if (attempt_.checkpoint().empty()) failure->clear_checkpoint_damaged();
+      *exit.mutable_failure() = *failure;
+    }
+    // The victim may be the command, a shell's child, or a DataLoader's worker.
+    const bool by_sigkill = (exit.signal() == SIGKILL && !killed_) ||
+                            exit.exit_code() == 128 + SIGKILL ||
+                            absl::StrContains(exit.failure().message(), "DataLoader worker (pid");
+    exit.set_killed_for_memory(by_sigkill && now - oom_time_ < kOomWindow);
+    return exit;
+  }
+
+  void SendExit(v1::RankExit exit) {
+    KeeperReport report;
+    *report.mutable_exit() = std::move(exit);
+    Send(report);
+  }
+
+  // If the agent is gone, reading from it will say so.
+  void Send(const KeeperReport& report) { agent_.Send(report).IgnoreError(); }
+
+  LineChannel& agent_;
+  const Signals& signals_;
+  const KeeperCommand::Start start_;
+  const v1::Assignment& attempt_;
+  v1::ScriptCommand::Start greeting_;
+  ScriptSocket socket_;
+  ScriptAccount account_;
+  ScriptSaver saver_;
+  ScriptProcess process_;
+  std::optional<LogPump> log_;
+
+  const Path oom_counter_ = OomKillCounter();
+  int64_t oom_kills_ = 0;
+  TreeState tree_;
+  absl::Time oom_time_ = absl::InfinitePast();
+  absl::Time tick_time_ = absl::InfinitePast();
+  absl::Time look_time_ = absl::InfinitePast();
+  absl::Time quiet_until_;
+  absl::Time terminate_time_ = kNever;
+  absl::Time kill_time_ = kNever;
+  absl::Time death_time_ = kNever;
+
+  bool listens_ = false;
+  // Lines may be waiting that the socket will not wake us for.
+  bool backlog_ = false;
+  // The agent is gone.
+  bool orphaned_ = false;
+  // What it has been asked.
+  bool stopping_ = false;
+  bool yielding_ = false;
+  bool terminated_ = false;
+  bool killing_ = false;
+  // What met the command while it lived.
+  bool signalled_ = false;
+  bool killed_ = false;
+  bool suspended_ = false;
+  bool exited_ = false;
+};
+
+// Finds what is missing before the job waits for a slot.
+absl::Status Prepare(const v1::Task& task, v1::PlanReport& report) {
+  const v1::PlanRequest& request = task.prepare();
+  RETURN_IF_ERROR(MakeFolders(LastingFolder(task.job_folder())));
+  RETURN_IF_ERROR(
+      FindProgram(request.spec(), WorkdirOf(request.spec(), task.job_folder())).status());
+  if (request.spec().checkpoint().has_resume_from() && !request.has_previous()) {
+    ASSIGN_OR_RETURN(*report.mutable_imported(), ImportScriptCheckpoint(request));
+  }
+  report.mutable_plan();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+int RunKeeper(const Signals& signals) {
+  prctl(PR_SET_NAME, kKeeperName);
+  LineChannel agent{Fd(kChannelFd)};
+  KeeperCommand command;
+  if (agent.Receive(command).value_or(LineChannel::Got::kClosed) != LineChannel::Got::kMessage)
+    return 2;
+  KeeperReport report;
+  if (command.start().task().has_prepare()) {
+    const absl::Status status = Prepare(command.start().task(), *report.mutable_planning());
+    if (!status.ok()) report.mutable_planning()->set_invalid(AsUtf8(status.message()));
+    agent.Send(report).IgnoreError();
+    report.mutable_exit()->set_finished(true);
+  } else if (absl::StatusOr<ScriptSocket> socket = ScriptSocket::Open(); socket.ok()) {
+    Keeper(agent, signals, command.start(), *std::move(socket)).Run();
+    return 0;
+  } else {
+    report.mutable_exit()->set_exit_code(1);
+    report.mutable_exit()->set_last_lines(socket.status().message());
+  }
+  return agent.Send(report).ok() ? 0 : 1;
+}
+
+}  // namespace ballast

@@ -1,0 +1,16 @@
+// A keeper stands between the agent and one rank of a command. It ends the rank's whole tree,
+// even when the agent has been killed, and it alone meets the script's output, messages and
+// files, so that none of those can hold up the agent. It is the agent's program under another name.
+#pragma once
+
+#include "common/process.h"
+
+namespace ballast {
+
+inline constexpr char kKeeperName[] = "ballast-keeper";
+
+// Follows the KeeperCommands on descriptor 3, and returns the exit status. `signals` must
+// include SIGTERM and SIGCHLD.
+int RunKeeper(const Signals& signals);
+
+}  // namespace ballast
