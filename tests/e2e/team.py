@@ -57,13 +57,13 @@ class Team(Ballast):
         self.env["BALLAST_TOKEN"] = (self.home / "token").read_text().strip()
         return self
 
-    def join(self, name, slots=1, prefix=None):
+    def join(self, name, slots=1, prefix=None, flags=()):
         token = self.folder / "agent.token"
         if not token.exists():
             token.write_text(self.token("nodes", "agent"))
         command = ["ballast-agent", "--server", self.env["BALLAST_SERVER"], "--token-file", token]
         command += [f"--name={name}", f"--cpu-slots={slots}", "--gpus=none", *self.agent_flags]
-        self.agents[name] = self._start(name, [*(prefix or self.prefix), *command])
+        self.agents[name] = self._start(name, [*(prefix or self.prefix), *command, *flags])
         until(lambda: self.node(name).get("state") == "READY", f"{name} to join")
         return self
 

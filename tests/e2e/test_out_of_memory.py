@@ -3,12 +3,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.e2e import reference
-from tests.e2e.service import ROOT, merged, until
+from tests.e2e.service import ROOT, merged
 
 SMALL = {"path": ROOT / "bench/workloads/small"}
 
@@ -111,38 +110,6 @@ def test_an_evaluation_shrinks_only_its_own_batch(ballast, rows_spec, llama, tmp
     assert job.steps()[-1]["validation_loss"] == pytest.approx(
         roomy.steps()[-1]["validation_loss"], rel=1e-5
     )
-
-
-@pytest.fixture
-def cramped(tmp_path):
-    """A command prefix that enters a control group of 800 MiB, made inside this process's own."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controller, path = line.split(":", 2)
-        limit, no_swap = (
-            ("memory.limit_in_bytes", "memory.swappiness")
-            if controller
-            else ("memory.max", "memory.swap.max")
-        )
-        group = Path(f"/sys/fs/cgroup/{controller}{path}") / f"ballast-{tmp_path.name}"
-        if controller not in ("", "memory") or not (group.parent / limit).exists():
-            continue
-        try:
-            group.mkdir()
-        except OSError:
-            continue
-        try:
-            if (group / limit).exists():
-                (group / limit).write_text(str(800 << 20))
-                if (group / no_swap).exists():
-                    (group / no_swap).write_text("0")
-                yield ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs")]
-                until(
-                    lambda group=group: not (group / "cgroup.procs").read_text(), "an empty group"
-                )
-                return
-        finally:
-            group.rmdir()
-    pytest.skip("this user may not make a memory control group")
 
 
 def test_after_the_kernels_kill_snapshots_go_first(cramped, alone, text_spec, tmp_path):
