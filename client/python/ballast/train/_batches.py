@@ -1,0 +1,159 @@
+"""Where batches come from, and how each source finds its place again."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+
+from ballast.train import _random
+from ballast.train._errors import SetupError
+from ballast.train._order import Order, cut, mix
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """This rank's part of one update. Iterating over it gives the micro-batches, collated.
+
+    All ranks have equally many. One that would be empty borrows rows and has a share of 0.
+    """
+
+    micro_batches: Sequence[Any]
+    # For each micro-batch: its rows' indices in the data set, without borrowed ones.
+    rows: Sequence[Sequence[int]]
+    # Rows over all ranks.
+    size: int
+    # From 0.
+    epoch: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.micro_batches)
+
+    def __len__(self) -> int:
+        return len(self.micro_batches)
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """A data set of whole batches, keyed by the number of rows seen before each."""
+
+    dataset: Any
+    order: Order
+    rank: int
+    ranks: int
+    micro_batch_size: int
+    collate: Callable[[list[Any]], Any] | None
+
+    def __getitem__(self, rows_seen: int) -> tuple[list[Any], list[list[int]]]:
+        if get_worker_info():
+            # A worker runs ahead, so its generators cannot be saved with a step.
+            _random.seed_all(mix(self.order.seed, rows_seen, self.rank))
+        places = range(rows_seen, rows_seen + self.order.size_after(rows_seen))
+        passes = cut(places, self.rank, self.ranks, self.micro_batch_size)
+        rows = [[self.order.row_at(place) for place in some] for some in passes]
+        # Two, as batch normalisation refuses one.
+        borrowed = [self.order.row_at(rows_seen)] * min(2, self.micro_batch_size)
+        return [self._fetch(some or borrowed) for some in rows], rows
+
+    def deal(
+        self, rows_seen: int, epochs: int | None, options: dict[str, Any]
+    ) -> Generator[Batch, None, None]:
+        def places() -> Iterator[int]:
+            place = rows_seen
+            while epochs is None or place < epochs * self.order.rows:
+                yield place
+                place += self.order.size_after(place)
+
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=places(),
+            collate_fn=_unchanged,
+            # Without one, it would draw from the script's.
+            generator=torch.Generator(),
+            **options,
+        )
+        for place, (micro_batches, rows) in zip(places(), loader, strict=True):
+            yield Batch(micro_batches, rows, self.order.size_after(place), place // self.order.rows)
+
+    def _fetch(self, rows: list[int]) -> Any:
+        together = getattr(self.dataset, "__getitems__", None)
+        items = together(rows) if together else [self.dataset[row] for row in rows]
+        return (self.collate or default_collate)(items)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class Follower:
+    """Takes a script's own loader through its epochs, and back to where it was."""
+
+    def __init__(self, loader: Iterable[Any], ranks: int, device: torch.device) -> None:
+        self._loader: Any = loader
+        self._device = device
+        self._stateful = hasattr(loader, "state_dict")
+        self._generator = getattr(loader, "generator", None)
+        # In rows over all ranks, the position outlasts a new rank count or micro-batch.
+        self.rows_per_item: int = ranks * (getattr(loader, "batch_size", None) or 1)
+        self._epoch = 0
+        self._rows = 0
+        self._beginning: dict[str, Any] = {}
+
+    def state(self) -> dict[str, Any]:
+        own = self._loader.state_dict() if self._stateful else None
+        return {"epoch": self._epoch, "rows": self._rows, "beginning": self._beginning, "own": own}
+
+    def items_left(self, saved: dict[str, Any] | None, epochs: int) -> int | None:
+        try:
+            length = len(self._loader)
+        except TypeError:
+            return None
+        epoch, rows = (saved["epoch"], saved["rows"]) if saved else (0, 0)
+        return max(0, (epochs - epoch) * length - rows // self.rows_per_item)
+
+    def follow(
+        self, saved: dict[str, Any] | None, epochs: int | None, resumed: Callable[[], None]
+    ) -> Generator[Any, None, None]:
+        """Calls `resumed` once it is back at the saved place."""
+        items = self._return_to(saved) if saved else None
+        resumed()
+        while epochs is None or self._epoch < epochs:
+            for item in self._begin_epoch() if items is None else items:
+                self._rows += self.rows_per_item
+                yield item
+            if not self._rows:
+                raise SetupError(f"The loader gave nothing in epoch {self._epoch + 1}.")
+            self._epoch, self._rows, items = self._epoch + 1, 0, None
+
+    def _begin_epoch(self) -> Iterator[Any]:
+        # A shuffle is drawn from one of these.
+        self._beginning = {"random": _random.capture(self._device)}
+        if self._generator is not None:
+            self._beginning["generator"] = self._generator.get_state()
+        batch_sampler = getattr(self._loader, "batch_sampler", None)
+        parts = [getattr(self._loader, name, None) for name in ("sampler", "dataset")]
+        for part in (self._loader, *parts, batch_sampler, getattr(batch_sampler, "sampler", None)):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(self._epoch)
+        return iter(self._loader)
+
+    def _return_to(self, saved: dict[str, Any]) -> Iterator[Any] | None:
+        self._epoch, self._rows = saved["epoch"], saved["rows"]
+        if self._epoch and getattr(self._loader, "persistent_workers", False):
+            # Only its first epoch draws a seed for the workers.
+            iter(self._loader)
+        if not self._rows:
+            return None
+        _random.reinstate(saved["beginning"]["random"], self._device)
+        if self._generator is not None:
+            self._generator.set_state(saved["beginning"]["generator"])
+        if self._stateful:
+            self._loader.load_state_dict(saved["own"])
+            return self._begin_epoch()
+        items = self._begin_epoch()
+        for _ in itertools.islice(items, self._rows // self.rows_per_item):
+            pass
+        return items

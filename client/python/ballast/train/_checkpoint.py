@@ -1,0 +1,243 @@
+"""A script's objects as one torch.distributed.checkpoint, which loads on any number of ranks.
+
+Keys: `NAME.PARAMETER` for a module, `NAME.PARAMETER.SLOT` for an optimizer's tensors, `shared` for
+the rest of the optimizers and the schedule, and `rank-N` for what each rank has of its own. The
+last two hold the bytes of torch.save.
+"""
+
+import io
+import pickle
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.tensor import DTensor, Replicate, Shard, empty
+
+from ballast.train import _precision
+from ballast.train._errors import SetupError
+from ballast.train._names import plain, unwrapped
+from ballast.train._ranks import Ranks
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Objects:
+    """The things that a run saves, by name."""
+
+    def __init__(self, things: Mapping[str, Any], ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._modules = {
+            name: unwrapped(thing)
+            for name, thing in things.items()
+            if isinstance(thing, torch.nn.Module)
+        }
+        self._optimizers = {k: v for k, v in things.items() if isinstance(v, torch.optim.Optimizer)}
+        self._schedule = things.get("schedule")
+        shared = {*self._modules, *self._optimizers, "schedule"}
+        self._others = {k: v for k, v in things.items() if k not in shared}
+        for module in self._modules.values():
+            _precision.reshard(module)
+        self.names = {
+            weight: plain(name)
+            for module in reversed(self._modules.values())
+            for name, weight in module.named_parameters()
+        }
+        # Better now than at the first save, or at the first restart.
+        for name, thing in self._others.items():
+            _copy(thing.state_dict(), name)
+        # As the script made them, to tell on a resume which of them it has changed.
+        self._initial = _copy(self._settings(), "The optimizer or the schedule")
+
+    def save(self, folder: Path, own: dict[str, Any]) -> None:
+        """`own` is the run's state on this rank."""
+        state: dict[str, Any] = {}
+        for name, module in self._modules.items():
+            _precision.reshard(module)
+            # DCP takes any rank's copy of what is not sharded, but buffers may differ by rank.
+            buffers = {plain(key) for key, _ in module.named_buffers()}
+            for key, value in get_model_state_dict(module).items():
+                if self._ranks.rank == 0 or key not in buffers or isinstance(value, DTensor):
+                    state[f"{name}.{key}"] = value
+        slots = {name: self._split(name, state) for name in self._optimizers}
+        if self._ranks.rank == 0:
+            shared = {"slots": slots, "settings": self._settings(), "initial": self._initial}
+            state["shared"] = _pack(shared)
+        others = {name: thing.state_dict() for name, thing in self._others.items()}
+        state[f"rank-{self._ranks.rank}"] = _pack({"own": own, "others": others})
+        # Whoever commits the checkpoint syncs it.
+        self._call(dcp.save, state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
+
+    def load(self, folder: Path, saved_ranks: int) -> dict[str, Any]:
+        """Returns `own`: another rank's, if this one is new."""
+        stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        mine = f"rank-{self._ranks.rank % saved_ranks}"
+        blobs = {
+            k: torch.empty(stored[k].size, dtype=torch.uint8, device="cpu")
+            for k in ("shared", mine)
+        }
+        self._call(dcp.load, blobs, checkpoint_id=folder)
+        shared, private = _unpack(blobs["shared"]), _unpack(blobs[mine])
+        for name in (*self._optimizers, *self._others):
+            if name not in shared["slots"] and name not in private["others"]:
+                raise SetupError(f"{folder} holds no {name}.")
+
+        for name, module in self._modules.items():
+            self._load_module(name, module, folder, stored)
+        settings = _merge(shared["initial"], shared["settings"], self._initial)
+        for name in self._optimizers:
+            self._load_optimizer(name, shared["slots"][name], settings[name], folder, stored)
+        if self._schedule is not None:
+            self._schedule.load_state_dict(settings["schedule"])
+        for name, thing in self._others.items():
+            thing.load_state_dict(private["others"][name])
+        return dict(private["own"])
+
+    def _settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {
+            name: [
+                {k: v for k, v in group.items() if k != "params"} for group in thing.param_groups
+            ]
+            for name, thing in self._optimizers.items()
+        }
+        settings["schedule"] = None if self._schedule is None else self._schedule.state_dict()
+        return settings
+
+    def _weights_of(self, name: str) -> dict[str, torch.Tensor]:
+        """In the order in which the optimizer's state_dict numbers them."""
+        weights = (w for group in self._optimizers[name].param_groups for w in group["params"])
+        return {self.names.get(w, f"#{number}"): w for number, w in enumerate(weights)}
+
+    def _split(self, name: str, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Moves an optimizer's tensors to `tensors`, and returns the rest of its state.
+
+        get_optimizer_state_dict would take a step to invent the state that is missing.
+        """
+        state = self._optimizers[name].state_dict()["state"]
+        slots = {}
+        for number, key in enumerate(self._weights_of(name)):
+            values, sharding = {}, {}
+            for slot, value in state.get(number, {}).items():
+                if isinstance(value, torch.Tensor):
+                    tensors[f"{name}.{key}.{slot}"] = value
+                    placements = getattr(value, "placements", ())
+                    sharding[slot] = [getattr(placement, "dim", None) for placement in placements]
+                else:
+                    values[slot] = value
+            slots[key] = {"values": values, "tensors": sharding}
+        return slots
+
+    def _load_module(self, name: str, module: Any, folder: Path, stored: Mapping[str, Any]) -> None:
+        prefix = f"{name}."
+        saved = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
+        shapes = {key: tuple(value.size) for key, value in saved.items() if hasattr(value, "size")}
+        # Master weights must not pass through the 16-bit tensors that the script has loaded.
+        wide = {key for key in shapes if saved[key].properties.dtype == torch.float32}
+        named = (*module.named_parameters(), *module.named_buffers())
+        _precision.to_fp32(module, [tensor for key, tensor in named if plain(key) in wide])
+        state = get_model_state_dict(module)
+        present = {k: tuple(v.shape) for k, v in state.items() if isinstance(v, torch.Tensor)}
+        for key in (*present, *shapes):
+            if present.get(key) != shapes.get(key) and "_extra_state" not in key:
+                raise SetupError(
+                    f"{name}.{key} is {present.get(key, 'absent')} in the script, and "
+                    f"{shapes.get(key, 'absent')} in {folder}."
+                )
+        nested = {name: state}
+        self._call(dcp.load, nested, checkpoint_id=folder)
+        set_model_state_dict(module, nested[name])
+
+    def _load_optimizer(
+        self,
+        name: str,
+        slots: dict[str, Any],
+        groups: list[dict[str, Any]],
+        folder: Path,
+        stored: Mapping[str, Any],
+    ) -> None:
+        optimizer, weights = self._optimizers[name], self._weights_of(name)
+        if strays := sorted(weights.keys() ^ slots.keys()):
+            raise SetupError(f"Only one of the script's {name} and {folder} trains {strays[0]}.")
+        state, tensors = {}, {}
+        for number, (key, weight) in enumerate(weights.items()):
+            mine = dict(slots[key]["values"])
+            for slot, sharding in slots[key]["tensors"].items():
+                path = f"{name}.{key}.{slot}"
+                mine[slot] = tensors[path] = _room_for(stored[path], sharding, weight)
+            if mine:
+                state[number] = mine
+        if tensors:
+            self._call(dcp.load, tensors, checkpoint_id=folder)
+        numbered = optimizer.state_dict()["param_groups"]
+        groups = [{**now, **saved} for now, saved in zip(numbered, groups, strict=True)]
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+    def _call(self, function: Callable[..., Any], state: dict[str, Any], **options: Any) -> None:
+        group = self._ranks.group
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                function(state, process_group=group, no_dist=group is None, **options)
+        except dcp.CheckpointException as error:  # Which is no Exception, and buries the cause.
+            cause, _ = next(iter(error.failures.values()))
+            raise cause from None
+
+
+def _room_for(stored: Any, sharding: list[int | None], weight: torch.Tensor) -> torch.Tensor:
+    dtype = stored.properties.dtype
+    if stored.size == weight.shape and weight.dim() > 0:
+        return torch.empty_like(weight, dtype=dtype)
+    if sharding and isinstance(weight, DTensor):
+        placements = [Replicate() if dim is None else Shard(dim) for dim in sharding]
+        mesh = weight.device_mesh
+        return empty(stored.size, dtype=dtype, device_mesh=mesh, placements=placements)
+    # The optimizer moves it to where it belongs.
+    return torch.empty(stored.size, dtype=dtype, device="cpu")
+
+
+def _merge(initial: Any, saved: Any, wanted: Any) -> Any:
+    """The `saved` settings, but for those that the script now starts with another value of."""
+    three = (initial, saved, wanted)
+    if all(isinstance(each, dict) for each in three):
+        merged = {**wanted, **saved}
+        for key in wanted.keys() & initial.keys() & saved.keys():
+            merged[key] = _merge(initial[key], saved[key], wanted[key])
+        if all("initial_lr" in each for each in three) and initial["initial_lr"]:
+            # Most schedules go on from the present rate, so it must keep its place on the curve.
+            merged["lr"] = saved["lr"] * (wanted["initial_lr"] / initial["initial_lr"])
+        return merged
+    if all(
+        isinstance(each, list) and len(each) == len(wanted) for each in (wanted, initial, saved)
+    ):
+        return [_merge(*each) for each in zip(*three, strict=True)]
+    if isinstance(initial, torch.Tensor) and isinstance(wanted, torch.Tensor):
+        return saved if torch.equal(initial, wanted) else wanted
+    return saved if initial == wanted else wanted
+
+
+def _pack(value: Any) -> torch.Tensor:
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+
+
+def _unpack(packed: torch.Tensor) -> Any:
+    data = bytearray(packed.numel())
+    torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _copy(state: Any, owner: str) -> Any:
+    try:
+        return _unpack(_pack(state))
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise SetupError(
+            f"{owner} has state that a checkpoint cannot hold. Keep to tensors, numbers, strings "
+            "and their containers, or use torch.serialization.add_safe_globals."
+        ) from error

@@ -1,0 +1,151 @@
+"""A script whose node is slow, or cannot save. The node is played here, on a real socket."""
+
+import json
+import os
+import socket
+import threading
+import uuid
+
+import pytest
+
+from ballast.train import Run, Stopped
+from ballast.train._link import MOST_WAITING
+from tests.e2e.service import PATIENCE, until
+from tests.train import toy
+from tests.train.ranks import on_ranks
+
+
+class Node:
+    """Greets one script. It reads on once `awake` is set, and fails saves with `errors`."""
+
+    def __init__(self, folder):
+        self.name = f"ballast-test-{uuid.uuid4()}"
+        self.start = {"device": "cpu", "attempt_folder": str(folder), "checkpoint": {"every": "1h"}}
+        self.awake, self.errors, self.heard = threading.Event(), [], []
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind("\0" + self.name)
+        self.listener.listen()
+        threading.Thread(target=self.serve, daemon=True).start()
+
+    def serve(self):
+        self.link, _ = self.listener.accept()
+        lines = self.link.makefile("rb")
+        lines.readline()
+        self.say({"start": self.start})
+        # A script that waits for it then fails its test, where it would hang.
+        self.awake.wait(PATIENCE)
+        for message in map(json.loads, lines):
+            self.heard.append(message)
+            if "save" in message:
+                self.say({"saved": {"error": self.errors.pop(0) if self.errors else ""}})
+
+    def say(self, message):
+        self.link.sendall(json.dumps(message).encode() + b"\n")
+
+    def all(self, kind):
+        return [message[kind] for message in self.heard if kind in message]
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    node = Node(tmp_path)
+    monkeypatch.setenv("BALLAST_SOCKET", f"@{node.name}")
+    yield node
+    node.awake.set()
+    node.link.shutdown(socket.SHUT_RDWR)
+    node.listener.close()
+
+
+def reporting(steps):
+    run, model = Run(steps=steps), toy.Model()
+    run.restore(model, *toy.optimizer_for(model))
+    for _ in run.follow(range(steps)):
+        run.report(run.steps_done + run.rank)
+        yield run
+
+
+def test_a_node_that_reads_nothing_holds_no_step_up(node):
+    steps = 3 * MOST_WAITING
+    for run in reporting(steps):
+        if run.steps_done == steps:
+            assert node.heard == []
+            assert len(run._host.link._waiting) <= MOST_WAITING
+            node.awake.set()
+    until(lambda: node.all("finished") == [True], "the last words")
+    reported = [progress["state"]["step"] for progress in node.all("progress")]
+    assert reported == sorted(reported)
+    assert reported[-1000:] == [*range(steps - 998, steps + 1), steps]
+    assert any("rows and events were lost" in event["message"] for event in node.all("event"))
+
+
+def test_checkpoints_that_the_node_has_not_answered_are_bounded(node, tmp_path):
+    node.start["checkpoint"] = {"every_steps": 1}
+    for run in reporting(10):
+        if run.steps_done == 10:
+            assert node.heard == []
+            node.awake.set()
+    assert [save["state"]["step"] for save in node.all("save")] == [1, 2, 3, 4, 10]
+    assert [event["kind"] for event in node.all("event")] == ["STORAGE_SLOW"]
+
+
+def told_at_step_2(node, order):
+    """The save that follows, of step 3, fails."""
+    node.errors.append("No space left on device")
+    node.awake.set()
+    for run in reporting(10):
+        if run.steps_done == 2:
+            node.say({order: True})
+            until(lambda link=run._host.link: link.told_to_stop or link.told_to_yield, order)
+
+
+def test_a_failed_save_calls_a_yield_off(node, tmp_path):
+    told_at_step_2(node, "yield")
+    until(lambda: node.all("finished") == [True], "the last words")
+    (failure,) = node.all("save_failed")
+    assert (failure["yield_called_off"], failure["blocking"]) == (True, False)
+    assert "step 3 could not be saved: No space left" in failure["message"]
+    assert not (tmp_path / "step-3").exists()
+
+
+def test_a_stop_waits_until_a_save_succeeds(node, tmp_path):
+    with pytest.raises(Stopped) as stop:
+        told_at_step_2(node, "stop")
+    assert stop.value.code == 0
+    until(lambda: node.all("finished") == [False], "the last words")
+    assert [failure["blocking"] for failure in node.all("save_failed")] == [True]
+    assert [save["state"]["step"] for save in node.all("save")] == [3, 3]
+    assert (tmp_path / "step-3/ballast.json").exists()
+
+
+def stopped_on_rank_1(folder):
+    node = Node(folder)
+    node.awake.set()
+    os.environ["BALLAST_SOCKET"] = f"@{node.name}"
+    try:
+        for run in reporting(1000):
+            if (run.rank, run.steps_done) == (1, 100):
+                node.say({"stop": True})
+                until(lambda link=run._host.link: link.told_to_stop, "the order")
+    except Stopped:
+        until(lambda: node.all("finished"), "the last words")
+    return run.steps_done, {p["state"]["step"]: p["step"]["loss"] for p in node.all("progress")}
+
+
+def test_ranks_that_only_report_get_mean_losses_and_stop_together(tmp_path):
+    (step, losses), (other, _) = on_ranks(2, stopped_on_rank_1, tmp_path)
+    assert 100 < step == other <= 133
+    assert losses == {number: number - 0.5 for number in range(1, step + 1)}
+
+
+def test_a_failure_that_the_script_swallows_still_reaches_the_node(node):
+    node.awake.set()
+    run, model = Run(steps=3), toy.Model()
+    run.restore(model, *toy.optimizer_for(model))
+    with pytest.raises(ZeroDivisionError):
+        run.step(next(batches := run.batches(toy.dataset(4))), lambda _: 1 / 0)
+    batches.close()
+    failure = until(lambda: node.all("failure"), "the failure")[0]
+    assert (failure["cause"], failure["message"]) == (
+        "CRASH",
+        "ZeroDivisionError: division by zero",
+    )
