@@ -1,0 +1,67 @@
+"""The callback, against a Trainer that has none."""
+
+import os
+import signal
+
+import torch
+import transformers
+
+from ballast.train import Stopped
+from ballast.train.callback import BallastCallback
+from tests.train import toy
+from tests.train.ranks import on_ranks
+
+
+class Model(toy.Model):
+    def forward(self, x, labels, mask):
+        return {"loss": toy.loss_of(super().forward, {"x": x, "labels": labels, "mask": mask})}
+
+
+class Terminator(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_optimizer_step(self, args, state, control, **_):
+        if state.global_step + 1 == self.step and args.process_index == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def fit(folder, attach=True, stop_at=None):
+    """Three epochs of three steps, the last of them short. Returns the step and the weights."""
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=0.01,
+        save_strategy="no",
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    trainer = transformers.Trainer(
+        Model(dropout=0.3),
+        arguments,
+        train_dataset=toy.dataset(20),
+        callbacks=[Terminator(stop_at)],
+    )
+    assert arguments.world_size == 2
+    if attach:
+        BallastCallback.attach(trainer, checkpoint={"every_steps": 1})
+    try:
+        trainer.train()
+    except Stopped:
+        return trainer.state.global_step, None
+    return trainer.state.global_step, toy.flat(trainer.model)
+
+
+def stop_and_go(folder):
+    _, expected = fit(folder / "plain", attach=False)
+    stops = [fit(folder, stop_at=step)[0] for step in (1, 5, 6)]
+    # The second finds the run finished, and must not take another step.
+    for step, weights in (fit(folder), fit(folder)):
+        assert step == 9
+        assert torch.equal(weights, expected)
+    return stops
+
+
+def test_a_trainer_that_is_stopped_ends_as_a_plain_one(tmp_path):
+    assert on_ranks(2, stop_and_go, tmp_path) == [[1, 5, 6]] * 2
