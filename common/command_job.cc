@@ -45,7 +45,7 @@ absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir) {
           ? ""
           : " No shell splits a command: give each argument as an item of a list.";
   if (name.find('/') != std::string::npos) {
-    const Path program = workdir / name;
+    Path program = workdir / name;
     const std::string why = WhyItCannotRun(program);
     if (why.empty()) return program;
     return Invalid("command: cannot run ", program.lexically_normal().native(), ": ", why, ".",
@@ -55,7 +55,7 @@ absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir) {
   std::string path = inherited != nullptr ? inherited : "/usr/bin:/bin";
   if (spec.env().contains("PATH")) path = spec.env().at("PATH");
   for (const std::string_view folder : absl::StrSplit(path, ':')) {
-    if (const Path program = workdir / folder / name; WhyItCannotRun(program).empty()) {
+    if (Path program = workdir / folder / name; WhyItCannotRun(program).empty()) {
       return program;
     }
   }

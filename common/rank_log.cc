@@ -42,7 +42,8 @@ void LogWriter::Write(std::string_view data) {
       part_ = *std::move(opened);
     }
     const int64_t room = part_bytes_ - (written_ % part_bytes_);
-    const ssize_t put = write(part_->fd(), data.data(), std::min(room, std::ssize(data)));
+    const std::string_view fitting = data.substr(0, room);
+    const ssize_t put = write(part_->fd(), fitting.data(), fitting.size());
     if (put <= 0) return;
     data.remove_prefix(put);
     written_ += put;

@@ -7,7 +7,7 @@ add_executable(ballast-unit-tests
   server/cluster_test.cc server/database_test.cc server/decisions_test.cc
   server/history_test.cc server/scheduler_test.cc server/simulated_agent.cc server/simulation_test.cc
   server/watchers_test.cc
-  worker/agent_test.cc worker/logic_test.cc worker/readers_test.cc)
+  worker/agent_test.cc worker/keeper_test.cc worker/logic_test.cc worker/readers_test.cc)
 target_link_libraries(ballast-unit-tests PRIVATE
   ballast_agent_logic ballast_job_file ballast_server_logic ballast_trainer_logic GTest::gmock_main)
 target_compile_options(ballast-unit-tests PRIVATE -O0)

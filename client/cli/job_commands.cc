@@ -103,7 +103,8 @@ absl::Status RunJob(Client& client, const Arguments& arguments) {
         WriteLine(stderr, absl::StrCat("\nIt pauses in the background. ", HowToContinue(job)));
         _exit(1);
       }
-      WriteLine(stderr, "\nPausing after this step. Ctrl-C again stops waiting for that.");
+      WriteLine(stderr, absl::StrCat("\nPausing", IsCommand(job.spec()) ? "" : " after this step",
+                                     ". Ctrl-C again stops waiting for that."));
       const absl::Status status = Ask(own, &Stub::PauseJob, job.id()).status();
       if (!status.ok()) WriteLine(stderr, status.message());
     }

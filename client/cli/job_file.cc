@@ -100,7 +100,9 @@ void AppendYaml(const nlohmann::ordered_json& object, const std::string& indent,
     absl::StrAppend(&out, indent, plain(key), ":");
     if (value.is_object()) {
       out += "\n";
-      AppendYaml(value, indent + "  ", out);
+      // These are maps, which come in no fixed order. nlohmann::json sorts its keys.
+      const bool map = key == "env" || key == "columns";
+      AppendYaml(map ? nlohmann::ordered_json(nlohmann::json(value)) : value, indent + "  ", out);
     } else {
       const bool lone = value.is_array() && value.size() == 1 && key != "command";
       absl::StrAppend(&out, " ", plain(lone ? value[0] : value), "\n");

@@ -51,6 +51,16 @@ std::optional<double> ParseNumber(const std::string& text) {
   return number;
 }
 
+void EraseKey(const std::string& key, const FieldDescriptor& map, Message& message) {
+  const Reflection& reflection = *message.GetReflection();
+  for (int index = reflection.FieldSize(message, &map) - 1; index >= 0; --index) {
+    const Message& pair = reflection.GetRepeatedMessage(message, &map, index);
+    if (pair.GetReflection()->GetString(pair, map.message_type()->map_key()) != key) continue;
+    reflection.SwapElements(&message, &map, index, reflection.FieldSize(message, &map) - 1);
+    reflection.RemoveLast(&message, &map);
+  }
+}
+
 class Reader {
  public:
   Reader(const Descriptor& root, std::string name, Origins& origins)
@@ -127,6 +137,10 @@ class Reader {
       const std::string key_path = Join(path, entry.first.Scalar());
       if (!seen.insert(key_path).second) return Error(entry.first, key_path, " is set twice.");
       origins_[key_path] = Where(entry.first);
+      if (name_ == kOverride && entry.second.IsNull()) {
+        EraseKey(entry.first.Scalar(), field, message);
+        continue;
+      }
       Message& added = *message.GetReflection()->AddMessage(&message, &field);
       RETURN_IF_ERROR(ReadScalar(entry.first, path, *pair.map_key(), added));
       RETURN_IF_ERROR(ReadScalar(entry.second, key_path, *pair.map_value(), added));

@@ -1,6 +1,6 @@
 // CoordinatorService: the calls that change nothing.
-#include "common/proto_json.h"
 #include "common/units.h"
+#include "google/protobuf/util/message_differencer.h"
 #include "server/api/coordinator_service.h"
 #include "server/api/pages.h"
 
@@ -9,7 +9,7 @@ namespace {
 
 // Sends the job if it has changed, with every event not yet sent. True once it has stopped.
 absl::StatusOr<bool> SendNews(Core& core, const v1::Token& caller, v1::WatchJobRequest& watch,
-                              std::string& last_sent,
+                              v1::Job& last_sent,
                               const std::function<bool(const v1::WatchJobResponse&)>& send) {
   while (true) {
     v1::WatchJobResponse update;
@@ -25,8 +25,11 @@ absl::StatusOr<bool> SendNews(Core& core, const v1::Token& caller, v1::WatchJobR
       return absl::OkStatus();
     }));
     HideSecrets(caller, *update.mutable_job());
-    const std::string job = ToJson(update.job());  // Unlike the binary form, it sorts maps.
-    const bool news = std::exchange(last_sent, job) != job || !update.events().empty();
+    // Not by their bytes: a map is written in no fixed order.
+    const bool news =
+        !google::protobuf::util::MessageDifferencer::Equals(last_sent, update.job()) ||
+        !update.events().empty();
+    last_sent = update.job();
     if (news && !send(update))
       return absl::CancelledError("The watcher has gone, or stopped reading.");
     if (caught_up) return IsStopped(update.job().state());
@@ -63,7 +66,7 @@ grpc::Status CoordinatorService::WatchJob(Context* context, const v1::WatchJobRe
       return watcher->Write([&] { return stream->Write(update); });
     };
     v1::WatchJobRequest watch = *request;
-    for (std::string last_sent; !context->IsCancelled();) {
+    for (v1::Job last_sent; !context->IsCancelled();) {
       const bool changed = watcher->Await(absl::Milliseconds(500));
       // It may have been revoked meanwhile.
       RETURN_IF_ERROR(tokens_.Identify(AuthorizationIn(context->client_metadata())).status());

@@ -117,13 +117,16 @@ Diagnosis Lifecycle::DiagnoseAttempt() {
                          : absl::StrCat("It saved step ", job_.step(), " and stopped"),
                      ", ", running.yield_reason(), ".");
   }
-  const int culprit = diagnosis.culprit_rank.value_or(-1);
+  // A command may be missing on only some nodes.
+  const bool local = command && diagnosis.cause == Attempt::INVALID;
+  const int culprit = diagnosis.culprit_rank.value_or(local ? diagnosis.exit.rank() : -1);
   if (culprit < 0 || culprit >= attempt().ranks_size()) return diagnosis;
   const std::string& node = attempt().ranks(culprit).node();
   // A script's own bug must not cost other jobs a node.
   if (!command && (diagnosis.cause == Attempt::CRASH || diagnosis.cause == Attempt::HANG))
     effects_.faulty_nodes.push_back(node);
-  if (running.parts_size() > 1) absl::StrAppend(&diagnosis.detail, " That rank ran on ", node, ".");
+  if (running.parts_size() > 1)
+    absl::StrAppend(&diagnosis.detail, local ? " That was on " : " That rank ran on ", node, ".");
   return diagnosis;
 }
 

@@ -175,11 +175,11 @@ std::optional<std::string> FindRestartLoop(const Job& job, absl::Time now) {
     const Attempt::Cause cause = attempt.cause();
     if (cause != Attempt::CRASH && cause != Attempt::HANG && cause != Attempt::NODE_LOST) continue;
     if (++faults < kFaults) continue;
-    return absl::StrFormat(
-        "The job keeps failing: %d faults in %s, while it went from step %d to step %d. Its "
-        "goodput is %.0f%%.",
-        faults, FormatSpan(now - FromProto(attempt.end_time())), attempt.end_step(), job.step(),
-        100 * job.goodput());
+    const std::string start = absl::StrCat("The job keeps failing: ", faults, " faults in ",
+                                           FormatSpan(now - FromProto(attempt.end_time())));
+    if (IsSilentCommand(job)) return start + ".";
+    return absl::StrFormat("%s, while it went from step %d to step %d. Its goodput is %.0f%%.",
+                           start, attempt.end_step(), job.step(), 100 * job.goodput());
   }
   return std::nullopt;
 }

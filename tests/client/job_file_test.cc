@@ -116,5 +116,35 @@ TEST_F(JobFile, OverridesReplaceClearAndKeepTheirNeighbours) {
               testing::StartsWith("--set: training.steps is 0"));
 }
 
+TEST_F(JobFile, ACommandsWordsStayAsTypedAndItStartsBesideTheFile) {
+  const v1::JobSpec spec =
+      Load("command: [python, t.py, 1e-4, 007, no, '', 'a, b']\nenv: {A: 1.10, B: '', C: on}")
+          .value();
+  EXPECT_THAT(spec.command(), ElementsAre("python", "t.py", "1e-4", "007", "no", "", "a, b"));
+  EXPECT_EQ(spec.env().at("A"), "1.10");
+  EXPECT_EQ(Path(spec.workdir()) / "job.yaml", scratch_ / "job.yaml");
+  EXPECT_FALSE(spec.training().has_batch_size()) << "the script has its own defaults";
+  EXPECT_EQ(SpecAsYaml(Load(SpecAsYaml(spec)).value()), SpecAsYaml(spec));
+  EXPECT_THAT(SpecAsYaml(ChangeSpec(spec, {"env.A=null", "env.C=off", "env.D=x"}).value()),
+              HasSubstr("env:\n  B: \"\"\n  C: off\n  D: x\n"));
+  EXPECT_EQ(Load("command: ./run\nworkdir: src/").value().workdir(), scratch_ / "src");
+}
+
+TEST_F(JobFile, MistakesInACommandJobAreNamedWithTheirLine) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"command: python train.py", "job.yaml:1: command must be a list"},
+      {"command: [echo, {a}]", "job.yaml:1: command must be a single value. If it is text, quote"},
+      {"command: ['']", "job.yaml:1: command must begin with a program"},
+      {"command: [torchrun, t.py]\nresources: {ranks: 2}", "job.yaml:1: command runs once for"},
+      {"command: [a]\nenv:\n  RANK: 0", "job.yaml:3: env.RANK is set by Ballast"},
+      {"command: [a]\nenv: [A=1]", "job.yaml:2: env must be a set"},
+      {"command: [a]\nenv: {A=1: x}", "job.yaml:2: env has a name that is empty or holds ="},
+      {"command: [a]\nmodel: {path: m}", "job.yaml:2: model is for Ballast's own trainer"},
+      {"command: [a, " + std::string(128 << 10, 'x') + "]", "past the limit of 128.0 KiB"},
+      {absl::StrCat(kBase, "workdir: ."), "job.yaml:7: workdir applies only to a job that has a"},
+  };
+  for (const auto& [text, message] : cases) EXPECT_THAT(ErrorOf(Load(text)), HasSubstr(message));
+}
+
 }  // namespace
 }  // namespace ballast

@@ -1,6 +1,8 @@
 """What a command is given, who is blamed when it fails, and who may run one."""
 
 import json
+import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -132,6 +134,15 @@ def test_what_is_missing_is_named_at_once_with_no_retry(
     assert (job.causes(), job.show()["restarts"]) == (["INVALID"] * attempts, 0)
     if attempts == 0:
         assert message in ballast("check", ballast.write(spec), status=2).stderr
+
+
+def test_a_node_that_lacks_the_program_is_named(team, scripts):
+    team.agent_flags = ["--allow-commands"]
+    (scripts.folder / "nap").symlink_to(shutil.which("sleep"))
+    team.serve().join("a", prefix=["env", f"PATH={scripts.folder}:{team.env['PATH']}"]).join("b")
+    job = team.submit(scripts("", ranks=2, command=["nap", "999"]))
+    assert re.search(r'no program "nap" on the PATH .* That was on b\.', job.failure())
+    assert job.causes() == ["INVALID"]
 
 
 def test_a_job_whose_program_was_missing_is_resumed_with_another(ballast, scripts):

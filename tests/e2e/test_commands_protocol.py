@@ -47,6 +47,8 @@ def test_any_files_are_a_checkpoint_that_is_committed_resumed_and_passed_on(ball
     heir = ballast.train(scripts(SAVER, checkpoint={"resume_from": older["path"]}))
     assert heir.attempts("start_step") == [6, 6]
     assert heir.column("step") == [7, 8]
+    heir.resume("env.AGAIN=1")
+    assert heir.wait().attempts("start_step") == [6, 6, 8], "it is brought in only once"
 
 
 def test_a_damaged_checkpoint_is_passed_over_before_the_script_sees_it(ballast, scripts):

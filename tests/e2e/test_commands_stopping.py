@@ -1,5 +1,6 @@
 """How a command's attempt is brought to its end, and that nothing of it is left."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -83,10 +84,15 @@ def test_preemption_signals_every_node_and_costs_no_restart(team, scripts):
     assert len(list(scripts.folder.glob("saved?"))) == 2
 
 
-def test_when_one_agent_leaves_the_ranks_on_the_other_get_sigterm_too(team, scripts):
+@pytest.mark.parametrize("as_slurm_does", [False, True])
+def test_when_one_agent_leaves_all_ranks_get_sigterm(team, scripts, as_slurm_does):
     team.agent_flags = ["--allow-commands"]
     job = team.serve().join("a").join("b").submit(scripts(SAVES_ON_SIGTERM, ranks=2))
     scripts.heard("ready0"), scripts.heard("ready1")
+    rank = job.attempt(1).pids[1]
+    for pid in [parent_of(rank), rank] if as_slurm_does else []:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
     team.agents["b"].terminate()
     assert team.agents["b"].wait() == 0
     team.join("c")

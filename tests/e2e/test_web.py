@@ -217,3 +217,21 @@ def test_live_page_keeps_selection_and_says_when_the_server_goes(tab, alone, tex
     alone.close()
     tab.wait_for("#problem", "The server is unreachable.")
     assert tab.texts(".facts code") == [job.id]
+
+
+def test_a_command_job_shows_its_command_and_traceback_and_hides_its_env(tab, ballast, scripts):
+    spec = scripts(
+        "assert ATTEMPT > 1, sys.argv[1]; print('all is well')", env={"API_KEY": "s3cret"}
+    )
+    spec["command"].append(HOSTILE)
+    job = ballast.train(spec)
+    visit(tab, ballast, f"jobs/{job.id}")
+    tab.wait_for(".facts", f'script0.py "{HOSTILE}"')
+    tab.wait_for(".attempt pre", f"AssertionError: {HOSTILE}")
+    tab.wait_for(".plots", "The command has reported no step.")
+    assert not re.search("undefined|NaN|Step 0", tab.wait_for("main", job.id))
+    tab.click("button[name=Spec]")
+    assert "s3cret" not in tab.wait_for(".spec", "API_KEY")
+    tab.click("button[name=Log]")
+    tab.wait_for("main", "all is well")
+    assert_clean(tab, ballast)

@@ -1,5 +1,6 @@
 // The server's pure functions: diagnosis, recovery and retention.
 #include "common/retention.h"
+#include "server/recovery/command_diagnosis.h"
 #include "server/recovery/diagnosis.h"
 #include "server/recovery/memory_rungs.h"
 #include "server/recovery/policy.h"
@@ -28,6 +29,25 @@ TEST(Diagnosis, TheFirstCauseIsBlamedAndNotAnEchoThatCameBeforeIt) {
   EXPECT_EQ(found.detail, "Rank 2 was killed by SIGSEGV after step 7.");
   EXPECT_EQ(found.exit.last_lines(), "oops");
   EXPECT_EQ(DiagnoseExits(std::string(kEcho)).culprit_rank, std::nullopt);
+}
+
+TEST(Diagnosis, ACommandsCulpritIsFoundEvenIfItWasSlowToExit) {
+  const auto diagnose = [](std::string_view rest) {
+    return DiagnoseCommand(Proto<v1::Report::Ended>(absl::StrCat(kEcho, rest)), {});
+  };
+  EXPECT_EQ(diagnose("exits { rank: 1 exit_code: 3 }").detail, "Rank 1 exited with status 3.");
+  EXPECT_EQ(diagnose("exits { rank: 1 signal: 9 killed_by_agent: true "
+                     "last_words { cause: CRASH message: 'KeyError' } }")
+                .detail,
+            "Rank 1 failed: KeyError.");
+  EXPECT_THAT(diagnose("exits { rank: 1 finished: true }").detail,
+              HasSubstr("Rank 0 lost touch with the others, and rank 1 exited with 0"));
+}
+
+TEST(Diagnosis, ACommandCannotQueueItselfAgainForEver) {
+  const auto stopped = Proto<v1::Report::Ended>("exits { finished: false }");
+  EXPECT_EQ(DiagnoseCommand(stopped, {.start_step = 3, .step = 4}).cause, Attempt::PREEMPTED);
+  EXPECT_EQ(DiagnoseCommand(stopped, {.start_step = 4, .step = 4}).cause, Attempt::CRASH);
 }
 
 TEST(Diagnosis, AnAttemptIsCompleteOnlyIfEveryRankSaidSo) {

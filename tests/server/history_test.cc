@@ -122,5 +122,20 @@ TEST_F(History, APlotKeepsEverySpikeAndMarkAtAnyWidthAndAfterARewind) {
   }
 }
 
+TEST_F(History, APlotKeepsEveryRowOfAScriptThatReportsOnlySomeSteps) {
+  int last = 0;
+  for (int count = 0; count < 200; ++count) {
+    v1::Step step;
+    step.set_step(last + 1 + Below(300));
+    step.set_overflows(1);
+    store_.PassSteps("j", std::exchange(last, step.step()), step.step() - 1);
+    store_.PutStep("j", step);
+  }
+  double overflows = 0;
+  const Series series = store_.ReadSeries("j", 1, last, 10);
+  for (const Series::Point& point : series.points) overflows += point[7].value_or(0);
+  EXPECT_EQ(overflows, 200);
+}
+
 }  // namespace
 }  // namespace ballast

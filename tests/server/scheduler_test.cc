@@ -135,5 +135,36 @@ TEST(Scheduler, ATokensLimitHoldsOverAllItsUsersJobsAndHoldsUpNobodyElse) {
               ElementsAre("a:2", HasSubstr("its token allows 3 slots"), "a:4"));
 }
 
+Capacity Open(Capacity node) {
+  node.allows_commands = true;
+  return node;
+}
+
+Demand Command(Demand demand) {
+  demand.command = true;
+  return demand;
+}
+
+TEST(Scheduler, ACommandGoesOnlyToNodesThatAllowItAndHoldsUpNobodyOnTheOthers) {
+  EXPECT_THAT(Where(Place({Command(Wants("x", 1))}, {Cpus("a", 4, 4)})),
+              ElementsAre(kWaitingForCommands));
+  const auto placed = Place({Command(Wants("x", 1)), Command(Wants("y", 2)), Wants("z", 4)},
+                            {Open(Cpus("a", 2, 2)), Cpus("b", 4, 4)})
+                          .placements;
+  EXPECT_EQ(Where(placed[0]), "a:1");
+  EXPECT_EQ(placed[1].reason, "Waiting for 2 CPU slots to be free.");
+  EXPECT_EQ(Where(placed[2]), "b:4");
+  EXPECT_EQ(placed[2].passed, "");
+}
+
+TEST(Scheduler, ACommandPreemptsOnlyJobsWhoseSlotsItCanUse) {
+  Holder on_open = Holds("open", 2, 0, 1);
+  on_open.open_ranks = 2;
+  const Decisions decisions =
+      Place({Command(Wants("x", 2, 1))}, {Open(Cpus("a", 2, 0)), Cpus("b", 4, 2)},
+            {on_open, Holds("closed", 2, 0, 2)});
+  EXPECT_THAT(decisions.placements[0].victims, ElementsAre("open"));
+}
+
 }  // namespace
 }  // namespace ballast

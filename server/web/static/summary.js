@@ -57,6 +57,12 @@ function tiles(job) {
   ];
 }
 
+// A script's traceback can fill a screen, and its attempt shows it.
+function reason(job) {
+  if (!job.spec.command?.length) return job.state_reason;
+  return job.state_reason.replace(/( Its log ends:)?\n.*/s, "");
+}
+
 export function summary(job) {
   return [
     html(
@@ -67,7 +73,7 @@ export function summary(job) {
         { class: "headline" },
         html("h1", {}, job.name),
         badge(job.state),
-        html("p", { class: "muted" }, job.state_reason),
+        html("p", { class: "muted" }, reason(job)),
       ),
       html("dl", { class: "facts" }, facts(job)),
     ),

@@ -72,7 +72,7 @@ std::optional<absl::StatusOr<v1::ScriptReport>> ScriptSocket::Read(Connection& c
     if (std::exchange(connection.skipping, end == std::string::npos)) continue;
     if (line.size() > kMaxLineBytes) return Invalid("it is longer than 64 KiB");
     v1::ScriptReport said;
-    if (const absl::Status parsed = FromJson(line, said); !parsed.ok()) return parsed;
+    if (absl::Status parsed = FromJson(line, said); !parsed.ok()) return parsed;
     return said;
   }
   return std::nullopt;
