@@ -24,7 +24,7 @@ _BOOLS = {
     for spell in (str.lower, str.upper, str.capitalize)
 }
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
-_PATHS = {"data.train", "data.validation", "checkpoint.resume_from"}
+_PATHS = {"data.train", "data.validation", "checkpoint.resume_from", "workdir"}
 _PATHS_OR_HUB_NAMES = {"model.path", "model.adapter", "data.tokenizer"}
 
 
@@ -45,6 +45,8 @@ class SpecReader:
         self._read_message(root, "", self.spec)
         if not self.spec.HasField("name"):
             self.spec.name = os.fsencode(path.stem)[:64].decode(errors="replace")
+        if self.spec.command and not self.spec.HasField("workdir"):
+            self.spec.workdir = str(self._folder)
 
     def read_dict(self, values: Mapping[str, Any]) -> None:
         self._folder = None
