@@ -50,6 +50,8 @@ REFUSED = [
     "- a list",
     "command: python train.py",
     "command: [a]\nenv: {A: 1, A: 2}",
+    "command: [a]\nenv:\n  A: 1\n  RANK: 2",
+    "command: [a, {b: c}]",
     f"{BASE}command: [a]",
 ]
 
@@ -119,6 +121,16 @@ def test_any_field_that_one_takes_for_a_path_the_other_does(server, client, monk
     for text in (BASE, "command: [a]"):
         for field in text_fields(message_class("JobSpec").DESCRIPTOR):
             outcome(server, client, write(server, text), {field: "./some.where"})
+
+
+def test_a_command_starts_in_its_files_folder_whatever_set_it(server, client, monkeypatch):
+    monkeypatch.chdir(server.folder / "here")
+    for text, overrides in [
+        ("name: a", {"command": ["a"]}),
+        ("command: [a]\nworkdir: here", {"workdir": None}),
+    ]:
+        spec = outcome(server, client, write(server, text), overrides)
+        assert spec["workdir"] == str(server.folder)
 
 
 def test_overrides_replace_clear_and_keep_their_neighbours(server, client, monkeypatch):

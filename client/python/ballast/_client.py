@@ -90,6 +90,7 @@ class Client:
         else:
             reader.read_file(Path(spec))
         reader.override(overrides or {})
+        reader.default_workdir()
         request_id = request_id or uuid.uuid4().hex
         try:
             job = self._connection.call("CreateJob", spec=reader.spec, request_id=request_id)

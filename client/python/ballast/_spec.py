@@ -26,6 +26,10 @@ _BOOLS = {
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _PATHS = {"data.train", "data.validation", "checkpoint.resume_from", "workdir"}
 _PATHS_OR_HUB_NAMES = {"model.path", "model.adapter", "data.tokenizer"}
+_NO_SHELL = (
+    "command must be a list, such as [python, train.py, --lr, 1e-4]: no shell splits it. "
+    'For a shell, write [bash, -c, "..."].'
+)
 
 
 class SpecReader:
@@ -45,8 +49,6 @@ class SpecReader:
         self._read_message(root, "", self.spec)
         if not self.spec.HasField("name"):
             self.spec.name = os.fsencode(path.stem)[:64].decode(errors="replace")
-        if self.spec.command and not self.spec.HasField("workdir"):
-            self.spec.workdir = str(self._folder)
 
     def read_dict(self, values: Mapping[str, Any]) -> None:
         self._folder = None
@@ -57,6 +59,11 @@ class SpecReader:
             for key in reversed(path.split(".")):
                 value = {key: value}
             self.read_dict(value)
+
+    def default_workdir(self) -> None:
+        """Comes last, since an override may set the command or clear its folder."""
+        if self.spec.command and not self.spec.HasField("workdir"):
+            self.spec.workdir = str(self._file.parent.resolve() if self._file else Path.cwd())
 
     def locate(self, refusal: InvalidArgumentError) -> InvalidArgumentError:
         """Puts the file and line before the server's message, which begins with the field."""
@@ -81,6 +88,7 @@ class SpecReader:
             if name in seen:
                 raise self._error(key, f"{entry} is set twice.")
             seen.add(name)
+            self._origins[entry] = self._where(key)
             yield entry, key, value
 
     def _read_message(self, node: Node, path: str, message: Any) -> None:
@@ -89,7 +97,6 @@ class SpecReader:
             if key.value not in fields:
                 advice = self._advise(key.value, list(fields))
                 raise self._error(key, f"{entry} is not a field. {advice}")
-            self._origins[entry] = self._where(key)
             self._read_field(value, entry, fields[key.value], message)
 
     def _advise(self, key: str, names: list[str]) -> str:
@@ -108,15 +115,18 @@ class SpecReader:
             # A section is merged into, so that an override keeps its neighbours.
             target.SetInParent()
             self._read_message(node, path, target)
+        elif path == "command" and isinstance(node, ScalarNode) and set(node.value) & set(" \t\n"):
+            raise self._error(node, _NO_SHELL)
         elif is_repeated(field):
             items = node.value if isinstance(node, SequenceNode) else [node]
             target[:] = [self._scalar(item, path, field) for item in items]
         else:
             setattr(message, field.name, self._scalar(node, path, field))
 
-    def _text(self, node: Node, path: str) -> str:
+    def _text(self, node: Node, path: str, wants_text: bool = True) -> str:
         if not isinstance(node, ScalarNode) or _yaml.is_null(node):
-            raise self._error(node, f"{path} must be a single value.")
+            advice = " If it is text, quote it." if wants_text else ""
+            raise self._error(node, f"{path} must be a single value.{advice}")
         text: str = node.value
         if "\0" in text:
             raise self._error(node, f"{path} holds a NUL character.")
@@ -125,8 +135,9 @@ class SpecReader:
         return text
 
     def _scalar(self, node: Node, path: str, field: Any) -> str | bool | float:
-        text = self._text(node, path)
-        if field.cpp_type == field.CPPTYPE_STRING:
+        wants_text = field.cpp_type == field.CPPTYPE_STRING
+        text = self._text(node, path, wants_text)
+        if wants_text:
             return _resolve(path, text, self._folder)
         number = _number(text)
         if field.cpp_type == field.CPPTYPE_BOOL:
