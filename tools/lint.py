@@ -27,21 +27,24 @@ class Tidy:
     def __init__(self, cache: Path) -> None:
         self.cache = cache
         cache.mkdir(parents=True, exist_ok=True)
-        # By source: its build folder and its entry there. The CPU build's wins.
-        self.entries: dict[Path, tuple[Path, dict[str, str]]] = {}
+        # By source: its build folder and its entries there, one for each set of flags it is
+        # compiled with. clang-tidy runs them all. The CPU build's win.
+        self.entries: dict[Path, tuple[Path, list[dict[str, str]]]] = {}
         for build in (ROOT / "build/cuda", ROOT / "build/cpu"):
             if (database := build / "compile_commands.json").exists():
-                for entry in reversed(json.loads(database.read_text())):
-                    self.entries[Path(entry["file"])] = (build, entry)
+                here: dict[Path, list[dict[str, str]]] = {}
+                for entry in json.loads(database.read_text()):
+                    here.setdefault(Path(entry["file"]), []).append(entry)
+                self.entries |= {source: (build, entries) for source, entries in here.items()}
 
     def key(self, source: Path) -> str:
-        build, entry = self.entries[source]
-        # The command names the environment's folder, which stands for its headers and tools.
-        digest = hashlib.sha256(entry["command"].replace(str(ROOT), "").encode())
-        listed = output_of(
-            "ninja", "-C", build, "-t", "deps", os.path.relpath(entry["output"], build)
-        )
-        headers = {(build / line.strip()).resolve() for line in listed.splitlines()[1:] if line}
+        build, entries = self.entries[source]
+        # A command names the environment's folder, which stands for its headers and tools.
+        commands = "\n".join(entry["command"] for entry in entries)
+        digest = hashlib.sha256(commands.replace(str(ROOT), "").encode())
+        outputs = [os.path.relpath(entry["output"], build) for entry in entries]
+        listed = output_of("ninja", "-C", build, "-t", "deps", *outputs).splitlines()
+        headers = {(build / line.strip()).resolve() for line in listed if line.startswith(" ")}
         # A file that was never compiled has no list, so any header may matter.
         inputs = headers or {ROOT / name for name in tracked("*.h", "*.proto")}
         for path in sorted({source, ROOT / ".clang-tidy", *inputs}):
