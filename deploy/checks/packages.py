@@ -18,13 +18,17 @@ PROGRAMS = ["", "-server", "-agent", "-trainer", "-plan", "-prepare", "-rescue"]
 # The oldest that client/python/pyproject.toml allows, and the newest.
 DEPENDENCIES = {"oldest": ["grpcio==1.60", "protobuf==4.25", "pyyaml==6"], "newest": []}
 SUBMIT = """
-import sys, ballast
+import pathlib, sys, ballast
 client = ballast.Client()
 job = client.wait(client.submit(sys.argv[1], overrides={"training.steps": 30}).id)
 steps = client.steps(job.id)
 assert len(steps) == 30 and steps[-1].loss < steps[0].loss, steps
 assert client.checkpoints(job.id)[-1].step == 30
 assert job in client.jobs(state="succeeded", since=job.create_time)
+script = client.submit({"command": [sys.executable, "-c", "open('ran', 'w').write('yes')"]})
+client.wait(script.id)
+assert pathlib.Path("ran").read_text() == "yes"
+pathlib.Path("ran").unlink()
 print(ballast.__file__, job.state, steps[-1].loss)
 """
 

@@ -40,7 +40,9 @@ requirements:
     - cpp-httplib 0.43.*
     - openssl
     - zlib
+    # For the Python package's build
     - python 3.11.*
+    - protobuf 7.35.*
     - pip
     - setuptools
   run:
@@ -62,6 +64,7 @@ tests:
       - ballast check "$PREFIX/share/ballast/examples/quickstart.yaml"
       - ballast-trainer devices
       - test "$(ballast --version)" = "$(python -c 'import ballast; print(ballast.__version__)')"
+      - python -c 'from ballast import Client'
 
 about:
   summary: Trains models, and finishes the job whatever breaks on the way.
