@@ -76,7 +76,7 @@ def test_the_estimate_is_within_a_fifth_of_the_peak(ballast, text_spec, tmp_path
 
 def test_the_default_layout_is_the_fastest_that_fits(ballast, text_spec):
     layouts = []
-    for mebibytes in (None, 100, 50):
+    for mebibytes in (None, 80, 50):
         limit = mebibytes and f"{mebibytes}MiB"
         spec = text_spec(
             resources={"memory_per_rank": limit},
@@ -104,7 +104,9 @@ def test_the_estimate_counts_sliding_windows(ballast, text_spec, tmp_path):
 
 
 def test_the_default_layout_leaves_room_for_a_widened_step(ballast, text_spec, tmp_path):
-    model = reference.save_model(tmp_path, hidden_size=512, intermediate_size=1024)
+    model = reference.save_model(
+        tmp_path, hidden_size=512, intermediate_size=1024, num_hidden_layers=6
+    )
     reference.edit_weights(model, lambda weights: weights["model.norm.weight"].fill_(1e5))
     spec = text_spec(
         model={"path": model, "init": "pretrained", "lora": {}},

@@ -1,6 +1,7 @@
 """A job that runs out of memory climbs down to a layout that fits, with the same batch."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -8,8 +9,6 @@ import pytest
 
 from tests.e2e import reference
 from tests.e2e.service import ROOT, merged
-
-SMALL = {"path": ROOT / "bench/workloads/small"}
 
 
 def limited(spec, mebibytes):
@@ -28,7 +27,11 @@ def assert_same_training(job, roomy):
 
 
 @pytest.fixture(scope="module")
-def spec(text_spec):
+def spec(text_spec, tmp_path_factory):
+    # Deep enough that full sharding, which holds two blocks at a time, saves something.
+    model = tmp_path_factory.mktemp("deep")
+    shutil.copy(ROOT / "bench/workloads/small/config.json", model)
+    reference.edit_config(model, num_hidden_layers=6)
     training = {
         "steps": 2,
         "batch_size": 16,
@@ -37,7 +40,7 @@ def spec(text_spec):
         "sharding": "optimizer",
     }
     return text_spec(
-        model=SMALL,
+        model={"path": model},
         training=training,
         optimizer={"learning_rate": 1e-4},
         recovery={"max_restarts": 0},
@@ -53,9 +56,9 @@ def roomy(ballast, spec):
     ("mebibytes", "layout"),
     [
         (110, (4, False, "optimizer")),
-        (64, (1, False, "optimizer")),
-        (57, (2, True, "optimizer")),
-        (45, (1, False, "full")),
+        (70, (1, False, "optimizer")),
+        (62, (2, True, "optimizer")),
+        (55, (2, True, "full")),
     ],
 )
 def test_one_restart_goes_straight_to_the_first_rung_that_fits(
@@ -139,7 +142,7 @@ def test_after_the_kernels_kill_snapshots_go_first(cramped, alone, text_spec, tm
 def test_the_kernels_kill_then_shrinks_the_micro_batch_and_keeps_the_steps(
     cramped, alone, ballast, rows_spec, tmp_path
 ):
-    model = reference.save_model(tmp_path / "m", vocab_size=32768)
+    model = reference.save_model(tmp_path / "m", intermediate_size=8192)
     rows = reference.random_rows([4] * 48 + [256] * 16)
     spec = rows_spec(model, rows, training={"steps": 4, "batch_size": 16, "micro_batch_size": 8})
     job = alone.up(prefix=cramped).train(spec)

@@ -92,6 +92,19 @@ TEST(ShardLayout, RanksOwnEveryElementOnceInWholeBlocks) {
   }
 }
 
+TEST(ShardLayout, MatricesLieEndToEndThoughBiasesComeBetweenThem) {
+  Model model;
+  for (const int64_t rows : {64, 16, 16}) {
+    model.parameters.push_back({.name = "", .shape = {rows, 32}, .role = Parameter::Role::kLinear});
+    model.parameters.push_back({.name = "", .shape = {rows}, .role = Parameter::Role::kBias});
+  }
+  const BucketLayout bucket = LayOutBuckets(model, 2).front();
+  std::vector<int64_t> offsets(model.parameters.size());
+  for (const BucketLayout::Member& member : bucket.members)
+    offsets[member.parameter] = member.offset;
+  EXPECT_THAT(offsets, ElementsAre(0, 3072, 2048, 3328, 2560, 3584));
+}
+
 // The messages from 100 steps with these loads.
 std::vector<std::string> Alarms(const std::function<std::vector<Stragglers::Load>(int)>& loads) {
   Stragglers stragglers;

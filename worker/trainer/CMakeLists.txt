@@ -14,19 +14,35 @@ target_link_libraries(ballast_trainer_logic PUBLIC ballast_common)
 add_executable(ballast-plan plan/main.cc plan/planner.cc plan/resume_from.cc)
 target_link_libraries(ballast-plan PRIVATE ballast_trainer_logic)
 
+add_subdirectory(kernels/fused)
+
+# What the kernels' tests share with the trainer.
+add_library(ballast_kernels OBJECT
+  device/$<IF:$<BOOL:${BALLAST_CUDA}>,cuda,no_cuda>.cc
+  kernels/attention.cc kernels/fused_kernels.cc kernels/kernels.cc kernels/libtorch_kernels.cc
+  kernels/quantizer.cc)
+target_link_libraries(ballast_kernels PUBLIC ballast_fused ballast_trainer_logic LibTorch::LibTorch)
+target_precompile_headers(ballast_kernels PRIVATE torch.h)
+
 add_executable(ballast-trainer
   main.cc warm_parent.cc
   checkpoint/export.cc checkpoint/shards.cc checkpoint/snapshots.cc checkpoint/writer.cc
   data/micro_batch.cc
   device/cpu_allocator.cc device/device.cc device/wait_clock.cc
-  device/$<IF:$<BOOL:${BALLAST_CUDA}>,cuda,no_cuda>.cc
   engine/agent_link.cc engine/loop.cc engine/passes.cc engine/rank.cc engine/restore.cc
   engine/saver.cc engine/stepper.cc engine/verdict.cc
-  kernels/ops.cc
-  model/initial_weights.cc model/network.cc
-  optim/adamw.cc optim/quantizer.cc
+  model/initial_weights.cc model/layers.cc model/network.cc model/projection.cc
+  optim/adamw.cc
   sharding/bucket.cc sharding/collectives.cc sharding/gloo_backend.cc)
-target_link_libraries(ballast-trainer PRIVATE ballast_trainer_logic LibTorch::LibTorch)
-target_precompile_headers(ballast-trainer PRIVATE torch.h)
 set_source_files_properties(sharding/gloo_backend.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/sharding/gloo_declarations)
+
+# A program of its own, without GoogleTest, because it also goes to GPU hosts.
+add_executable(ballast-kernel-tests ${PROJECT_SOURCE_DIR}/tests/kernels/checks.cc
+  ${PROJECT_SOURCE_DIR}/tests/kernels/attention_checks.cc
+  ${PROJECT_SOURCE_DIR}/tests/kernels/kernel_checks.cc)
+
+foreach(program ballast-trainer ballast-kernel-tests)
+  target_link_libraries(${program} PRIVATE ballast_kernels)
+  target_precompile_headers(${program} REUSE_FROM ballast_kernels)
+endforeach()

@@ -1,34 +1,44 @@
 #include "worker/trainer/data/micro_batch.h"
 
-#include <algorithm>
-
 namespace ballast {
 
 absl::StatusOr<MicroBatch> LoadMicroBatch(const TokenFile& file,
                                           std::span<const TokenFile::Extent> rows,
                                           at::Device device) {
-  if (rows.empty()) return MicroBatch();
-  const int64_t length = std::ranges::max(rows, {}, &TokenFile::Extent::length).length;
-  std::vector<int64_t> ids;
-  std::vector<int64_t> places;
-  std::vector<int64_t> targets;
+  MicroBatch batch;
+  if (rows.empty()) return batch;
+  std::array<std::vector<int64_t>, 5> lists;
+  auto& [ids, positions, places, targets, starts] = lists;
+  starts.push_back(0);
   for (const TokenFile::Extent& extent : rows) {
     ASSIGN_OR_RETURN(const TokenFile::Row row, file.Read(extent));
-    const int64_t start = std::ssize(ids);
-    for (int64_t i = 1; i < extent.length; ++i) {
-      if (row.labels[i] == kIgnoredLabel) continue;
-      places.push_back(start + i - 1);
+    for (int64_t i = 0; i < extent.length; ++i) {
+      positions.push_back(i);
+      if (i == 0 || row.labels[i] == kIgnoredLabel) continue;
+      places.push_back(starts.back() + i - 1);
       targets.push_back(row.labels[i]);
     }
     ids.insert(ids.end(), row.ids.begin(), row.ids.end());
-    ids.resize(start + length, row.ids.back());
+    starts.push_back(std::ssize(ids));
+    batch.rows.lengths.push_back(extent.length);
   }
-  const auto on_device = [&](const std::vector<int64_t>& values) {
-    return at::tensor(values, at::kLong).to(device);
-  };
-  return MicroBatch{.ids = on_device(ids).view({-1, length}),
-                    .places = on_device(places),
-                    .targets = on_device(targets)};
+
+  // One copy, and from pinned memory, since any other waits for all that the GPU has queued.
+  std::vector<int64_t> all;
+  std::vector<int64_t> sizes;
+  for (const std::vector<int64_t>& list : lists) {
+    all.insert(all.end(), list.begin(), list.end());
+    sizes.push_back(std::ssize(list));
+  }
+  at::Tensor copy = at::tensor(all, at::kLong);
+  if (!device.is_cpu()) copy = copy.pin_memory().to(device, at::kLong, /*non_blocking=*/true);
+  const std::vector<at::Tensor> parts = copy.split_with_sizes(sizes);
+  batch.ids = parts[0];
+  batch.positions = parts[1];
+  batch.places = parts[2];
+  batch.targets = parts[3];
+  batch.rows.starts = parts[4].to(at::kInt);
+  return batch;
 }
 
 }  // namespace ballast

@@ -3,22 +3,25 @@
 #include <span>
 
 #include "worker/trainer/data/token_file.h"
-#include "worker/trainer/torch.h"
+#include "worker/trainer/kernels/attention.h"
 
 namespace ballast {
 
-// The rows of one pass on one rank. Short rows are padded at the end, where
-// causal attention hides the padding from every real token.
+// The rows of one pass on one rank, end to end, with no padding.
 struct MicroBatch {
-  // [rows, length]. Undefined when the rank has no rows for this pass.
+  // By token. Undefined when the rank has no rows for this pass.
   at::Tensor ids;
-  // The places in the flattened `ids` that predict a target, and those targets.
+  // By token: its place in its own row.
+  at::Tensor positions;
+  // The tokens that predict a target, and those targets.
   at::Tensor places;
   at::Tensor targets;
+  RowBounds rows;
 
   bool empty() const { return !ids.defined(); }
 };
 
+// It does not wait for the device.
 absl::StatusOr<MicroBatch> LoadMicroBatch(const TokenFile& file,
                                           std::span<const TokenFile::Extent> rows,
                                           at::Device device);

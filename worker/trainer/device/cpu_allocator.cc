@@ -14,10 +14,16 @@
 namespace ballast {
 namespace {
 
-// What vector code expects. Each allocation's size is kept in as many bytes before it.
+// What vector code expects.
 constexpr int64_t kAlignment = 64;
-// From this size on, malloc maps each block by itself. The heap grows by as much at a time.
-constexpr int kLargeBytes = 32 << 20;
+// The heap grows by as much at a time.
+constexpr int kGrowthBytes = 32 << 20;
+
+// It lies just before each tensor's memory.
+struct Header {
+  void* block;
+  int64_t bytes;
+};
 
 std::atomic<int64_t> limit = 0;
 std::atomic<int64_t> in_use = 0;
@@ -27,9 +33,9 @@ std::atomic<int64_t> in_use_when_refused = 0;
 
 void Free(void* data) {
   if (data == nullptr) return;
-  void* block = static_cast<char*>(data) - kAlignment;
-  in_use -= *static_cast<int64_t*>(block);
-  std::free(block);
+  const Header& header = static_cast<Header*>(data)[-1];
+  in_use -= header.bytes;
+  std::free(header.block);
 }
 
 // Taking memory and giving it back 4 KiB at a time is most of what a restart costs.
@@ -54,17 +60,17 @@ class CountingAllocator final : public c10::Allocator {
       in_use_when_refused = in_use.load();
       Refuse(bytes, absl::StrCat("and resources.memory_per_rank is ", FormatBytes(limit)));
     }
-    void* block = std::aligned_alloc(kAlignment, (CeilDiv(bytes, kAlignment) + 1) * kAlignment);
+    // Not aligned_alloc, whose offcuts keep a freed block from serving the same size again.
+    auto* block = static_cast<char*>(std::malloc(size + kAlignment));
     if (block == nullptr) Refuse(bytes, "and the system has no more to give");
-    if (bytes >= kLargeBytes)
-      PreferHugePages(static_cast<char*>(block), static_cast<char*>(block) + bytes);
     char* top = static_cast<char*>(sbrk(0));
     if (char* before = heap_top_.exchange(top); before < top) PreferHugePages(before, top);
-    *static_cast<int64_t*>(block) = bytes;
+    static_assert(sizeof(Header) <= alignof(std::max_align_t));
+    void* data = block + (kAlignment - (reinterpret_cast<uintptr_t>(block) % kAlignment));
+    static_cast<Header*>(data)[-1] = {.block = block, .bytes = bytes};
     const int64_t total = in_use += bytes;
     for (int64_t seen = peak; seen < total && !peak.compare_exchange_weak(seen, total);) {
     }
-    void* data = static_cast<char*>(block) + kAlignment;
     return {data, data, &Free, cpu};
   }
 
@@ -82,9 +88,9 @@ class CountingAllocator final : public c10::Allocator {
 
 void CountCpuTensors(int64_t limit_bytes) {
   // Every step frees and allocates the same sizes; returning them to the kernel costs page faults.
-  mallopt(M_MMAP_THRESHOLD, kLargeBytes);
-  mallopt(M_TOP_PAD, kLargeBytes);
-  mallopt(M_TRIM_THRESHOLD, 8 * kLargeBytes);
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TOP_PAD, kGrowthBytes);
+  mallopt(M_TRIM_THRESHOLD, -1);
   static CountingAllocator allocator;
   limit = limit_bytes;
   c10::SetCPUAllocator(&allocator, /*priority=*/1);

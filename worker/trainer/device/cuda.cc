@@ -74,7 +74,7 @@ absl::StatusOr<CudaDevice> OpenCuda(c10::DeviceIndex index, int64_t limit_bytes)
   c10::cuda::set_device(index);
   const cudaDeviceProp* properties = at::cuda::getDeviceProperties(index);
   const CudaDevice device{.memory_bytes = static_cast<int64_t>(properties->totalGlobalMem),
-                          .has_bf16 = properties->major >= 8};
+                          .is_ampere_or_later = properties->major >= 8};
   if (limit_bytes > 0 && limit_bytes < device.memory_bytes) {
     c10::cuda::CUDACachingAllocator::setMemoryFraction(
         static_cast<double>(limit_bytes) / static_cast<double>(device.memory_bytes), index);
@@ -118,6 +118,11 @@ std::function<void()> PlanCudaCopy(const std::vector<at::Tensor>& tensors, char*
     }
     kCopies.synchronize();
   };
+}
+
+void RunOnCuda(const fused::Work& work, int64_t rows) {
+  C10_CUDA_CHECK(static_cast<cudaError_t>(
+      fused::LaunchRows(work, rows, c10::cuda::getCurrentCUDAStream().stream())));
 }
 
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store,

@@ -8,13 +8,15 @@
 
 #include "absl/status/statusor.h"
 #include "ballast/v1/rank.pb.h"
+#include "worker/trainer/kernels/fused/work.h"
 #include "worker/trainer/torch.h"
 
 namespace ballast {
 
 struct CudaDevice {
   int64_t memory_bytes = 0;
-  bool has_bf16 = false;
+  // So it has bf16 and flash attention.
+  bool is_ampere_or_later = false;
 };
 
 // Empty where there is no driver or no GPU.
@@ -32,6 +34,8 @@ v1::RankFailure::Memory RefusedCudaAllocation();
 void PinForCuda(std::span<char> memory);
 // As Device::PlanCopyToHost, on a stream of its own.
 std::function<void()> PlanCudaCopy(const std::vector<at::Tensor>& tensors, char* out);
+// Queues rows 0 to `rows` of a fused kernel.
+void RunOnCuda(const fused::Work& work, int64_t rows);
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store,
                                                   int rank, int ranks, const std::string& address,
                                                   std::chrono::milliseconds timeout);

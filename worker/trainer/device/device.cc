@@ -27,13 +27,14 @@ absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
     // cuBLAS reads this when it starts, and is repeatable only with a fixed workspace.
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    at::globalContext().setDeterministicFillUninitializedMemory(false);
   }
   ASSIGN_OR_RETURN(const CudaDevice cuda, OpenCuda(device.device_.index(), MemoryLimitBytes(spec)));
-  if (spec.training().precision() == "bf16" && !cuda.has_bf16) {
+  if (spec.training().precision() == "bf16" && !cuda.is_ampere_or_later) {
     return Invalid("training.precision is bf16, which this GPU lacks. Use fp16.");
   }
   device.memory_bytes_ = cuda.memory_bytes;
-  if (cuda.has_bf16) device.wide_type_ = at::kBFloat16;
+  device.is_ampere_or_later_ = cuda.is_ampere_or_later;
   return device;
 }
 

@@ -21,7 +21,8 @@ class Device {
   // The GPU's memory, or the slot's share of the node's.
   int64_t memory_bytes() const { return memory_bytes_; }
   // What an fp16 step is redone in when no scale can help.
-  at::ScalarType wide_type() const { return wide_type_; }
+  at::ScalarType wide_type() const { return is_ampere_or_later_ ? at::kBFloat16 : at::kFloat; }
+  bool has_cuda_flash_attention() const { return is_ampere_or_later_; }
 
   int64_t PeakTensorBytes() const;
   // The numbers behind an out-of-memory error, where the allocator gave them.
@@ -40,7 +41,7 @@ class Device {
 
   at::Device device_;
   int64_t memory_bytes_ = 0;
-  at::ScalarType wide_type_ = at::kFloat;
+  bool is_ampere_or_later_ = false;
 };
 
 // CUDA, cuBLAS, cuDNN and NCCL allocate for themselves, and say only in words that they could not.

@@ -21,6 +21,8 @@ std::function<void()> PlanCudaCopy(const std::vector<at::Tensor>& /*tensors*/, c
   return {};
 }
 
+void RunOnCuda(const fused::Work& /*work*/, int64_t /*rows*/) {}
+
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                                   int /*rank*/, int /*ranks*/,
                                                   const std::string& /*address*/,

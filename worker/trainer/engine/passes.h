@@ -1,5 +1,5 @@
-// Drives the units through forward and backward passes: gather, compute, free.
-// It changes gradients only, never weights.
+// Drives the units through forward and backward passes. While one computes, the next one's weights
+// are gathered and the last one's gradient is reduced. It changes gradients only, never weights.
 #pragma once
 
 #include <optional>
@@ -35,40 +35,41 @@ struct PassResult {
   double loss_sum = 0;
   // The first unit whose output was not finite.
   std::optional<int> bad_unit;
-  // Padding included.
+  // Of this rank's shards of the gradients, still scaled.
+  double gradient_squares = 0;
   int64_t tokens = 0;
 };
 
 class Passes {
  public:
   Passes(const Model& model, Buckets& buckets, const v1::Layout& layout, const Collectives& ranks,
-         const Device& device);
+         const Device& device, const Kernels& kernels);
 
   // Collective. With a loss scale, leaves the batch's gradients in the buckets'
   // shards. A rank with no rows takes part in every collective all the same.
+  // It waits for the device once, at its end.
   absl::StatusOr<PassResult> Run(const Batch& batch, const PassOptions& options);
 
  private:
-  // What one unit's backward pass needs of its forward pass.
-  struct Link {
-    at::Tensor input;
-    at::Tensor output;
-  };
   struct Pass {
     const PassOptions& options;
-    MicroBatch batch;
+    Network::Input input;
     int64_t index = 0;
-    std::vector<Link> links;
+    bool is_last = false;
+    // By unit. One that is recomputed keeps its input, and the others their tape.
+    std::vector<at::Tensor> inputs;
+    std::vector<Tape> tapes;
   };
 
-  // Adds the sum of each unit's output to `sums`.
-  void Forward(Pass& pass, const at::Tensor& sums);
-  void Backward(Pass& pass, double loss_factor);
-  at::Tensor Compute(const Pass& pass, int unit, const at::Tensor& input);
-  // Returns the gradient of the unit's input.
-  at::Tensor Differentiate(int unit, Link link, const at::Tensor& output_gradient);
-  void Gather(int unit, at::ScalarType type);
+  void Forward(Pass& pass);
+  void Backward(Pass& pass);
+  at::Tensor Compute(const Pass& pass, int unit, const at::Tensor& input, Tape* tape);
+  // Waits for the weights of `unit`, and sends for those of `next`, if it has a value.
+  void Gather(int unit, std::optional<int> next, at::ScalarType type);
   void Release(int unit);
+  void OpenGradients(int unit);
+  void StartReduce(const Pass& pass, int unit);
+  void FinishReduce(const Pass& pass);
   // A frozen embedding has no backward pass.
   int first_trained_unit() const { return model_.lora ? 1 : 0; }
   bool Recomputes(int unit) const { return recompute_ && unit > 0 && unit < model_.head_unit(); }
@@ -77,12 +78,14 @@ class Passes {
   Buckets& buckets_;
   const Collectives& ranks_;
   const Device& device_;
+  const Kernels& kernels_;
   Network network_;
-  // `optimizer` sharding: gather and reduce once a step, not once a pass.
-  bool resident_;
   bool recompute_;
   // By unit.
   std::vector<std::vector<Bucket*>> used_;
+  Bucket* reducing_ = nullptr;
+  // In fp64, on the device: the sum of each unit's output, and then of the gradients' squares.
+  at::Tensor sums_;
 };
 
 }  // namespace ballast

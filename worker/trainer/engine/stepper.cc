@@ -20,10 +20,11 @@ namespace {
 
 using Kind = Verdict::Kind;
 
-Buckets MakeBuckets(const Model& model, Collectives& ranks, at::Device device) {
+Buckets MakeBuckets(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout,
+                    Collectives& ranks, const Kernels& kernels) {
   Buckets buckets;
-  for (BucketLayout& layout : LayOutBuckets(model, ranks.size())) {
-    buckets.emplace_back(model, std::move(layout), ranks, device);
+  for (const BucketLayout& each : LayOutBuckets(model, ranks.size())) {
+    buckets.emplace_back(model, each, WhatIsKept(each, spec, layout), ranks, kernels);
   }
   return buckets;
 }
@@ -52,9 +53,10 @@ Stepper::Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& 
       type_(ToScalarType(DTypeOfPrecision(spec.training().precision()))),
       micro_batch_(layout.micro_batch_size()),
       evaluation_micro_batch_(EvaluationMicroBatch(layout)),
-      buckets_(MakeBuckets(model, ranks, device.get())),
-      optimizer_(model, buckets_, spec.optimizer(), device.get()),
-      passes_(model, buckets_, layout, ranks, device) {}
+      kernels_(ChooseKernels(spec.training().kernels(), device.get())),
+      buckets_(MakeBuckets(model, spec, layout, ranks, *kernels_)),
+      optimizer_(model, buckets_, spec.optimizer(), *kernels_),
+      passes_(model, buckets_, layout, ranks, device, *kernels_) {}
 
 absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState& state,
                                           const std::function<void()>& before_update) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -73,6 +74,7 @@ class Stepper {
   int64_t micro_batch_;
   int64_t evaluation_micro_batch_;
   int diverged_in_a_row_ = 0;
+  std::unique_ptr<Kernels> kernels_;
   Buckets buckets_;
   AdamW optimizer_;
   Passes passes_;

@@ -8,20 +8,6 @@ namespace {
 
 constexpr int kNone = -1;
 
-double SumOfSquares(const Buckets& buckets) {
-  std::vector<at::Tensor> sums;
-  for (const Bucket& bucket : buckets) {
-    if (!bucket.layout().trainable) continue;
-    // By block, then in fp64: one long fp32 sum would lose digits, and differently at each rank
-    // count.
-    sums.push_back(at::linalg_vector_norm(bucket.gradient().view({-1, kBlock}), 2, 1)
-                       .to(at::kDouble)
-                       .square()
-                       .sum());
-  }
-  return at::stack(sums).sum().item<double>();
-}
-
 // The backward pass meets parameters from the last to the first.
 int FirstOverflow(const Buckets& buckets) {
   int first = kNone;
@@ -59,7 +45,7 @@ Verdict Judge(const Model& model, const Buckets& buckets, const Batch& batch, at
               const PassResult& mine, Collectives& ranks) {
   Verdict verdict;
   double squares = 0;
-  for (const auto& theirs : ranks.Exchange({mine.loss_sum, SumOfSquares(buckets)})) {
+  for (const auto& theirs : ranks.Exchange({mine.loss_sum, mine.gradient_squares})) {
     verdict.loss += theirs[0] / static_cast<double>(batch.targets);
     squares += theirs[1];
   }

@@ -1,30 +1,49 @@
-// The forward pass, one unit at a time. It knows nothing of ranks or shards.
+// The model, one unit at a time. It knows nothing of ranks or shards.
 #pragma once
 
-#include <string>
+#include <optional>
 
-#include "absl/container/flat_hash_map.h"
-#include "worker/trainer/data/micro_batch.h"
-#include "worker/trainer/model/model.h"
+#include "worker/trainer/device/device.h"
+#include "worker/trainer/model/layers.h"
 
 namespace ballast {
 
-// By parameter name, all in the compute type.
-using Weights = absl::flat_hash_map<std::string, at::Tensor>;
-
 class Network {
  public:
-  Network(const Model& model, at::Device device);
+  // What the units of one pass share.
+  struct Input {
+    MicroBatch batch;
+    Angles angles;
+    // What the backward pass multiplies the sum of the losses by. None for a forward pass alone,
+    // without dropout.
+    std::optional<double> loss_factor;
+  };
 
-  // Runs one unit on the output `x` of the unit before. The last returns the
-  // fp32 sum of the targets' losses. Dropout draws on the device's generator.
-  at::Tensor Forward(int unit, const Weights& weights, const MicroBatch& batch, const at::Tensor& x,
-                     bool training) const;
+  Network(const Model& model, Weights weights, const Device& device, const Kernels& kernels);
+
+  Input Prepare(MicroBatch batch, std::optional<double> loss_factor) const;
+
+  // Runs one unit on the output `x` of the unit before, which it leaves as it is. The last returns
+  // the fp32 sum of the targets' losses; given a loss factor it needs a tape, and writes gradients
+  // already. Dropout draws on the device's generator.
+  at::Tensor Forward(int unit, const Input& input, const at::Tensor& x, Tape* tape) const;
 
   bool has_dropout() const;
 
  private:
+  at::Tensor Embedding(const Layers& layers, const MicroBatch& batch) const;
+  at::Tensor LlamaBlock(const Layers& layers, int unit, const Input& input,
+                        const at::Tensor& x) const;
+  at::Tensor Gpt2Block(const Layers& layers, int unit, const Input& input,
+                       const at::Tensor& x) const;
+  at::Tensor Head(const Layers& layers, const Input& input, const at::Tensor& x) const;
+  AttentionOptions AttentionOf(int unit) const;
+
   const Model& model_;
+  const ModelConfig& config_;
+  Weights weights_;
+  const Device& device_;
+  const Kernels& kernels_;
   at::Tensor rope_frequencies_;
 };
 

@@ -6,6 +6,7 @@
 #include "common/records.h"
 #include "common/spec.h"
 #include "common/units.h"
+#include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/optim/code_book.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
@@ -33,52 +34,52 @@ int64_t MostRowsOnARank(const v1::JobSpec& spec, const v1::Plan& plan) {
 
 class Estimate {
  public:
+  // On the CPU, an fp16 step that no scale can help is `redone` in fp32, half the rows at a time.
   Estimate(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-           const v1::Layout& layout)
+           const v1::Layout& layout, bool redone = false)
       : model_(model),
         spec_(spec),
+        layout_(layout),
         buckets_(LayOutBuckets(model, spec.resources().ranks())),
         on_cpu_(layout.device() != "cuda"),
-        resident_(layout.sharding() == "optimizer"),
+        fused_(UsesFusedKernels(spec.training().kernels(), on_cpu_)),
         recompute_(layout.recompute_activations()),
-        element_(Real(SizeOf(DTypeOfPrecision(spec.training().precision())))),
+        redone_(redone),
+        element_(redone ? kFloat : Real(SizeOf(DTypeOfPrecision(spec.training().precision())))),
         widens_(on_cpu_ && element_ < kFloat),
         length_(plan.train().longest_row()) {
     const auto rows_of = [&](const v1::TokenSet& set) {
       const int64_t batch = std::min<int64_t>(spec.training().batch_size(), set.rows());
-      return Real(
-          std::min<int64_t>(layout.micro_batch_size(), CeilDiv(batch, spec.resources().ranks())));
+      return Real(std::min(CeilDiv(layout.micro_batch_size(), redone ? 2 : 1),
+                           CeilDiv(batch, spec.resources().ranks())));
     };
     tokens_ = rows_of(plan.train()) * length_;
     targets_ = rows_of(plan.train()) * plan.train().most_targets();
-    validation_targets_ = rows_of(plan.validation()) * plan.validation().most_targets();
+    validation_tokens_ = rows_of(plan.validation()) * plan.validation().longest_row();
   }
 
   double Peak() const {
     const ModelConfig& c = model_.config;
-    const double stream = tokens_ * Real(c.hidden) * element_;
-    const double block = tokens_ * SavedPerToken();
-    const double saved = (Real(c.layers) * (stream + (recompute_ ? 0 : block))) + WindowMasks();
-    const double table = Real(model_.embedding().elements());
-    const double table_gradient = model_.lora ? 0 : table;
-    const double logits = Real(c.vocabulary) * kFloat;
-
-    // The head's backward pass: first three copies of the logits, then the product.
     const int head = model_.head_unit();
-    const double product = (widens_ ? kFloat * std::max(table, table_gradient) : 0) +
-                           (table_gradient * element_) +
-                           (targets_ * logits * (widens_ ? 1.5 : element_ / kFloat));
-    const double in_head = Gathered(head) + (3 * targets_ * Real(c.hidden) * kFloat) +
-                           std::max(3 * targets_ * logits, product);
-    const double in_block =
-        Gathered(1) + (recompute_ ? block : 0) +
-        std::max(tokens_ * Real(c.intermediate) * 2 * element_, Trainable(1) * element_) +
-        (widens_ ? kFloat * Real(c.intermediate) * (tokens_ + Real(c.hidden)) : 0);
-    const double in_embedding = Gathered(0) + (table_gradient * (widens_ ? 6 : element_));
-    const double evaluating = Gathered(head) + (2 * validation_targets_ * logits);
-    return Lasting() +
-           std::max({saved + stream + std::max({in_head, Reducing(head), in_block, Reducing(1)}),
-                     in_embedding, Reducing(0), evaluating});
+    const double hidden = Real(c.hidden) * element_;
+    const double inner = Real(c.intermediate) * element_;
+    const double block = tokens_ * SavedPerToken();
+    const double saved = (Real(c.layers) * ((tokens_ * hidden) + (recompute_ ? 0 : block))) +
+                         WindowMasks() + (c.tied ? Unreduced(0) : 0);
+
+    const double in_head = Gathered(head) + Gathered(1) + Unreduced(head) +
+                           ((tokens_ + (2 * targets_)) * hidden) + InLoss(targets_);
+    // The unit above is still being reduced. Below the last block, one block's activations are
+    // gone.
+    const double above = std::max(InFlight(head), InFlight(1) - (recompute_ ? 0 : block));
+    const double in_block = (2 * Gathered(1)) + Unreduced(1) + above + (recompute_ ? block : 0) +
+                            (tokens_ * (hidden + (fused_ ? inner : 3 * inner))) +
+                            InProduct(tokens_, Real((c.gpt2 ? 1 : 2) * c.intermediate));
+    const double in_embedding =
+        std::max({Gathered(0) + Gathered(1), Unreduced(0) + InFlight(1), InFlight(0)});
+    const double evaluating = Gathered(head) + Gathered(1) + (validation_tokens_ * 3 * hidden) +
+                              std::max(validation_tokens_ * 3 * inner, InLoss(validation_tokens_));
+    return Lasting() + std::max({saved + std::max(in_head, in_block), in_embedding, evaluating});
   }
 
   // The shards of weights, gradients and moments.
@@ -96,35 +97,63 @@ class Estimate {
   }
 
  private:
-  // With `optimizer` sharding, whole weights and gradients too.
+  // With the whole buffers that are kept, of which the shards are parts.
   double Lasting() const {
     double bytes = Resting() + (on_cpu_ ? 0 : kCudaWorkspaceBytes);
     for (const BucketLayout& bucket : buckets_) {
-      if (resident_)
-        bytes += Real(bucket.full_elements) * (element_ + (bucket.trainable ? kFloat : 0));
+      const Keeping kept = WhatIsKept(bucket, spec_, layout_);
+      const int64_t others = bucket.full_elements - bucket.shard_elements;
+      if (kept.weights) {
+        bytes +=
+            Real((kept.type == bucket.type ? others : bucket.full_elements) * SizeOf(kept.type));
+      }
+      if (kept.gradient) bytes += kFloat * Real(others);
     }
     return bytes;
   }
 
-  double StageElements(int stage, bool trainable_only) const {
+  double Gathered(int stage) const {
     double elements = 0;
     for (const BucketLayout& bucket : buckets_) {
-      if (StageUses(model_, stage, bucket.unit) && (bucket.trainable || !trainable_only)) {
-        elements += Real(bucket.full_elements);
-      }
+      const bool kept = !redone_ && WhatIsKept(bucket, spec_, layout_).weights;
+      if (StageUses(model_, stage, bucket.unit) && !kept) elements += Real(bucket.full_elements);
     }
-    return elements;
-  }
-  double Trainable(int stage) const { return StageElements(stage, true); }
-  double Gathered(int stage) const {
-    return resident_ ? 0 : StageElements(stage, false) * element_;
+    return elements * element_;
   }
 
-  // A stage's gradients, their fp32 buffer, and on the CPU what the other ranks send.
-  double Reducing(int stage) const {
-    if (resident_) return Trainable(stage) * (widens_ ? element_ + kFloat : element_);
-    const bool receives = on_cpu_ && spec_.resources().ranks() > 1;
-    return Trainable(stage) * (kFloat + (receives ? kFloat : element_));
+  const BucketLayout* Trained(int unit) const {
+    const auto found = std::ranges::find_if(
+        buckets_, [&](const BucketLayout& each) { return each.unit == unit && each.trainable; });
+    return found == buckets_.end() ? nullptr : &*found;
+  }
+
+  double Unreduced(int unit) const {
+    const BucketLayout* bucket = Trained(unit);
+    if (bucket == nullptr || WhatIsKept(*bucket, spec_, layout_).gradient) return 0;
+    return kFloat * Real(bucket->full_elements);
+  }
+
+  // On the CPU, with what the other ranks send.
+  double InFlight(int unit) const {
+    const BucketLayout* bucket = Trained(unit);
+    if (bucket == nullptr || !on_cpu_) return Unreduced(unit);
+    return Unreduced(unit) + (kFloat * Real(bucket->full_elements - bucket->shard_elements));
+  }
+
+  // LibTorch's 16-bit products: the CPU widens all three matrices, and a GPU the weight's gradient.
+  double InProduct(double tokens, double width) const {
+    const double hidden = Real(model_.config.hidden);
+    if (on_cpu_)
+      return widens_ && !fused_ ? kFloat * ((width * hidden) + (tokens * (width + hidden))) : 0;
+    return element_ < kFloat && !model_.lora ? kFloat * width * hidden : 0;
+  }
+
+  double InLoss(double targets) const {
+    const double rows = std::min(targets, Real(HeadChunk(on_cpu_)));
+    const double logits = rows * Real(model_.config.vocabulary);
+    // LibTorch's softmax makes its result in fp32, from an fp32 copy.
+    const double softmax = fused_ ? 0 : logits * kFloat * (element_ < kFloat ? 2 : 1);
+    return (logits * element_) + std::max(softmax, InProduct(rows, Real(model_.config.vocabulary)));
   }
 
   // Attention keeps a mask for each layer whose window is shorter than the rows.
@@ -136,27 +165,23 @@ class Estimate {
            (on_cpu_ ? kFloat : element_);
   }
 
-  // What autograd keeps of one block for each token.
+  // What the tape keeps of one block for each token, besides its input.
   double SavedPerToken() const {
     const ModelConfig& c = model_.config;
     const double hidden = Real(c.hidden);
     const double inner = Real(c.intermediate);
     const double queries = Real(c.heads * c.head_size);
     const double keys = Real(c.key_value_heads * c.head_size);
-    const double attention_element = on_cpu_ ? kFloat : element_;
-    const bool whole = !model_.lora;
-    // Queries, keys and values for every head, and their result.
-    double bytes = 4 * queries * attention_element;
+    // Queries, keys, values and their result; and the stream at the second norm.
+    double bytes = (2 * (queries + keys) * (on_cpu_ ? kFloat : element_)) + (hidden * element_);
+    if (!on_cpu_ && element_ == kFloat && keys < queries) bytes += 2 * queries * kFloat;
     if (on_cpu_ && c.attention_dropout > 0) bytes += 3 * Real(c.heads) * length_ * kFloat;
-    if (c.gpt2) {
-      bytes += (hidden + inner) * element_;
-      if (c.residual_dropout > 0) bytes += 2 * hidden * (on_cpu_ ? element_ : 1);
-    } else {
-      // A norm keeps its input in fp32, and its unweighted output if its weight is trained.
-      const double normed = (2 * hidden) + (c.qk_norm ? queries + keys : 0);
-      bytes += normed * (kFloat + (whole ? element_ : 0));
-      if (element_ == kFloat) bytes -= hidden * kFloat;  // The block's input, counted apart.
-      bytes += 3 * inner * element_;
+    if (c.qk_norm) bytes += (queries + keys) * element_;
+    if (c.residual_dropout > 0) bytes += 2 * hidden;
+    bytes += (c.gpt2 ? 1 : 2) * inner * element_;
+    // Autograd keeps more of an activation than SwiGLU does.
+    if (c.gpt2 || c.activation != Activation::kSilu) {
+      bytes += ((c.gpt2 ? 0 : 1) + (model_.lora ? 1 : 0)) * inner * element_;
     }
     return bytes + LinearInputsPerToken();
   }
@@ -174,7 +199,7 @@ class Estimate {
       const double width = Real(parameter.shape[model_.config.gpt2 && !is_adapter ? 0 : 1]);
       if (is_adapter) bytes += Real(parameter.shape[0]) * element_;
       if (model_.lora && model_.lora->dropout > 0) {
-        bytes += width * (element_ + (on_cpu_ ? element_ : 1));
+        bytes += width * (element_ + 1);
         continue;
       }
       const auto is = [&](std::string_view part) {
@@ -193,18 +218,20 @@ class Estimate {
 
   const Model& model_;
   const v1::JobSpec& spec_;
+  const v1::Layout& layout_;
   std::vector<BucketLayout> buckets_;
   bool on_cpu_;
-  bool resident_;
+  bool fused_;
   bool recompute_;
+  bool redone_;
   // Bytes in an element of the compute type.
   double element_;
-  // The CPU multiplies 16-bit matrices in fp32.
+  // The CPU's attention, and LibTorch's products there, take 16-bit values as fp32.
   bool widens_;
   double length_;
   double tokens_ = 0;
   double targets_ = 0;
-  double validation_targets_ = 0;
+  double validation_tokens_ = 0;
 };
 
 }  // namespace
@@ -237,27 +264,27 @@ v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::P
   v1::Layout layout;
   layout.set_device(device);
   layout.set_recompute_activations(training.recompute_activations());
-  // On the CPU an fp16 step that no scale can help is redone in fp32, on half the rows at a time.
   const bool may_widen = device == "cpu" && training.precision() == "fp16";
-  v1::JobSpec widened = spec;
-  widened.mutable_training()->set_precision("fp32");
-  const auto fits = [&](const v1::JobSpec& as, int64_t micro_batch) {
-    layout.set_micro_batch_size(static_cast<int32_t>(micro_batch));
-    return Estimate(model, as, plan, layout).Peak() * kMargin <= Real(budget_bytes);
-  };
-  const auto fits_with = [&](int micro_batch) {
-    return fits(spec, micro_batch) && (!may_widen || fits(widened, CeilDiv(micro_batch, 2)));
+  const auto fits = [&](int micro_batch) {
+    layout.set_micro_batch_size(micro_batch);
+    const auto fits_if = [&](bool redone) {
+      return Estimate(model, spec, plan, layout, redone).Peak() * kMargin <= Real(budget_bytes);
+    };
+    return fits_if(false) && (!may_widen || fits_if(true));
   };
 
-  int fitting = training.has_micro_batch_size() ? training.micro_batch_size() : 1;
+  const bool given = training.has_micro_batch_size();
+  int fitting = given ? training.micro_batch_size() : 1;
+  int too_large = given ? fitting : static_cast<int>(MostRowsOnARank(spec, plan));
+  // The largest is tried by itself: one pass keeps no whole gradients, so it may fit where two do
+  // not.
   layout.set_sharding(training.sharding() == "auto" ? "optimizer" : training.sharding());
-  if (training.sharding() == "auto" && !fits_with(fitting)) layout.set_sharding("full");
-  if (!training.has_micro_batch_size()) {
-    for (int too_large = static_cast<int>(MostRowsOnARank(spec, plan)) + 1;
-         too_large - fitting > 1;) {
-      const int middle = (fitting + too_large) / 2;
-      (fits_with(middle) ? fitting : too_large) = middle;
-    }
+  if (training.sharding() == "auto" && !fits(too_large) && !fits(fitting))
+    layout.set_sharding("full");
+  if (fits(too_large)) return layout;
+  while (too_large - fitting > 1) {
+    const int middle = (fitting + too_large) / 2;
+    (fits(middle) ? fitting : too_large) = middle;
   }
   layout.set_micro_batch_size(fitting);
   return layout;

@@ -1,5 +1,5 @@
 // Predicts a rank's peak tensor memory, and chooses a layout from it. The terms
-// follow what engine/passes.cc and model/network.cc keep alive; a test holds
+// follow what engine/passes.cc and model/layers.cc keep alive; a test holds
 // the sum to the allocator's count.
 #pragma once
 

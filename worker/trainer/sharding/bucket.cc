@@ -1,83 +1,122 @@
 #include "worker/trainer/sharding/bucket.h"
 
-#include <ranges>
+#include <algorithm>
 
+#include "common/units.h"
 #include "worker/trainer/format/scalar_type.h"
 
 namespace ballast {
 
-Bucket::Bucket(const Model& model, BucketLayout layout, Collectives& ranks, at::Device device)
+Bucket::Bucket(const Model& model, BucketLayout layout, const Keeping& keeping, Collectives& ranks,
+               const Kernels& kernels)
     : model_(model),
       layout_(std::move(layout)),
       ranks_(ranks),
+      kernels_(kernels),
       pieces_(layout_.PiecesOf(ranks.rank())),
-      shard_(at::zeros({layout_.shard_elements},
-                       at::device(device).dtype(ToScalarType(layout_.type)))) {
+      weights_(layout_.members.size()),
+      keeps_gradient_(keeping.gradient) {
+  const auto make = [&](int64_t elements, DType type) {
+    return at::empty({elements}, at::device(kernels.device()).dtype(ToScalarType(type)));
+  };
+  for (Weight& weight : weights_) weight.trainable = layout_.trainable;
+  if (keeping.weights) {
+    kept_ = make(layout_.full_elements, keeping.type);
+    (keeping.type == layout_.type ? shard_ : cast_) = OurPart(kept_);
+  }
+  if (!shard_.defined()) shard_ = make(layout_.shard_elements, layout_.type);
+  shard_.zero_();
   if (!layout_.trainable) return;
-  gradient_ = at::zeros_like(shard_);
-  block_sums_ = at::zeros({layout_.full_elements / kBlock}, shard_.options());
+  if (keeps_gradient_) {
+    unreduced_ = make(layout_.full_elements, DType::kF32);
+    PointWeightsAt(unreduced_, &Weight::gradient);
+  }
+  gradient_ = keeps_gradient_ ? OurPart(unreduced_) : at::empty_like(shard_);
+}
+
+at::Tensor Bucket::OurPart(const at::Tensor& whole) const {
+  return whole.narrow(0, ranks_.rank() * layout_.shard_elements, layout_.shard_elements);
+}
+
+void Bucket::PointWeightsAt(const at::Tensor& whole, at::Tensor Weight::* part) {
+  for (size_t i = 0; const BucketLayout::Member& member : layout_.members) {
+    weights_[i++].*part = whole.defined() ? whole.narrow(0, member.offset, member.elements)
+                                                .view(model_.parameters[member.parameter].shape)
+                                          : whole;
+  }
+}
+
+void Bucket::StartGather(at::ScalarType type) {
+  if (std::exchange(in_use_, true)) return;
+  if (kept_.defined() && kept_.scalar_type() == type) {
+    if (cast_.defined() && !std::exchange(was_cast_, true)) cast_.copy_(shard_);
+    if (!std::exchange(kept_is_whole_, true)) gathering_ = ranks_.StartGather(kept_);
+    return PointWeightsAt(kept_, &Weight::value);
+  }
+  const at::Tensor whole = at::empty({layout_.full_elements}, shard_.options().dtype(type));
+  OurPart(whole).copy_(shard_);
+  gathering_ = ranks_.StartGather(whole);
+  PointWeightsAt(whole, &Weight::value);
 }
 
 void Bucket::Gather(at::ScalarType type) {
-  if (gathered_) return;
-  if (full_.defined() && full_.scalar_type() == type) {
-    ReallocateStorage(full_);
-  } else {
-    full_ = at::empty({layout_.full_elements}, shard_.options().dtype(type));
-    weights_.clear();
-    for (const BucketLayout::Member& member : layout_.members) {
-      // variable_data() shares the memory but not the version counter, so
-      // gathering again is not an edit in autograd's eyes.
-      weights_.push_back(full_.narrow(0, member.offset, member.elements)
-                             .view(model_.parameters[member.parameter].shape)
-                             .variable_data()
-                             .requires_grad_(layout_.trainable));
-    }
-  }
-  // Cast straight into this rank's place, and gather around it.
-  full_.narrow(0, ranks_.rank() * shard_.numel(), shard_.numel()).copy_(shard_);
-  ranks_.AllGather(full_);
-  gathered_ = true;
+  StartGather(type);
+  if (gathering_) ranks_.FinishGather(*std::exchange(gathering_, std::nullopt));
 }
 
 void Bucket::Release() {
-  if (gathered_) ReleaseStorage(full_);
-  gathered_ = false;
+  PointWeightsAt({}, &Weight::value);
+  in_use_ = false;
 }
 
-void Bucket::ZeroGradient() {
-  if (!layout_.trainable) return;
-  gradient_.zero_();
-  block_sums_.zero_();
+void Bucket::ForgetGradient() {
+  for (Weight& weight : weights_) weight.written = false;
+  reduced_ = false;
 }
 
-const at::Tensor& Bucket::Unreduced() {
-  if (!unreduced_.defined()) unreduced_ = at::zeros({layout_.full_elements}, gradient_.options());
-  return unreduced_;
+void Bucket::OpenGradient() {
+  if (unreduced_.defined()) return;
+  unreduced_ = at::empty({layout_.full_elements}, gradient_.options());
+  PointWeightsAt(unreduced_, &Weight::gradient);
 }
 
-void Bucket::Accumulate(size_t member, const at::Tensor& gradient) {
-  const BucketLayout::Member& place = layout_.members[member];
-  Unreduced().narrow(0, place.offset, place.elements).view(gradient.sizes()).add_(gradient);
+void Bucket::StartReduce() {
+  // What no layer wrote: the gaps between members, and all of a rank that had no rows.
+  int64_t clean = 0;
+  const auto zero_up_to = [&](int64_t end) {
+    if (clean < end) unreduced_.slice(0, clean, end).zero_();
+  };
+  for (size_t i = 0; const BucketLayout::Member& member : layout_.members) {
+    if (!std::exchange(weights_[i++].written, false)) continue;
+    zero_up_to(member.offset);
+    clean = member.offset + member.elements;
+  }
+  zero_up_to(layout_.full_elements);
+  if (ranks_.size() > 1) {
+    const at::Tensor squares = kernels_.BlockSquares(unreduced_);
+    own_squares_ = reduced_ ? own_squares_.add_(squares) : squares;
+  }
+  reducing_ = ranks_.StartReduce(unreduced_);
 }
 
-void Bucket::Reduce() {
-  if (!layout_.trainable) return;
-  block_sums_.add_(Unreduced().view({-1, kBlock}).sum(1));
-  ranks_.ReduceScatterInto(gradient_, unreduced_);
-  ReleaseStorage(unreduced_);
+void Bucket::FinishReduce() {
+  ranks_.FinishReduce(reducing_, gradient_, std::exchange(reduced_, true));
+  if (keeps_gradient_) return;
   unreduced_.reset();
+  PointWeightsAt({}, &Weight::gradient);
 }
 
 std::optional<int> Bucket::FirstOverflow() const {
   if (!layout_.trainable) return std::nullopt;
-  const at::Tensor blocks = block_sums_.isfinite().logical_not().nonzero();
-  if (blocks.numel() == 0) return std::nullopt;
-  const int64_t last = blocks.max().item<int64_t>() * kBlock;
-  for (const BucketLayout::Member& member : layout_.members | std::views::reverse) {
-    if (member.offset <= last) return member.parameter;
+  const at::Tensor finite =
+      (ranks_.size() > 1 ? own_squares_ : kernels_.BlockSquares(gradient_)).isfinite().cpu();
+  std::optional<int> first;
+  for (const BucketLayout::Member& member : layout_.members) {
+    const at::Tensor blocks =
+        finite.narrow(0, member.offset / kBlock, CeilDiv(member.elements, kBlock));
+    if (!blocks.all().item<bool>()) first = std::max(first.value_or(0), member.parameter);
   }
-  return std::nullopt;
+  return first;
 }
 
 }  // namespace ballast

@@ -1,5 +1,7 @@
 #include "worker/trainer/sharding/collectives.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
 #include "common/rank_process.h"
 #include "common/spec.h"
 #include "worker/trainer/activity.h"
@@ -15,9 +17,10 @@ const std::chrono::milliseconds kTimeout = absl::ToChronoMilliseconds(2 * kLonge
 }  // namespace
 
 template <typename Call>
-void Collectives::Guarded(const Call& call) {
+void Collectives::Guarded(bool on_host, const Call& call) {
   EnterCollective();
-  waits_.Start();
+  WaitClock& waits = on_host ? host_waits_ : device_waits_;
+  waits.Start();
   try {
     call();
   } catch (const c10::OutOfMemoryError&) {
@@ -27,11 +30,11 @@ void Collectives::Guarded(const Call& call) {
   } catch (const std::exception& error) {
     throw PeerLost(error.what());
   }
-  waits_.Stop();
+  waits.Stop();
 }
 
 Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
-    : device_(device), waits_(device) {
+    : device_waits_(device) {
   const int ranks = start.assignment().spec().resources().ranks();
   c10d::TCPStoreOptions options;
   options.port = static_cast<uint16_t>(start.rendezvous_port());
@@ -40,56 +43,91 @@ Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
   options.timeout = kTimeout;
   // The agent bound it, so no other process can take the port in between.
   if (options.isServer) options.masterListenFd = kRendezvousFd;
-  Guarded([&] {
+  Guarded(true, [&] {
     const auto store = c10::make_intrusive<c10d::TCPStore>(start.rendezvous_address(), options);
-    backend_ = (device.is_cpu() ? MakeGlooBackend : MakeNcclBackend)(store, start.rank(), ranks,
-                                                                     start.address(), kTimeout);
+    gloo_ = MakeGlooBackend(store, start.rank(), ranks, start.address(), kTimeout);
+    if (device.is_cpu()) return;
+    nccl_ = MakeNcclBackend(c10::make_intrusive<c10d::PrefixStore>("nccl", store), start.rank(),
+                            ranks, start.address(), kTimeout);
   });
+  // NCCL connects and takes its memory at its first call, which must come before the model's.
+  if (nccl_) FinishGather(StartGather(at::zeros({ranks}, at::device(device))));
 }
 
-void Collectives::AllGather(at::Tensor full) {
-  std::vector<at::Tensor> parts = full.chunk(size());
-  Guarded([&] {
-    if (!device_.is_cpu()) {
-      backend_->_allgather_base(full, parts[rank()])->wait();
-      return;
-    }
-    // Gloo's own all-gather goes through a second buffer of the full size.
-    std::vector<c10::intrusive_ptr<c10d::Work>> sent;
-    for (int root = 0; root < size(); ++root) {
-      std::vector<at::Tensor> part = {parts[root]};
-      c10d::BroadcastOptions options;
-      options.rootRank = root;
-      sent.push_back(backend_->broadcast(part, options));
-    }
-    for (const auto& work : sent) work->wait();
-  });
+Collectives::Pending& Collectives::Begin(const at::Tensor& whole) {
+  Pending& pending = pending_[++last_ticket_];
+  pending.on_host = whole.is_cpu();
+  return pending;
 }
 
-void Collectives::ReduceScatterInto(const at::Tensor& shard, at::Tensor full) {
-  if (!device_.is_cpu()) {
-    at::Tensor sum = at::empty_like(shard);
-    Guarded([&] { backend_->_reduce_scatter_base(sum, full)->wait(); });
-    shard.add_(sum);
-    return;
+// Gloo's own collectives copy through buffers of the full size, and take twice as long.
+void Collectives::Trade(int peer, const at::Tensor& sent, const at::Tensor& received,
+                        Pending& pending) {
+  // Far more than are ever in flight.
+  const auto tag = static_cast<int>(last_ticket_ % 1024);
+  std::vector<at::Tensor> one = {received};
+  pending.works.push_back(gloo_->recv(one, peer, tag));
+  one = {sent};
+  pending.works.push_back(gloo_->send(one, peer, tag));
+}
+
+Collectives::Pending Collectives::Finish(Ticket ticket) {
+  const Pending& pending = pending_.at(ticket);
+  Guarded(pending.on_host, [&] {
+    for (const auto& work : pending.works) work->wait();
+  });
+  return std::move(pending_.extract(ticket).mapped());
+}
+
+Collectives::Ticket Collectives::StartGather(const at::Tensor& whole) {
+  std::vector<at::Tensor> parts = whole.chunk(size());
+  Pending& pending = Begin(whole);
+  Guarded(true, [&] {
+    at::Tensor all = whole;
+    if (!pending.on_host)
+      return pending.works.push_back(nccl_->_allgather_base(all, parts[rank()]));
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank()) Trade(peer, parts[rank()], parts[peer], pending);
+    }
+  });
+  return last_ticket_;
+}
+
+void Collectives::FinishGather(Ticket ticket) { Finish(ticket); }
+
+Collectives::Ticket Collectives::StartReduce(const at::Tensor& whole) {
+  std::vector<at::Tensor> parts = whole.chunk(size());
+  Pending& pending = Begin(whole);
+  pending.terms = {parts[rank()]};
+  Guarded(true, [&] {
+    at::Tensor all = whole;
+    if (!pending.on_host) {
+      return pending.works.push_back(nccl_->_reduce_scatter_base(parts[rank()], all));
+    }
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      Trade(peer, parts[peer], pending.terms.emplace_back(at::empty_like(parts[peer])), pending);
+    }
+  });
+  return last_ticket_;
+}
+
+void Collectives::FinishReduce(Ticket ticket, at::Tensor sum, bool adds) {
+  const std::vector<at::Tensor> terms = Finish(ticket).terms;
+  size_t done = 0;
+  if (sum.data_ptr() == terms[0].data_ptr()) {
+    done = 1;
+  } else if (!adds) {
+    done = std::min<size_t>(2, terms.size());
+    done == 2 ? at::add_out(sum, terms[0], terms[1]) : sum.copy_(terms[0]);
   }
-  if (size() == 1) {
-    shard.add_(full);
-    return;
-  }
-  // Twice as fast as Gloo's own reduce-scatter, and always summed in rank order.
-  at::Tensor parts = at::empty_like(full);
-  std::vector<int64_t> equal_sizes;
-  Guarded([&] { backend_->alltoall_base(parts, full, equal_sizes, equal_sizes)->wait(); });
-  for (const at::Tensor& part : parts.chunk(size())) shard.add_(part);
-  // Gloo's thread holds a reference for a moment longer, which would make peak memory a race.
-  ReleaseStorage(parts);
+  for (; done < terms.size(); ++done) sum.add_(terms[done]);
 }
 
 at::Tensor Collectives::GatherRows(const at::Tensor& mine) {
-  const at::Tensor all = mine.to(device_).repeat({size()});
-  AllGather(all);
-  return all.cpu().view({size(), -1});
+  const at::Tensor all = mine.repeat({size()});
+  FinishGather(StartGather(all));
+  return all.view({size(), -1});
 }
 
 std::vector<std::vector<double>> Collectives::Exchange(const std::vector<double>& mine) {
@@ -116,18 +154,6 @@ absl::Status Collectives::Agree(const absl::Status& mine) {
     if (!error.empty()) return absl::UnavailableError(error);
   }
   return absl::OkStatus();
-}
-
-void ReleaseStorage(const at::Tensor& tensor) {
-  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap(c10::DataPtr(nullptr, tensor.device()));
-  storage.set_nbytes(0);
-}
-
-void ReallocateStorage(const at::Tensor& tensor) {
-  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  storage.set_data_ptr_noswap(storage.allocator()->allocate(tensor.nbytes()));
-  storage.set_nbytes(tensor.nbytes());
 }
 
 }  // namespace ballast

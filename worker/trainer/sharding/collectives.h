@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -16,21 +17,27 @@ class PeerLost : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// The ranks of one attempt: NCCL on GPUs, Gloo on CPUs. Every rank must make the
-// same calls in the same order. Each is complete, for work that is queued after
-// it on the device, when it returns.
+// The ranks of one attempt. Every rank must make the same calls in the same order. Tensors on GPUs
+// go through NCCL. All else goes through Gloo, so that agreeing on something never waits for a GPU.
 class Collectives {
  public:
+  using Ticket = int64_t;
+
   // Waits for all ranks.
   Collectives(const v1::RankCommand::Start& start, at::Device device);
 
-  int rank() const { return backend_->getRank(); }
-  int size() const { return backend_->getSize(); }
+  int rank() const { return gloo_->getRank(); }
+  int size() const { return gloo_->getSize(); }
 
-  // `full` has one equal part for each rank. Fills in the others' parts.
-  void AllGather(at::Tensor full);
-  // Adds to `shard` this rank's part of the sum of every rank's `full`.
-  void ReduceScatterInto(const at::Tensor& shard, at::Tensor full);
+  // `whole` has one equal part for each rank, and must be left alone from Start to Finish. Work
+  // that is queued on the device after Finish sees the result.
+  //
+  // Fills in the others' parts.
+  Ticket StartGather(const at::Tensor& whole);
+  void FinishGather(Ticket ticket);
+  // Sums our part of every rank's `whole` into `sum`, which may be that very part.
+  Ticket StartReduce(const at::Tensor& whole);
+  void FinishReduce(Ticket ticket, at::Tensor sum, bool adds);
 
   // By rank. All ranks get the same numbers, so they reach the same decisions.
   std::vector<std::vector<double>> Exchange(const std::vector<double>& mine);
@@ -41,22 +48,31 @@ class Collectives {
   void Barrier() { Exchange({0}); }
 
   // The time spent in collectives since the last call: mostly waiting for slower ranks.
-  absl::Duration TakeWaitTime() { return waits_.Take(); }
+  absl::Duration TakeWaitTime() { return host_waits_.Take() + device_waits_.Take(); }
 
  private:
+  struct Pending {
+    bool on_host = true;
+    std::vector<c10::intrusive_ptr<c10d::Work>> works;
+    // What a reduction has to add up once they are done, our own part first.
+    std::vector<at::Tensor> terms;
+  };
+
   template <typename Call>
-  void Guarded(const Call& call);
-  // By rank, on the CPU.
+  void Guarded(bool on_host, const Call& call);
+  Pending& Begin(const at::Tensor& whole);
+  void Trade(int peer, const at::Tensor& sent, const at::Tensor& received, Pending& pending);
+  Pending Finish(Ticket ticket);
+  // By rank.
   at::Tensor GatherRows(const at::Tensor& mine);
 
-  at::Device device_;
-  WaitClock waits_;
-  c10::intrusive_ptr<c10d::Backend> backend_;
+  WaitClock host_waits_{at::kCPU};
+  WaitClock device_waits_;
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  c10::intrusive_ptr<c10d::Backend> nccl_;
+  Ticket last_ticket_ = 0;
+  // Here, so that memory which is in flight outlives an error.
+  std::map<Ticket, Pending> pending_;
 };
-
-// Frees a tensor's memory now, although views of it may live on.
-void ReleaseStorage(const at::Tensor& tensor);
-// Gives it, and so those views, fresh memory.
-void ReallocateStorage(const at::Tensor& tensor);
 
 }  // namespace ballast

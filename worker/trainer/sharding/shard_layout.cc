@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <tuple>
 
 #include "common/units.h"
@@ -25,10 +26,16 @@ std::vector<Piece> BucketLayout::PiecesOf(int rank) const {
 
 std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks) {
   std::map<std::tuple<int, bool, DType>, BucketLayout> by_kind;
-  for (int index = 0; const Parameter& parameter : model.parameters) {
+  std::vector<int> order(model.parameters.size());
+  std::iota(order.begin(), order.end(), 0);
+  // Matrices that lie end to end can be multiplied as one.
+  std::ranges::stable_partition(
+      order, [&](int index) { return model.parameters[index].role == Parameter::Role::kLinear; });
+  for (const int index : order) {
+    const Parameter& parameter = model.parameters[index];
     BucketLayout& bucket = by_kind[{parameter.unit, parameter.trainable, parameter.type}];
     bucket.members.push_back(
-        {.parameter = index++, .offset = bucket.full_elements, .elements = parameter.elements()});
+        {.parameter = index, .offset = bucket.full_elements, .elements = parameter.elements()});
     bucket.full_elements += CeilDiv(parameter.elements(), kBlock) * kBlock;
   }
   std::vector<BucketLayout> buckets;
@@ -39,6 +46,19 @@ std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks) {
     buckets.push_back(std::move(bucket));
   }
   return buckets;
+}
+
+Keeping WhatIsKept(const BucketLayout& bucket, const v1::JobSpec& spec, const v1::Layout& layout) {
+  const int ranks = spec.resources().ranks();
+  const bool resident = layout.sharding() == "optimizer";
+  const DType type = DTypeOfPrecision(spec.training().precision());
+  // A lone rank's shards are whole already.
+  return {
+      .type = type,
+      .weights = resident || (ranks == 1 && bucket.type == type),
+      .gradient = bucket.trainable &&
+                  (ranks == 1 || (resident && layout.micro_batch_size() <
+                                                  CeilDiv(spec.training().batch_size(), ranks)))};
 }
 
 }  // namespace ballast

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "ballast/v1/rank.pb.h"
 #include "worker/trainer/model/model.h"
 
 namespace ballast {
@@ -46,6 +47,18 @@ struct BucketLayout {
 
 // In order of unit.
 std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks);
+
+// What a rank holds whole from step to step. Its shard is then a part of that, if the types agree.
+struct Keeping {
+  // The compute type.
+  DType type = DType::kF32;
+  // Gathered once a step, or once for all if they are frozen.
+  bool weights = false;
+  // Reduced once a step. With one pass a step, keeping it would save nothing.
+  bool gradient = false;
+};
+
+Keeping WhatIsKept(const BucketLayout& bucket, const v1::JobSpec& spec, const v1::Layout& layout);
 
 // Whether `stage`, the forward pass of that unit, needs the weights of `unit`.
 // A tied head borrows the embedding's.

@@ -12,6 +12,9 @@ class Quantizer {
   Quantizer(bool is_signed, at::Device device);
 
   uint8_t zero_code() const { return zero_code_; }
+  const at::Tensor& book() const { return book_; }
+  const at::Tensor& borders() const { return borders_; }
+
   at::Tensor Decode(const at::Tensor& codes, const at::Tensor& scales) const;
   // Writes `codes` and `scales`.
   void Encode(const at::Tensor& values, const at::Tensor& codes, const at::Tensor& scales) const;

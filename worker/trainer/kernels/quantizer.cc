@@ -1,4 +1,4 @@
-#include "worker/trainer/optim/quantizer.h"
+#include "worker/trainer/kernels/quantizer.h"
 
 #include <algorithm>
 

@@ -1,0 +1,269 @@
+// Matrix products on a CPU. LibTorch's cannot add 16-bit factors into fp32, are many times slower
+// in 16 bits on most processors, and leave half of an AMD core's vectors idle.
+//
+// A block of B is widened and laid out in panels, which stay in the second-level cache. A few rows
+// of A, in the first, then meet each panel in turn, with their sums in registers.
+#include <type_traits>
+#include <utility>
+
+#include "worker/trainer/kernels/fused/cpu.h"
+
+namespace ballast::fused {
+namespace {
+
+constexpr Vectors kVectors = Vectors::BALLAST_VECTORS;
+constexpr int kWidth = kVectors == Vectors::kAvx512 ? 16 : (kVectors == Vectors::kAvx2 ? 8 : 4);
+// A tile's sums take 24 of 32 registers, or 12 of 16.
+constexpr int kTileRows = kVectors == Vectors::kAvx512 ? 8 : 4;
+constexpr int kTileVectors = 3;
+constexpr int kPanel = kTileVectors * kWidth;
+// The rows of A that are laid out at a time: whole cache lines, if it is transposed.
+constexpr int kBand = 32;
+constexpr int kDepth = 256;
+
+using Vector [[gnu::vector_size(kWidth * sizeof(float))]] = float;
+
+struct Scratch {
+  // [panel][k][vector]
+  Vector b[Product::Task::kMostColumns / kPanel][kDepth][kTileVectors];
+  // [tile][row][k], or for a transposed A, [tile][k][row].
+  float a[kBand / kTileRows][kTileRows * kDepth];
+  // The sums so far, where `out` is too narrow to hold them.
+  float sums[Product::Task::kMostRows][Product::Task::kMostColumns];
+};
+
+int Least(int64_t a, int64_t b) { return static_cast<int>(a < b ? a : b); }
+
+template <typename T>
+BALLAST_KERNEL void WidenRun(const T* from, int count, float* to) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) to[i] = Widen(from[i]);
+}
+
+// Fills up to kCount with zeros.
+template <int kCount, typename T>
+BALLAST_KERNEL void WidenPadded(const T* from, int count, float* to) {
+  if (count >= kCount) return WidenRun(from, kCount, to);
+  for (int i = 0; i < kCount; ++i) to[i] = i < count ? Widen(from[i]) : 0;
+}
+
+float* Floats(Vector& vector) { return reinterpret_cast<float*>(&vector); }
+
+template <int kFirst, int... kLane>
+BALLAST_KERNEL Vector Interleave(Vector a, Vector b, std::integer_sequence<int, kLane...> /*all*/) {
+  return __builtin_shufflevector(a, b, (kFirst + (kLane / 2) + (kLane % 2 * kWidth))...);
+}
+
+// Interleaving the halves log2(kWidth) times is a transposition.
+BALLAST_KERNEL void Transpose(Vector (&square)[kWidth]) {
+  constexpr std::make_integer_sequence<int, kWidth> kLanes;
+#pragma unroll
+  for (int done = 1; done < kWidth; done *= 2) {
+    Vector next[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      next[2 * i] = Interleave<0>(square[i], square[i + (kWidth / 2)], kLanes);
+      next[(2 * i) + 1] = Interleave<kWidth / 2>(square[i], square[i + (kWidth / 2)], kLanes);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) square[i] = next[i];
+  }
+}
+
+template <typename T>
+void LayOutB(const T* b, int64_t stride, int depth, int columns, Scratch& scratch) {
+  constexpr int kRowsAhead = 4;
+  for (int k = 0; k < depth; ++k, b += stride) {
+    for (int column = 0; column < columns; column += kWidth) {
+      __builtin_prefetch(b + (kRowsAhead * stride) + column);
+      WidenPadded<kWidth>(b + column, columns - column,
+                          Floats(scratch.b[column / kPanel][k][column % kPanel / kWidth]));
+    }
+  }
+}
+
+template <typename T>
+void LayOutTransposedB(const T* b, int64_t stride, int depth, int columns, Scratch& scratch) {
+  for (int column = 0; column < columns; column += kWidth, b += kWidth * stride) {
+    const auto to = [&](int k) -> Vector& {
+      return scratch.b[column / kPanel][k][column % kPanel / kWidth];
+    };
+    const int count = Least(kWidth, columns - column);
+    int k = 0;
+    for (; count == kWidth && k + kWidth <= depth; k += kWidth) {
+      Vector square[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        __builtin_prefetch(b + ((i + kWidth) * stride) + k);
+        WidenRun(b + (i * stride) + k, kWidth, Floats(square[i]));
+      }
+      Transpose(square);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) to(k + i) = square[i];
+    }
+    for (; k < depth; ++k) {
+      for (int i = 0; i < kWidth; ++i) to(k)[i] = i < count ? Widen(b[(i * stride) + k]) : 0;
+    }
+  }
+}
+
+template <typename T>
+void LayOutA(const T* a, int64_t stride, int rows, int depth, Scratch& scratch) {
+  for (int row = 0; row < rows || row % kTileRows != 0; ++row) {
+    float* to = scratch.a[row / kTileRows] + (row % kTileRows * kDepth);
+    if (row < rows) {
+      WidenRun(a + (row * stride), depth, to);
+    } else {
+      memset(to, 0, depth * sizeof(float));
+    }
+  }
+}
+
+template <typename T>
+void LayOutTransposedA(const T* a, int64_t stride, int rows, int depth, Scratch& scratch) {
+  for (int k = 0; k < depth; ++k, a += stride) {
+    for (int row = 0; row < rows; row += kTileRows) {
+      WidenPadded<kTileRows>(a + row, rows - row, scratch.a[row / kTileRows] + (k * kTileRows));
+    }
+  }
+}
+
+using Tile = Vector[kTileRows][kTileVectors];
+
+template <int kCount, bool kTransposed>
+[[gnu::noinline]] void MultiplyTile(const float* a, const Vector (*b)[kTileVectors], int depth,
+                                    Tile& tile) {
+  Vector sums[kTileRows][kCount] = {};
+#pragma unroll 2
+  for (int k = 0; k < depth; ++k) {
+#pragma unroll
+    for (int row = 0; row < kTileRows; ++row) {
+      const float value = a[kTransposed ? (k * kTileRows) + row : (row * kDepth) + k];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[row][i] += value * b[k][i];
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < kTileRows; ++row) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) tile[row][i] = sums[row][i];
+  }
+}
+
+// Where a block's sums come from or go to.
+template <typename T>
+struct Place {
+  T* data;
+  int64_t stride;
+
+  T* At(int row, int column) const { return data + (row * stride) + column; }
+};
+
+template <typename From, typename To>
+BALLAST_KERNEL void PutRow(const float* sums, int count, float factor, const From* from, To* to) {
+  if (from == nullptr) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) Store(factor * sums[i], to[i]);
+  } else {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) Store(Widen(from[i]) + (factor * sums[i]), to[i]);
+  }
+}
+
+struct Block {
+  int rows;
+  int columns;
+  int depth;
+  float factor;
+  bool transposed;
+};
+
+// to = from + factor * (the band of A) * (the block of B). `from` may be null.
+template <typename From, typename To>
+void MultiplyBand(const Block& block, const Scratch& scratch, int first_row, Place<From> from,
+                  Place<To> to) {
+  constexpr decltype(&MultiplyTile<1, false>) kTiles[2][kTileVectors] = {
+      {MultiplyTile<1, false>, MultiplyTile<2, false>, MultiplyTile<3, false>},
+      {MultiplyTile<1, true>, MultiplyTile<2, true>, MultiplyTile<3, true>}};
+  const int end = Least(first_row + kBand, block.rows);
+  for (int row = first_row; row < end; row += kTileRows) {
+    const int rows = Least(kTileRows, end - row);
+    for (int column = 0; column < block.columns; column += kPanel) {
+      const int count = Least(kPanel, block.columns - column);
+      for (int i = 0; i < rows; ++i) {
+        for (int j = 0; j < count; j += 16) __builtin_prefetch(to.At(row + i, column + j), 1);
+      }
+      Tile tile;
+      kTiles[block.transposed][(count - 1) / kWidth](scratch.a[(row - first_row) / kTileRows],
+                                                     scratch.b[column / kPanel], block.depth, tile);
+      for (int i = 0; i < rows; ++i) {
+        const From* before = from.data == nullptr ? nullptr : from.At(row + i, column);
+        if (count == kPanel) {
+          PutRow(Floats(tile[i][0]), kPanel, block.factor, before, to.At(row + i, column));
+        } else {
+          PutRow(Floats(tile[i][0]), count, block.factor, before, to.At(row + i, column));
+        }
+      }
+    }
+  }
+}
+
+template <typename T>
+T* Element(const Product::Matrix& matrix, int64_t row, int64_t column) {
+  return static_cast<T*>(matrix.data) + (row * matrix.row_stride) + (column * matrix.column_stride);
+}
+
+template <typename T, typename Out>
+void RunTask(const Product& p, const Product::Task& task, Scratch& scratch) {
+  const int64_t row = task.row;
+  const int64_t column = task.column;
+  Block block{.rows = task.rows,
+              .columns = task.columns,
+              .depth = 0,
+              .factor = p.factor,
+              .transposed = p.a.column_stride != 1};
+  const Place<Out> out{Element<Out>(p.out, row, column), p.out.row_stride};
+  const Place<Out> start{p.adds ? out.data : nullptr, out.stride};
+  Place<float> sums{scratch.sums[0], Product::Task::kMostColumns};
+  if constexpr (std::is_same_v<Out, float>) sums = out;
+  // Even parts, since a shallow last one would cost as many loads and stores as a deep one.
+  const int64_t parts = (p.depth + kDepth - 1) / kDepth;
+  const int64_t part = (((p.depth + parts - 1) / parts) + 15) / 16 * 16;
+  for (int64_t k = 0; k < p.depth; k += part) {
+    block.depth = Least(part, p.depth - k);
+    const T* b = Element<T>(p.b, k, column);
+    if (p.b.column_stride == 1) {
+      LayOutB(b, p.b.row_stride, block.depth, block.columns, scratch);
+    } else {
+      LayOutTransposedB(b, p.b.column_stride, block.depth, block.columns, scratch);
+    }
+    for (int band = 0; band < block.rows; band += kBand) {
+      const T* a = Element<T>(p.a, row + band, k);
+      const int rows = Least(kBand, block.rows - band);
+      if (block.transposed) {
+        LayOutTransposedA(a, p.a.column_stride, rows, block.depth, scratch);
+      } else {
+        LayOutA(a, p.a.row_stride, rows, block.depth, scratch);
+      }
+      const auto into = [&](auto to) {
+        k == 0 ? MultiplyBand(block, scratch, band, start, to)
+               : MultiplyBand(block, scratch, band, sums, to);
+      };
+      k + part >= p.depth ? into(out) : into(sums);
+    }
+  }
+}
+
+}  // namespace
+
+template <>
+void RunProduct<kVectors>(const Product& product, const Product::Task& task) {
+  // On the heap, or every thread of the process would get one.
+  thread_local Scratch* const kScratch = new Scratch;
+  WithType(product.type, [&](auto value) {
+    using T = decltype(value);
+    (product.wide ? RunTask<T, float> : RunTask<T, T>)(product, task, *kScratch);
+  });
+}
+
+}  // namespace ballast::fused
