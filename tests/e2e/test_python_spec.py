@@ -32,6 +32,9 @@ ACCEPTED = [
     BASE.replace("rows.jsonl", "[../a/*.txt, /b//c.txt, ~/d.txt]\n  tokenizer: bytes"),
     BASE.replace("rows.jsonl", "t\n  template: chat.jinja\n  columns: {prompt: 1, completion: no}"),
     json.dumps(AS_DICT | {"name": "🚀 \\ud83d é"}, indent="\t"),
+    "command: [python, train.py, --lr, 1e-4, 010, '', yes]\nenv: {A: 1.10, B: 'x y', C: ''}",
+    "command: [./run.sh]\nworkdir: here/",
+    "command: train",
 ]
 REFUSED = [
     *(f"{BASE}  batch_size: {size}" for size in ["1.5", "1.000", "1,000", "3000000000", "[4]"]),
@@ -45,6 +48,11 @@ REFUSED = [
     BASE.replace("rows.jsonl", "[a, null]"),
     "# Nothing yet.\n",
     "- a list",
+    "command: python train.py",
+    "command: [a]\nenv: {A: 1, A: 2}",
+    "command: [a]\nenv:\n  A: 1\n  RANK: 2",
+    "command: [a, {b: c}]",
+    f"{BASE}command: [a]",
 ]
 
 
@@ -115,6 +123,16 @@ def test_any_field_that_one_takes_for_a_path_the_other_does(server, client, monk
             outcome(server, client, write(server, text), {field: "./some.where"})
 
 
+def test_a_command_starts_in_its_files_folder_whatever_set_it(server, client, monkeypatch):
+    monkeypatch.chdir(server.folder / "here")
+    for text, overrides in [
+        ("name: a", {"command": ["a"]}),
+        ("command: [a]\nworkdir: here", {"workdir": None}),
+    ]:
+        spec = outcome(server, client, write(server, text), overrides)
+        assert spec["workdir"] == str(server.folder)
+
+
 def test_overrides_replace_clear_and_keep_their_neighbours(server, client, monkeypatch):
     monkeypatch.chdir(server.folder / "here")
     overrides = {
@@ -148,6 +166,10 @@ def test_a_dict_takes_python_values_and_starts_here(server, client, monkeypatch)
     assert spec["data"]["shuffle"] is False
     assert (spec["training"]["steps"], spec["training"]["batch_size"]) == (3, 1000)
     assert spec["optimizer"]["learning_rate"] == 0.5
+
+    spec = client.submit({"command": ["python", Path("train.py"), 3], "env": {"N": 1}}).spec
+    assert (spec["command"], spec["env"]) == (["python", "train.py", "3"], {"N": "1"})
+    assert spec["workdir"] == str(server.folder)
 
 
 @pytest.mark.parametrize(
