@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import random
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.e2e.service import is_dead, until
+from tests.e2e.service import children, is_dead, until
 
 pytestmark = pytest.mark.service
 
@@ -33,6 +35,10 @@ forever()
 
 def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def is_keeper(pid):
+    return Path(f"/proc/{pid}/comm").read_text() == "ballast-keeper\n"
 
 
 @pytest.mark.parametrize("end", ["exit", "kill", "keeper", "cancel", "pause"])
@@ -135,3 +141,50 @@ def test_a_suspended_rank_is_blamed_for_the_hang(ballast, scripts):
     job = ballast.train(scripts(code, ranks=2, recovery={"hang_timeout": "2s"}))
     assert (job.causes()[0], job.attempts("culprit_rank")[0]) == ("HANG", 1)
     assert job.attempts("detail")[0].startswith("Rank 1 was suspended")
+
+
+def test_faults_at_any_moment_leave_no_process_and_no_hole_in_the_history(team, scripts):
+    """Many strike while ranks start or end, where the tests above wait for calm."""
+    code = """
+    child = subprocess.Popen(["sleep", "999"], start_new_session=True)
+    with open("pids", "a") as pids:
+        print(os.getpid(), child.pid, file=pids)
+    link = Link()
+    tell(f"loaded{ATTEMPT}-{RANK}")
+    for rank in range(3):
+        hear(f"loaded{ATTEMPT}-{rank}")
+    link.begin()
+    while RANK == 0 and not Path("enough").exists():
+        link.train(link.step + 1)
+        assert link.step % 3 or not link.save()
+        time.sleep(0.01)
+    hear("enough")
+    """
+    team.agent_flags = ["--allow-commands"]
+    job = (
+        team.serve()
+        .join("a", 2)
+        .join("b")
+        .submit(scripts(code, ranks=3, recovery={"max_restarts": 100}))
+    )
+    chance = random.Random(0)
+    for fault in ["rank", "keeper", "pause", "cancel", "agent"] * 3:
+        node = chance.choice("ab")
+        agent = team.agents[node]
+        time.sleep(chance.uniform(0, 0.3))
+        if fault == "agent":
+            agent.kill()
+            agent.wait()
+            team.join(node, 2 if node == "a" else 1)
+        elif fault in ("pause", "cancel"):
+            team(fault, job.id)
+            job.resume()
+        else:
+            with contextlib.suppress(IndexError, OSError):  # There may be none just now.
+                keeper = chance.choice([pid for pid in children(agent.pid) if is_keeper(pid)])
+                os.kill(keeper if fault == "keeper" else children(keeper)[0], signal.SIGKILL)
+    until(job.checkpoints, "a checkpoint")
+    scripts.tell("enough")
+    assert job.wait().column("step") == list(range(1, job.show()["step"] + 1))
+    assert set(job.causes()) <= {"CRASH", "PAUSED", "CANCELLED", "NODE_LOST", "COMPLETED"}
+    until(lambda: all(map(is_dead, scripts.heard("pids").split())), "every process to be gone")
