@@ -9,6 +9,7 @@ import transformers
 from ballast.train import Stopped
 from ballast.train.callback import BallastCallback
 from tests.train import toy
+from tests.train.node import Node
 from tests.train.ranks import on_ranks
 
 
@@ -26,7 +27,7 @@ class Terminator(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def fit(folder, attach=True, stop_at=None):
+def fit(folder, attach=True, stop_at=None, dropout=0.3):
     """Three epochs of three steps, the last of them short. Returns the step and the weights."""
     arguments = transformers.TrainingArguments(
         folder,
@@ -38,7 +39,7 @@ def fit(folder, attach=True, stop_at=None):
         use_cpu=True,
     )
     trainer = transformers.Trainer(
-        Model(dropout=0.3),
+        Model(dropout),
         arguments,
         train_dataset=toy.dataset(20),
         callbacks=[Terminator(stop_at)],
@@ -65,3 +66,18 @@ def stop_and_go(folder):
 
 def test_a_trainer_that_is_stopped_ends_as_a_plain_one(tmp_path):
     assert on_ranks(2, stop_and_go, tmp_path) == [[1, 5, 6]] * 2
+
+
+def shrunk(folder):
+    _, expected = fit(folder / "plain", attach=False, dropout=0)
+    node = Node(folder)
+    node.start["max_micro_batch_size"] = 1
+    node.awake.set()
+    os.environ["BALLAST_SOCKET"] = f"@{node.name}"
+    torch.testing.assert_close(fit(folder, dropout=0), (9, expected))
+    return node.all("started")
+
+
+def test_a_smaller_micro_batch_leaves_the_updates_as_they_were(tmp_path):
+    (started,) = on_ranks(2, shrunk, tmp_path)[0]
+    assert (started["batch_size"], started["micro_batch_size"]) == (8, 1)

@@ -1,49 +1,16 @@
-"""A script whose node is slow, or cannot save. The node is played here, on a real socket."""
+"""A script whose node is slow, or cannot save."""
 
-import json
 import os
 import socket
-import threading
-import uuid
 
 import pytest
 
 from ballast.train import Run, Stopped
 from ballast.train._link import MOST_WAITING
-from tests.e2e.service import PATIENCE, until
+from tests.e2e.service import until
 from tests.train import toy
+from tests.train.node import Node
 from tests.train.ranks import on_ranks
-
-
-class Node:
-    """Greets one script. It reads on once `awake` is set, and fails saves with `errors`."""
-
-    def __init__(self, folder):
-        self.name = f"ballast-test-{uuid.uuid4()}"
-        self.start = {"device": "cpu", "attempt_folder": str(folder), "checkpoint": {"every": "1h"}}
-        self.awake, self.errors, self.heard = threading.Event(), [], []
-        self.listener = socket.socket(socket.AF_UNIX)
-        self.listener.bind("\0" + self.name)
-        self.listener.listen()
-        threading.Thread(target=self.serve, daemon=True).start()
-
-    def serve(self):
-        self.link, _ = self.listener.accept()
-        lines = self.link.makefile("rb")
-        lines.readline()
-        self.say({"start": self.start})
-        # A script that waits for it then fails its test, where it would hang.
-        self.awake.wait(PATIENCE)
-        for message in map(json.loads, lines):
-            self.heard.append(message)
-            if "save" in message:
-                self.say({"saved": {"error": self.errors.pop(0) if self.errors else ""}})
-
-    def say(self, message):
-        self.link.sendall(json.dumps(message).encode() + b"\n")
-
-    def all(self, kind):
-        return [message[kind] for message in self.heard if kind in message]
 
 
 @pytest.fixture
