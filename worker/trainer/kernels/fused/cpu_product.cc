@@ -3,6 +3,8 @@
 //
 // A block of B is widened and laid out in panels, which stay in the second-level cache. A few rows
 // of A, in the first, then meet each panel in turn, with their sums in registers.
+#include <algorithm>
+#include <array>
 #include <type_traits>
 #include <utility>
 
@@ -128,27 +130,33 @@ void LayOutTransposedA(const T* a, int64_t stride, int rows, int depth, Scratch&
   }
 }
 
-using Tile = Vector[kTileRows][kTileVectors];
+// Memory that is needed soon. A burst of prefetches would stall, so each tile asks for a few lines
+// among its sums.
+struct Lookahead {
+  const char* row = nullptr;
+  int64_t stride = 0;
+  int bytes = 0;
+  int rows = 0;
+  int done = 0;
 
-template <int kCount, bool kTransposed>
-[[gnu::noinline]] void MultiplyTile(const float* a, const Vector (*b)[kTileVectors], int depth,
-                                    Tile& tile) {
-  Vector sums[kTileRows][kCount] = {};
-#pragma unroll 2
-  for (int k = 0; k < depth; ++k) {
-#pragma unroll
-    for (int row = 0; row < kTileRows; ++row) {
-      const float value = a[kTransposed ? (k * kTileRows) + row : (row * kDepth) + k];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[row][i] += value * b[k][i];
-    }
+  template <typename T>
+  static Lookahead Of(const T* first, int64_t row_stride, int rows, int columns) {
+    constexpr int kSize = sizeof(T);
+    return {reinterpret_cast<const char*>(first), row_stride * kSize, columns * kSize, rows};
   }
-#pragma unroll
-  for (int row = 0; row < kTileRows; ++row) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) tile[row][i] = sums[row][i];
+
+  BALLAST_KERNEL void Step() {
+    if (rows <= 0) return;
+    __builtin_prefetch(row + done, 0, /*into the second level*/ 2);
+    if ((done += 64) < bytes) return;
+    done = 0;
+    row += stride;
+    --rows;
   }
-}
+};
+
+// Of the tile's own results, of A's next band, and of B's next block.
+using Lookaheads = std::array<Lookahead, 3>;
 
 // Where a block's sums come from or go to.
 template <typename T>
@@ -158,6 +166,47 @@ struct Place {
 
   T* At(int row, int column) const { return data + (row * stride) + column; }
 };
+
+// to = from + factor * sums, for a whole tile. `from` may be null.
+struct TileResult {
+  Place<float> from;
+  Place<float> to;
+  float factor;
+};
+
+template <int kCount, bool kTransposed>
+[[gnu::noinline]] void MultiplyTile(const float* a, const Vector (*b)[kTileVectors], int depth,
+                                    Lookaheads& ahead, const TileResult& result) {
+  Vector sums[kTileRows][kCount] = {};
+  const auto take = [&](int64_t k) __attribute__((always_inline)) {
+#pragma unroll
+    for (int row = 0; row < kTileRows; ++row) {
+      const float value = a[kTransposed ? (k * kTileRows) + row : (row * kDepth) + k];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[row][i] += value * b[k][i];
+    }
+  };
+  constexpr int kStride = 8;
+  int64_t k = 0;
+  for (; k + kStride <= depth; k += kStride) {
+    for (Lookahead& each : ahead) each.Step();
+#pragma unroll 4
+    for (int i = 0; i < kStride; ++i) take(k + i);
+  }
+  for (; k < depth; ++k) take(k);
+
+  using Unaligned [[gnu::aligned(alignof(float)), gnu::may_alias]] = Vector;
+  const auto [from, to, factor] = result;
+#pragma unroll
+  for (int row = 0; row < kTileRows; ++row) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      Vector before = {};
+      if (from.data != nullptr) before = *reinterpret_cast<Unaligned*>(from.At(row, i * kWidth));
+      *reinterpret_cast<Unaligned*>(to.At(row, i * kWidth)) = before + (factor * sums[row][i]);
+    }
+  }
+}
 
 template <typename From, typename To>
 BALLAST_KERNEL void PutRow(const float* sums, int count, float factor, const From* from, To* to) {
@@ -181,7 +230,7 @@ struct Block {
 // to = from + factor * (the band of A) * (the block of B). `from` may be null.
 template <typename From, typename To>
 void MultiplyBand(const Block& block, const Scratch& scratch, int first_row, Place<From> from,
-                  Place<To> to) {
+                  Place<To> to, Lookaheads& ahead) {
   constexpr decltype(&MultiplyTile<1, false>) kTiles[2][kTileVectors] = {
       {MultiplyTile<1, false>, MultiplyTile<2, false>, MultiplyTile<3, false>},
       {MultiplyTile<1, true>, MultiplyTile<2, true>, MultiplyTile<3, true>}};
@@ -190,18 +239,28 @@ void MultiplyBand(const Block& block, const Scratch& scratch, int first_row, Pla
     const int rows = Least(kTileRows, end - row);
     for (int column = 0; column < block.columns; column += kPanel) {
       const int count = Least(kPanel, block.columns - column);
-      for (int i = 0; i < rows; ++i) {
-        for (int j = 0; j < count; j += 16) __builtin_prefetch(to.At(row + i, column + j), 1);
+      ahead[0] = Lookahead::Of(to.At(row, column), to.stride, rows, count);
+      const auto multiply = [&](const TileResult& result) {
+        kTiles[block.transposed][(count - 1) / kWidth](scratch.a[(row - first_row) / kTileRows],
+                                                       scratch.b[column / kPanel], block.depth,
+                                                       ahead, result);
+      };
+      if constexpr (std::is_same_v<From, float> && std::is_same_v<To, float>) {
+        if (rows == kTileRows && count % kWidth == 0) {
+          multiply({.from = {from.data == nullptr ? nullptr : from.At(row, column), from.stride},
+                    .to = {to.At(row, column), to.stride},
+                    .factor = block.factor});
+          continue;
+        }
       }
-      Tile tile;
-      kTiles[block.transposed][(count - 1) / kWidth](scratch.a[(row - first_row) / kTileRows],
-                                                     scratch.b[column / kPanel], block.depth, tile);
+      alignas(Vector) float tile[kTileRows][kPanel];
+      multiply({.from = {}, .to = {tile[0], kPanel}, .factor = 1});
       for (int i = 0; i < rows; ++i) {
         const From* before = from.data == nullptr ? nullptr : from.At(row + i, column);
         if (count == kPanel) {
-          PutRow(Floats(tile[i][0]), kPanel, block.factor, before, to.At(row + i, column));
+          PutRow(tile[i], kPanel, block.factor, before, to.At(row + i, column));
         } else {
-          PutRow(Floats(tile[i][0]), count, block.factor, before, to.At(row + i, column));
+          PutRow(tile[i], count, block.factor, before, to.At(row + i, column));
         }
       }
     }
@@ -211,6 +270,16 @@ void MultiplyBand(const Block& block, const Scratch& scratch, int first_row, Pla
 template <typename T>
 T* Element(const Product::Matrix& matrix, int64_t row, int64_t column) {
   return static_cast<T*>(matrix.data) + (row * matrix.row_stride) + (column * matrix.column_stride);
+}
+
+// For a block that may reach past the end, or lie wholly beyond it.
+template <typename T>
+Lookahead LookaheadOf(const Product::Matrix& matrix, int64_t row, int64_t column, int rows,
+                      int columns) {
+  if (rows <= 0 || columns <= 0) return {};
+  const T* first = Element<T>(matrix, row, column);
+  return matrix.column_stride == 1 ? Lookahead::Of(first, matrix.row_stride, rows, columns)
+                                   : Lookahead::Of(first, matrix.column_stride, columns, rows);
 }
 
 template <typename T, typename Out>
@@ -237,7 +306,19 @@ void RunTask(const Product& p, const Product::Task& task, Scratch& scratch) {
     } else {
       LayOutTransposedB(b, p.b.column_stride, block.depth, block.columns, scratch);
     }
+    const int next_depth = Least(part, p.depth - k - part);
+    constexpr int kBandsAhead = 6;
+    Lookaheads ahead;
     for (int band = 0; band < block.rows; band += kBand) {
+      const int next = band + kBand;
+      ahead[1] =
+          next < block.rows
+              ? LookaheadOf<T>(p.a, row + next, k, Least(kBand, block.rows - next), block.depth)
+              : LookaheadOf<T>(p.a, row, k + part, Least(kBand, block.rows), next_depth);
+      // No sooner than it takes, or it would be evicted again.
+      if (band == std::max(0, (block.rows / kBand) - kBandsAhead) * kBand) {
+        ahead[2] = LookaheadOf<T>(p.b, k + part, column, next_depth, block.columns);
+      }
       const T* a = Element<T>(p.a, row + band, k);
       const int rows = Least(kBand, block.rows - band);
       if (block.transposed) {
@@ -246,8 +327,8 @@ void RunTask(const Product& p, const Product::Task& task, Scratch& scratch) {
         LayOutA(a, p.a.row_stride, rows, block.depth, scratch);
       }
       const auto into = [&](auto to) {
-        k == 0 ? MultiplyBand(block, scratch, band, start, to)
-               : MultiplyBand(block, scratch, band, sums, to);
+        k == 0 ? MultiplyBand(block, scratch, band, start, to, ahead)
+               : MultiplyBand(block, scratch, band, sums, to, ahead);
       };
       k + part >= p.depth ? into(out) : into(sums);
     }
