@@ -1,6 +1,7 @@
 """Saving and resuming, on a local folder."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -142,6 +143,26 @@ def terminated(folder):
 def test_sigterm_to_one_rank_saves_and_stops_them_all(tmp_path):
     assert on_ranks(2, terminated, tmp_path) == [(143, 3)] * 2
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-3"]
+
+
+def terminated_with_workers(folder):
+    run, model = Run(steps=9, folder=folder), toy.Model()
+    run.restore(model, *toy.optimizer_for(model))
+    try:
+        for batch in run.batches(dataset(12), num_workers=1, multiprocessing_context="fork"):
+            (worker,) = multiprocessing.active_children()
+            if run.steps_done == 1:
+                # From another process: a worker takes its own parent's for the end of the data.
+                subprocess.run([sys.executable, "-c", f"import os; os.kill({worker.pid}, 15)"])
+            if run.steps_done == 6:
+                os.kill(os.getpid(), signal.SIGTERM)
+            run.step(batch, lambda inputs: toy.loss_of(model, inputs))
+    except Stopped as stop:
+        return stop.code, run.steps_done
+
+
+def test_loader_workers_outlive_a_sigterm_that_goes_to_every_process(tmp_path):
+    assert on_ranks(1, terminated_with_workers, tmp_path) == [(143, 7)]
 
 
 def test_a_damaged_checkpoint_is_passed_over_but_never_the_last(tmp_path):

@@ -1,8 +1,13 @@
 """Where batches come from, and how each source finds its place again."""
 
 import itertools
+import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,6 +71,7 @@ class Dealer:
                 yield place
                 place += self.order.size_after(place)
 
+        start = partial(_start_worker, os.getpid(), options.get("worker_init_fn"))
         loader = DataLoader(
             self,
             batch_size=None,
@@ -73,7 +79,7 @@ class Dealer:
             collate_fn=_unchanged,
             # Without one, it would draw from the script's.
             generator=torch.Generator(),
-            **options,
+            **(options | {"worker_init_fn": start}),
         )
         for place, (micro_batches, rows) in zip(places(), loader, strict=True):
             yield Batch(micro_batches, rows, self.order.size_after(place), place // self.order.rows)
@@ -82,6 +88,21 @@ class Dealer:
         together = getattr(self.dataset, "__getitems__", None)
         items = together(rows) if together else [self.dataset[row] for row in rows]
         return (self.collate or default_collate)(items)
+
+
+def _start_worker(rank_pid: int, theirs: Callable[[int], None] | None, number: int) -> None:
+    """Slurm and systemd send SIGTERM to every process, and a worker's death would end the save."""
+
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != rank_pid:
+            pass
+        os._exit(0)
+
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_only_the_rank, daemon=True).start()
+    if theirs:
+        theirs(number)
 
 
 def _unchanged(item: Any) -> Any:
