@@ -6,7 +6,7 @@ import os
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -34,14 +34,20 @@ def timestamp(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
 
+def memory_of(pid: int, *fields: str) -> int:
+    """The sum, in bytes, of those fields of the process's status."""
+    lines = (line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(words[1]) << 10 for words in lines if words[0].rstrip(":") in fields)
+
+
 class Service:
     """`ballast up` on free ports, with its state under `folder`, for the length of a `with`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, **environment: str) -> None:
         self.folder = folder.resolve()
         self.home = self.folder / "home"
         self._env = {k: v for k, v in os.environ.items() if k != "BALLAST_SERVER"}
-        self._env["BALLAST_HOME"] = str(self.home)
+        self._env |= environment | {"BALLAST_HOME": str(self.home)}
         self._job_numbers = itertools.count(1)
 
     def __enter__(self) -> Self:
@@ -85,14 +91,29 @@ class Service:
     def records(self, *words: object) -> list[Record]:
         return [json.loads(line) for line in self.call(*words, "--json").splitlines()]
 
-    def submit(self, spec: Record) -> str:
-        """Returns the new job's id. The spec may hold Paths."""
+    def submit(self, spec: Record, changes: Mapping[str, object] | None = None) -> str:
+        """Returns the new job's id. The spec may hold Paths, and `changes` are as for --set."""
         path = self.folder / f"job{next(self._job_numbers)}.json"
         path.write_text(json.dumps(spec, default=str))
-        return self.call("submit", path).strip()
+        flags = (f"--set={field}={value}" for field, value in (changes or {}).items())
+        return self.call("submit", path, *flags).strip()
 
     def show(self, job_id: str) -> Record:
         return self.records("show", job_id)[0]
+
+    def outcome(self, job_id: str) -> Record:
+        """All that two runs of one job must have in common, once they have stopped."""
+        job, last = self.show(job_id), self.records("checkpoints", job_id)[-1]
+        timing = {"seconds", "end_time", "attempt"}
+        return {
+            "totals": [job[k] for k in ("step", "overflows", "skipped_steps", "widened_steps")],
+            "steps": [
+                {k: v for k, v in row.items() if k not in timing}
+                for row in self.records("steps", job_id)
+            ],
+            "scaler": last["scaler"],
+            "shards": [(Path(last["path"]) / file["path"]).read_bytes() for file in last["files"]],
+        }
 
     def endpoint(self) -> Record | None:
         """The addresses and process ids of the server and agent, once they are ready."""

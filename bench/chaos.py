@@ -48,19 +48,8 @@ def _spec(folder: Path, steps: int) -> Record:
 
 
 def _outcome(service: Service, job_id: str) -> object:
-    """All that two runs of one job must have in common."""
     service.call("wait", job_id)
-    job, last = service.show(job_id), service.records("checkpoints", job_id)[-1]
-    timing = {"seconds", "end_time", "attempt"}
-    return (
-        [job[total] for total in ("step", "overflows", "skipped_steps", "widened_steps")],
-        [
-            {k: v for k, v in row.items() if k not in timing}
-            for row in service.records("steps", job_id)
-        ],
-        last["scaler"],
-        [(Path(last["path"]) / file["path"]).read_bytes() for file in last["files"]],
-    )
+    return service.outcome(job_id)
 
 
 def _descends_from(pid: int, ancestor: int) -> bool:

@@ -23,10 +23,8 @@ snapshots: Pairs of short jobs, one with snapshots and one without, in alternati
 import argparse
 import math
 import os
-import platform
 import random
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -36,13 +34,13 @@ from pathlib import Path
 from statistics import mean, median, quantiles
 
 from bench._service import Service, until
-from bench._sides import RANKS, Job, Peer, Run, Step, Workload
+from bench._sides import Job, Peer, Run, Setting, Step
+from bench._tables import machine, rotated, say
+from bench._workloads import Workload, add_text_option, at_least, repeat_text, workload_named
 
 _PARTS = ["kills", "checkpoint", "snapshots"]
 _PEERS = ["plain", "tuned"]
 _SIDES = ["Ballast", *_PEERS]
-# More than any run reads: an epoch's last batch is short, and would pass for a fast step.
-_TEXT_BYTES = 1_000_000
 # Undisturbed steps to measure on each side of a disturbance.
 _NEIGHBOURS = 2
 # Steps after a restart that may still be paying for it.
@@ -73,15 +71,6 @@ class Row:
     ratio: str
     target: str
     met: str
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-def _rotated(names: list[str], by: int) -> list[str]:
-    by %= len(names)
-    return names[by:] + names[:by]
 
 
 def _pace(steps: Sequence[Step]) -> float:
@@ -138,7 +127,7 @@ def _choose_save_interval(peer: Peer, period: float) -> None:
     if best != peer.save_interval:
         peer.save_every(best)
         restart()
-    _say(f"  a step takes {pace:.2f} s and a save {save:.2f} s, so it saves every {best}")
+    say(f"  a step takes {pace:.2f} s and a save {save:.2f} s, so it saves every {best}")
 
 
 def _measure_kills(
@@ -151,18 +140,18 @@ def _measure_kills(
     with ExitStack() as stack:
         peers = {}
         for name in _PEERS:
-            _say(f"Starting the {name} peer")
-            peers[name] = Peer(service.folder / name, workload, name, kills=count + 2)
+            say(f"Starting the {name} peer")
+            peers[name] = Peer(service.folder / name, workload, Setting(name), kills=count + 2)
             peers[name].save_every(1)
             with stack.enter_context(peers[name]).turn() as peer:
                 _choose_save_interval(peer, period)
         for number, phase in enumerate(phases):
-            rank = rng.randrange(RANKS)
-            for side in _rotated(_SIDES, number):
+            rank = rng.randrange(workload.ranks)
+            for side in rotated(_SIDES, number):
                 with peers[side].turn() if side in peers else Job(service, workload) as run:
                     kill = _measure_kill(run, rank, phase, period)
                 kills[side].append(kill)
-                _say(
+                say(
                     f"Kill {number + 1} of {count}, {side}: back in {kill.recovery_seconds:.2f} s, "
                     f"{kill.steps_redone} redone, {kill.progress:.0%} of the steps"
                 )
@@ -186,7 +175,7 @@ def _checkpoint_cost(run: Run, step: int, written: float, next_save: float = mat
 
 
 def _measure_ballast_save(service: Service, workload: Workload, step: int) -> Save:
-    with Job(service, workload, every_steps=step) as job:
+    with Job(service, workload, {"checkpoint.every_steps": step}) as job:
         job.wait_for_steps(step)
         written = _wait_for_checkpoint(job, step)
         blocked = job.stalled_seconds()
@@ -209,13 +198,13 @@ def _measure_saves(
 
     def record(side: str, save: Save) -> None:
         saves[side].append(save)
-        _say(
+        say(
             f"Checkpoint {len(saves[side])} of {count}, {side}: blocks "
             f"{save.blocked_seconds:.3f} s, costs {save.total_seconds:.2f} s"
         )
 
-    _say("Starting the peer on the large model")
-    peer = Peer(service.folder / "large", workload, "tuned")
+    say("Starting the peer on the large model")
+    peer = Peer(service.folder / "large", workload, Setting("tuned"))
     peer.request_async_save(1, "tuned")  # Not counted: it makes the buffers and the plan.
     with peer:
         with peer.turn():
@@ -223,7 +212,7 @@ def _measure_saves(
         for number in range(count):
             record("Ballast", _measure_ballast_save(service, workload, save_after))
             with peer.turn():
-                for method in _rotated(_PEERS, number):
+                for method in rotated(_PEERS, number):
                     record(method, _measure_peer_save(peer, method))
     return saves
 
@@ -234,10 +223,11 @@ def _measure_snapshots(service: Service, workload: Workload, pairs: int, steps: 
     for number in range(pairs):
         pace = {}
         for snapshots in (True, False) if number % 2 else (False, True):
-            with Job(service, workload, Job.warm_up + steps, snapshots=snapshots) as job:
+            changes = {"training.steps": Job.warm_up + steps, "checkpoint.snapshots": snapshots}
+            with Job(service, workload, changes) as job:
                 pace[snapshots] = _pace(job.finish()[Job.warm_up :])
         costs.append(1 - pace[False] / pace[True])
-        _say(f"Pair {number + 1} of {pairs}: snapshots cost {costs[-1]:.1%}")
+        say(f"Pair {number + 1} of {pairs}: snapshots cost {costs[-1]:.1%}")
     return costs
 
 
@@ -300,18 +290,11 @@ def _snapshot_row(costs: list[float]) -> Row:
     return Row(figure, f"{cost:.1%}", "", "", "", "<= 2%", _verdict(cost <= 0.02))
 
 
-def _processor() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
-
-
 def _print_table(rows: list[Row]) -> None:
     heading = Row("Figure", "Ballast", "Plain", "Tuned", "Over plain, tuned", "Target", "Met")
     lines = [astuple(row) for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print(f"{_processor()}, {len(os.sched_getaffinity(0))} cores")
+    print(machine())
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
@@ -321,12 +304,7 @@ def _parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--part", choices=_PARTS, action="append", help="default: all")
-    parser.add_argument(
-        "--text",
-        type=Path,
-        default=Path(__file__).resolve().parents[1] / "docs/data.md",
-        help="to train on; a short one is repeated (default: docs/data.md)",
-    )
+    add_text_option(parser)
     parser.add_argument("--seed", type=int, default=0, help="for the kills' moments and ranks")
     for flag, default, least, meaning in [
         ("--kills", 4, 1, "kills of each side"),
@@ -336,19 +314,9 @@ def _parse_arguments() -> argparse.Namespace:
         ("--pairs", 6, 1, "pairs of jobs with and without snapshots"),
         ("--pair-steps", 6, 1, "measured steps in each of those jobs"),
     ]:
-
-        def count(text: str, least: int = least) -> int:
-            if int(text) < least:
-                raise argparse.ArgumentTypeError(f"must be at least {least}")
-            return int(text)
-
-        parser.add_argument(
-            flag, type=count, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
-    arguments = parser.parse_args()
-    if not arguments.text.is_file() or arguments.text.stat().st_size == 0:
-        parser.error(f"{arguments.text} is not a file with text in it")
-    return arguments
+        meaning += f" (default: {default})"
+        parser.add_argument(flag, type=at_least(least), default=default, metavar="N", help=meaning)
+    return parser.parse_args()
 
 
 def main() -> None:
@@ -359,10 +327,8 @@ def main() -> None:
     rows: list[Row] = []
     costs: list[float] = []
     with tempfile.TemporaryDirectory() as folder, Service(Path(folder)) as service:
-        text, content = service.folder / "train.txt", arguments.text.read_bytes()
-        text.write_bytes(content * math.ceil(_TEXT_BYTES / len(content)))
-        small = Workload("small", text, batch_size=16, micro_batch_size=4)
-        large = Workload("large", text, batch_size=2, micro_batch_size=1)
+        text = repeat_text(arguments.text, service.folder / "train.txt")
+        small, large = workload_named("small", text), workload_named("large", text)
         if "snapshots" in parts:
             costs = _measure_snapshots(service, small, arguments.pairs, arguments.pair_steps)
         if "kills" in parts:

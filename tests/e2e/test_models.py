@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from tests.e2e import reference
@@ -122,7 +123,7 @@ def test_export_rounds_to_the_type_asked_for(ballast, rows_spec, llama, flag, dt
     folder = job.export("--dtype", flag)
     rounded = load_file(folder / "model.safetensors")
     assert all(torch.equal(rounded[name], exact[name].to(dtype)) for name in exact)
-    assert reference.transformers.AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
+    assert transformers.AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
