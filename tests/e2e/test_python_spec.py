@@ -52,6 +52,7 @@ REFUSED = [
     "command: [a]\nenv: {A: 1, A: 2}",
     "command: [a]\nenv:\n  A: 1\n  RANK: 2",
     "command: [a, {b: c}]",
+    "command: [a]\nenv: {A: null}",
     f"{BASE}command: [a]",
 ]
 
@@ -131,6 +132,12 @@ def test_a_command_starts_in_its_files_folder_whatever_set_it(server, client, mo
     ]:
         spec = outcome(server, client, write(server, text), overrides)
         assert spec["workdir"] == str(server.folder)
+
+
+def test_an_override_sets_or_removes_one_variable(server, client):
+    path = write(server, "command: [a]\nenv: {A: 1, B: 2, C: 3}")
+    overrides = {"env.A": None, "env.B": "null", "env.ABSENT": None}
+    assert outcome(server, client, path, overrides)["env"] == {"B": "null", "C": "3"}
 
 
 def test_overrides_replace_clear_and_keep_their_neighbours(server, client, monkeypatch):

@@ -42,6 +42,7 @@ class SpecReader:
         self._folder: Path | None = None
         # By field, "FILE:LINE: " or nothing.
         self._origins: dict[str, str] = {}
+        self._overriding = False
 
     def read_file(self, path: Path) -> None:
         root = _yaml.read_file(path)
@@ -55,6 +56,7 @@ class SpecReader:
         self._read_message(_yaml.from_value(values), "", self.spec)
 
     def override(self, overrides: Mapping[str, Any]) -> None:
+        self._overriding = True
         for path, value in overrides.items():
             for key in reversed(path.split(".")):
                 value = {key: value}
@@ -110,7 +112,10 @@ class SpecReader:
             message.ClearField(field.name)
         elif is_map(field):
             for entry, key, value in self._entries(node, path):
-                target[key.value] = self._text(value, entry)
+                if self._overriding and _yaml.is_null(value):
+                    target.pop(key.value, None)
+                else:
+                    target[key.value] = self._text(value, entry)
         elif field.message_type is not None:
             # A section is merged into, so that an override keeps its neighbours.
             target.SetInParent()
