@@ -22,8 +22,8 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Werror)
 if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
-  # Lets ccache reuse what was compiled with a precompiled header.
-  add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+  # Lets ccache reuse a precompiled header, even one made in a clone that has since been deleted.
+  add_compile_options("SHELL:-Xclang -fno-pch-timestamp -Xclang -fmodules-embed-all-files")
 endif()
 if(BALLAST_SANITIZER)
   # Abseil and protobuf lay their classes out differently when they see a sanitizer, and their
