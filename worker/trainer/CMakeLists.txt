@@ -22,7 +22,8 @@ add_library(ballast_kernels OBJECT
   kernels/attention.cc kernels/fused_kernels.cc kernels/kernels.cc kernels/libtorch_kernels.cc
   kernels/quantizer.cc)
 target_link_libraries(ballast_kernels PUBLIC ballast_fused ballast_trainer_logic LibTorch::LibTorch)
-target_precompile_headers(ballast_kernels PRIVATE torch.h)
+# A plain file name would be made absolute, and no other clone could reuse the result.
+target_precompile_headers(ballast_kernels PRIVATE <worker/trainer/torch.h>)
 
 add_executable(ballast-trainer
   main.cc warm_parent.cc
