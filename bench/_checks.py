@@ -94,7 +94,9 @@ class Checks:
         log = "".join(path.read_text() for path in folder.glob("*.nccl"))
         calls = Counter(re.findall(r"(\w+): opCount", log))
         seen = ", ".join(f"{count} {name}" for name, count in calls.items()) or "no call"
-        _demand(calls["AllGather"] and calls["ReduceScatter"], f"NCCL's log shows {seen}")
+        # On one rank PyTorch copies in place of a reduce-scatter.
+        reduced = calls["ReduceScatter"] or self.ranks == 1
+        _demand(calls["AllGather"] and reduced, f"NCCL's log shows {seen}")
         return f"NCCL's log shows {seen}"
 
     def overflow(self, kernels: str) -> str:

@@ -119,15 +119,14 @@ class Speeds:
         )
 
     def ballast(self, kernels: str) -> str:
+        # Pinning the slots, and saving one when cancelled, would take most of the time allowed.
         # No checkpoint falls due, but a job starts only with room for one more than it keeps.
-        changes = {"training.kernels": kernels, "checkpoint.keep": 1}
+        changes = {"training.kernels": kernels, "checkpoint.snapshots": False, "checkpoint.keep": 1}
         if self._losses:
             changes |= starting_from(self._weights)
         with Job(self._service, self._workload, changes) as job:
             steps, attempt = _settled_steps(job), job.attempts()[-1]
-            snapshots = "on" if attempt["snapshots"] else "off for want of room"
-            layout = f"micro-batch {attempt['micro_batch_size']}; snapshots {snapshots}"
-            return self._note(kernels, job, steps, layout)
+            return self._note(kernels, job, steps, f"micro-batch {attempt['micro_batch_size']}")
 
     def peer(self, name: str, setting: Setting) -> str:
         # From a row for each 16 GiB, which is about the most that it can fit, downwards.
@@ -166,7 +165,7 @@ class Speeds:
 
 
 def _settled_steps(run: Run) -> list[Step]:
-    """Of one attempt, after those that compile, tune, or pin the snapshots' two slots."""
+    """Of one attempt, after those that compile or tune."""
     seen = run.wait_for_steps(1)
     while sum(step.attempt == seen[-1].attempt for step in seen) < _WARM_UP + _MEASURED_STEPS:
         seen = run.wait_for_steps(len(seen) + 1)

@@ -45,8 +45,11 @@ void ExpectRowsApart(const Subject& s, const std::vector<int64_t>& lengths, int6
                          .differentiates = true});
     const RowBounds bounds{.lengths = lengths, .starts = s.Put(at::tensor(starts), at::kInt)};
     s.ExpectNear(attention.Forward(s.Put(joined), bounds), wanted, "the result");
+    // A GPU also rounds the probabilities, their gradients and each head's share of the keys'.
+    const double roundings = s.kernels.device().is_cpu() || s.type == at::kFloat ? 1 : 3;
     s.ExpectNear(attention.Backward(s.Put(gradient)),
-                 torch::autograd::grad({wanted}, {joined}, {gradient}).front(), "the gradient");
+                 torch::autograd::grad({wanted}, {joined}, {gradient}).front(), "the gradient",
+                 roundings);
   }
 }
 
@@ -54,7 +57,11 @@ void ExpectRowsApart(const Subject& s, const std::vector<int64_t>& lengths, int6
 
 std::vector<Check> AttentionChecks() {
   return {
-      {"attention keeps equal rows apart", [](auto& s) { ExpectRowsApart(s, {40, 40, 40}, 0); }},
+      {"attention keeps equal rows apart",
+       [](auto& s) {
+         ExpectRowsApart(s, {40, 40, 40}, 0);
+         ExpectRowsApart(s, {128, 128}, 0);
+       }},
       {"attention keeps unequal rows apart",
        [](auto& s) { ExpectRowsApart(s, {7, 33, 33, 2, 140}, 0); }},
       {"attention keeps to its window", [](auto& s) { ExpectRowsApart(s, {50, 9, 10, 11}, 10); }},

@@ -17,9 +17,10 @@ at::Tensor Subject::Put(const at::Tensor& x, at::ScalarType as) const {
   return x.detach().to(kernels.device(), as, /*non_blocking=*/false, /*copy=*/true);
 }
 
-void Subject::ExpectNear(const at::Tensor& found, const at::Tensor& wanted,
-                         std::string_view what) const {
-  const double tolerance = type == at::kFloat ? 1e-5 : (type == at::kHalf ? 0x1p-8 : 0x1p-5);
+void Subject::ExpectNear(const at::Tensor& found, const at::Tensor& wanted, std::string_view what,
+                         double times) const {
+  const double tolerance =
+      times * (type == at::kFloat ? 1e-5 : (type == at::kHalf ? 0x1p-8 : 0x1p-5));
   Expect(found.sizes() == wanted.sizes(), absl::StrCat(what, " has the wrong shape"));
   const at::Tensor scale = wanted.abs() + wanted.square().mean().sqrt() + 1e-30;
   const auto error = ((found.cpu().to(at::kDouble) - wanted).abs() / scale).max().item<double>();

@@ -20,8 +20,9 @@ struct Subject {
   // A copy on the device, in `type` or another.
   at::Tensor Put(const at::Tensor& x) const { return Put(x, type); }
   at::Tensor Put(const at::Tensor& x, at::ScalarType as) const;
-  // To a few roundings in `type`, of each value or of a typical one.
-  void ExpectNear(const at::Tensor& found, const at::Tensor& wanted, std::string_view what) const;
+  // To a few roundings in `type`, of each value or of a typical one; `times` as many if given.
+  void ExpectNear(const at::Tensor& found, const at::Tensor& wanted, std::string_view what,
+                  double times = 1) const;
 };
 
 void Expect(bool holds, std::string_view what);

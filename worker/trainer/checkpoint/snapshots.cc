@@ -5,6 +5,7 @@
 
 #include "absl/time/clock.h"
 #include "common/rank_process.h"
+#include "worker/trainer/activity.h"
 
 namespace ballast {
 namespace {
@@ -71,11 +72,12 @@ void Snapshots::Take(const v1::Snapshot& record) {
   const SnapshotSlot& slot = slots_[newest_];
   MustSucceed(slot.Unseal());
   copying_ = true;
+  readying_ = !std::exchange(ready_[newest_], true);
   copy_ = std::async(
       std::launch::async,
-      [this, &slot, record, is_ready = std::exchange(ready_[newest_], true),
+      [this, &slot, record, readying = readying_,
        copy = device_.PlanCopyToHost(contents_.tensors, slot.shard().data() + header_.size())] {
-        if (!is_ready) device_.ReadyHostMemory(slot.shard());
+        if (readying) device_.ReadyHostMemory(slot.shard());
         const absl::Duration before = ThreadTime();
         std::ranges::copy(header_, slot.shard().begin());
         copy();
@@ -88,9 +90,12 @@ void Snapshots::Take(const v1::Snapshot& record) {
 absl::Duration Snapshots::Await() {
   if (!std::exchange(copying_, false)) return absl::ZeroDuration();
   const absl::Time began = absl::Now();
+  // Pinning a large slot can outlast a step's deadline, and no later copy will pay for it again.
+  if (readying_) EnterPhase(v1::Attempt::SAVING);
   const absl::Duration stolen = copy_.get();
+  if (readying_) EnterPhase(v1::Attempt::UPDATING);
   const absl::Duration waited = absl::Now() - began;
-  cost_ = std::max(stolen, waited);
+  cost_ = readying_ ? stolen : std::max(stolen, waited);
   return waited;
 }
 

@@ -33,7 +33,7 @@ class Snapshots {
   bool Affordable() const;
   // Begins to copy the state, unless the newest snapshot is of this step already.
   void Take(const v1::Snapshot& record);
-  // The state may change again once this has returned. Returns how long it waited.
+  // Before an update: the state may change once this has returned. Returns how long it waited.
   absl::Duration Await();
 
   // Keeps the newest snapshot from being overwritten until Unpin, and returns a function
@@ -53,6 +53,8 @@ class Snapshots {
   // The processor time that the copy took from training.
   std::shared_future<absl::Duration> copy_;
   bool copying_ = false;
+  // Whether the copy is its slot's first, which also maps and pins it.
+  bool readying_ = false;
   absl::Time taken_ = absl::InfinitePast();
   absl::Duration cost_;
 };

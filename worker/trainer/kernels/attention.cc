@@ -53,7 +53,10 @@ at::Tensor Attention::Forward(const at::Tensor& joined, const RowBounds& rows) {
   const bool flash =
       options_.has_cuda_flash && joined.scalar_type() != at::kFloat && size % 8 == 0 && size <= 128;
   const auto [shortest, longest] = std::ranges::minmax(rows.lengths);
-  if (flash && (shortest < longest || (options_.window > 0 && options_.window < longest))) {
+  // The other path may choose cuDNN, which builds a plan for each shape: it gets those that recur.
+  const bool regular = shortest == longest && longest % 128 == 0 &&
+                       (options_.window == 0 || options_.window >= longest);
+  if (flash && !regular) {
     results_.push_back(AttendAnyRows(joined, rows));
   } else {
     // Most CPUs are many times slower in 16 bits.
