@@ -26,6 +26,7 @@ Projection::Projection(const Model& model, const Weights& weights, const Kernels
 
 std::vector<at::Tensor> Projection::Matrices(at::Tensor Weight::* part) const {
   std::vector<at::Tensor> each;
+  each.reserve(layers_.size());
   for (const Layer& layer : layers_) {
     // GPT-2 stores them transposed, and joined already.
     each.push_back(model_.config.gpt2 ? (layer.weight->*part).t() : layer.weight->*part);

@@ -148,7 +148,8 @@ struct Lookahead {
   BALLAST_KERNEL void Step() {
     if (rows <= 0) return;
     __builtin_prefetch(row + done, 0, /*into the second level*/ 2);
-    if ((done += 64) < bytes) return;
+    done += 64;
+    if (done < bytes) return;
     done = 0;
     row += stride;
     --rows;
@@ -213,10 +214,10 @@ BALLAST_KERNEL void PutRow(const float* sums, int count, float factor, const Fro
   if (from == nullptr) {
 #pragma omp simd
     for (int i = 0; i < count; ++i) Store(factor * sums[i], to[i]);
-  } else {
-#pragma omp simd
-    for (int i = 0; i < count; ++i) Store(Widen(from[i]) + (factor * sums[i]), to[i]);
+    return;
   }
+#pragma omp simd
+  for (int i = 0; i < count; ++i) Store(Widen(from[i]) + (factor * sums[i]), to[i]);
 }
 
 struct Block {
