@@ -30,6 +30,11 @@ bool IsFirstCause(const RankExit& exit) {
   return !exit.killed_by_agent() && !exit.has_finished() && !exit.signalled();
 }
 
+// Of a rank that its agent killed.
+bool RaisedItsOwn(const RankExit& exit) {
+  return exit.has_last_words() && !exit.last_words().lost_peer();
+}
+
 RankExit TakenAtItsWord(RankExit exit) {
   if (exit.has_last_words()) *exit.mutable_failure() = exit.last_words();
   return exit;
@@ -77,7 +82,14 @@ Diagnosis BlameHang(const v1::Report::Ended& ended, const std::string& when) {
 Diagnosis BlameFault(const v1::Report::Ended& ended, const std::string& when) {
   const auto& exits = ended.exits();
   if (const auto first = std::ranges::find_if(exits, IsFirstCause); first != exits.end()) {
-    return BlameExit(*first, when);
+    Diagnosis diagnosis = BlameExit(*first, when);
+    // Which of them raised first is not known, since a rank may be slow to exit.
+    const auto other = std::ranges::find_if(exits, RaisedItsOwn);
+    if (other != exits.end()) {
+      absl::StrAppend(&diagnosis.detail, " Rank ", other->rank(), " had also raised ",
+                      absl::StripSuffix(other->last_words().message(), "."), ".");
+    }
+    return diagnosis;
   }
   if (ended.hung_seconds() > 0) return BlameHang(ended, when);
   const auto echo = std::ranges::find_if(exits, &RankExit::has_failure);
@@ -85,10 +97,8 @@ Diagnosis BlameFault(const v1::Report::Ended& ended, const std::string& when) {
     return Because(Attempt::NODE_LOST, "Its agent had to end it", when, ", before it could stop.");
   }
   // The rank behind the echo may have been slow to exit.
-  for (const RankExit& exit : exits) {
-    if (exit.has_last_words() && !exit.last_words().lost_peer()) {
-      return BlameExit(TakenAtItsWord(exit), when);
-    }
+  if (const auto slow = std::ranges::find_if(exits, RaisedItsOwn); slow != exits.end()) {
+    return BlameExit(TakenAtItsWord(*slow), when);
   }
   const auto early = std::ranges::find_if(exits, &RankExit::has_finished);
   Diagnosis diagnosis = Because(

@@ -123,6 +123,8 @@ def test_a_scripts_own_faults_do_not_set_its_node_aside(team, scripts):
         ({"command": [sys.executable, "trian.py"]}, "trian.py': [Errno 2] No such file", 1),
         ({"command": [sys.executable, "-m", "trian"]}, "No module named trian", 1),
         ({"command": ["sh", "-c", "pyton x.py"]}, "pyton: not found", 1),
+        ({"command": ["sh", "run.sh"]}, "run.sh: No such file", 1),
+        ({"command": ["bash", "-c", "cd nowhere && true"]}, "cd: nowhere: No such file", 1),
     ],
 )
 def test_what_is_missing_is_named_at_once_with_no_retry(

@@ -40,6 +40,10 @@ TEST(Diagnosis, ACommandsCulpritIsFoundEvenIfItWasSlowToExit) {
                      "last_words { cause: CRASH message: 'KeyError' } }")
                 .detail,
             "Rank 1 failed: KeyError.");
+  EXPECT_EQ(diagnose("exits { rank: 1 exit_code: 3 } exits { rank: 2 signal: 9 "
+                     "killed_by_agent: true last_words { cause: CRASH message: 'KeyError' } }")
+                .detail,
+            "Rank 1 exited with status 3. Rank 2 had also raised KeyError.");
   EXPECT_THAT(diagnose("exits { rank: 1 finished: true }").detail,
               HasSubstr("Rank 0 lost touch with the others, and rank 1 exited with 0"));
 }

@@ -56,16 +56,44 @@ TEST(LastWords, TheExceptionThatEndedTheProcessIsFoundAmongTheNoise) {
   EXPECT_EQ(FailureInLog(Raised("OSError: x") + "a\nb\n", 1, /*lines_after=*/1), std::nullopt);
 }
 
+TEST(LastWords, AnExceptionThatTheScriptOutlivedIsNotItsCause) {
+  const auto followed = [](std::string_view line, size_t lines_after) {
+    std::string log = Raised("MemoryError");
+    for (int count = 0; count < 50; ++count) absl::StrAppend(&log, line, "\n");
+    return FailureInLog(log, 1, lines_after).has_value();
+  };
+  EXPECT_FALSE(followed("step 7", 15));
+  for (const char* noise : {"wandb: Synced", "[rank1]:[W1226 x.cpp:1] Warning", "frame #3: f"}) {
+    EXPECT_TRUE(followed(noise, 3)) << noise;
+  }
+}
+
+TEST(LastWords, WhatPythonOrAShellCannotFindIsNotTriedAgain) {
+  for (const auto& [line, status] : std::vector<std::pair<std::string, int>>{
+           {"sh: 0: cannot open x.sh: No such file", 2},
+           {"sh: 1: cd: can't cd to x", 2},
+           {"bash: line 1: cd: x: No such file or directory", 1},
+           {"/usr/bin/python3: can't find '__main__' module in '/x'", 1}}) {
+    EXPECT_EQ(FailureInLog(line, status).value().cause(), Attempt::INVALID) << line;
+    EXPECT_EQ(FailureInLog(line, 3), std::nullopt) << line;
+  }
+}
+
 TEST(LastWords, RunningOutOfMemoryIsToldFromOtherFaults) {
   for (const std::string& log :
        {Raised("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"),
         Raised("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
         Raised("MemoryError: Caught MemoryError in DataLoader worker process 0."),
+        Raised("DistBackendError: NCCL error\nLast error:\nCuda failure 2 'out of memory'"),
+        std::string("╭─ Traceback (most recent call last) ─╮\n│ x.py:1 in f │\n╰─╯\nMemoryError\n"),
         std::string("terminate called after throwing an instance of 'std::bad_alloc'\n")}) {
     EXPECT_EQ(FailureInLog(log, 1).value().cause(), Attempt::OUT_OF_MEMORY) << log;
   }
   const std::string survived = "CUDA out of memory; trying less\n" + Raised("KeyError: 'x'");
   EXPECT_EQ(FailureInLog(survived, 1).value().cause(), Attempt::CRASH);
+  constexpr std::string_view kRecorded =
+      R"({"message": {"message": "E: NCCL\n'out of memory'", "extraInfo": {"py_callstack": ""}}})";
+  EXPECT_EQ(FailureInErrorFile(kRecorded).value().cause(), Attempt::OUT_OF_MEMORY);
 }
 
 TEST(LastWords, OnlyACollectivesErrorIsAnEcho) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -17,7 +18,7 @@ namespace {
 using Lines = std::span<const std::string_view>;
 using v1::Attempt;
 
-constexpr std::string_view kTraceback = "Traceback (most recent call last):";
+constexpr std::string_view kTraceback = "Traceback (most recent call last)";
 
 bool HasAny(std::string_view text, std::initializer_list<std::string_view> words) {
   return std::ranges::any_of(words, [&](auto word) { return absl::StrContains(text, word); });
@@ -65,10 +66,34 @@ v1::RankFailure Crash(std::string_view message, std::string_view traceback) {
   return Classified(std::move(failure));
 }
 
+// The library rich, which many scripts load, draws a box around a traceback.
+bool BeginsTraceback(std::string_view line) {
+  if (line.starts_with("╭")) return absl::StrContains(line, kTraceback);
+  return line.ends_with(absl::StrCat(kTraceback, ":")) && !absl::StrContains(line, "Original ");
+}
+
+bool IsFrame(std::string_view line) {
+  return line.starts_with(' ') || line.starts_with("│") || line.starts_with("╰");
+}
+
+// Not a frame, nor what PyTorch and W&B print on the way out.
+bool IsOrdinary(std::string_view line) {
+  return !IsFrame(line) && !line.starts_with("frame #") && !line.starts_with("wandb:") &&
+         !line.starts_with("[W") && !absl::StrContains(line, "]:[W");
+}
+
+// An exception's first line, and a later one if only that tells of memory, as NCCL's do.
+std::string Gist(std::string first, Lines later) {
+  const auto telling = std::ranges::find_if(
+      later, [](std::string_view line) { return IsOrdinary(line) && SaysOutOfMemory(line); });
+  if (telling != later.end() && !SaysOutOfMemory(first)) absl::StrAppend(&first, " ", *telling);
+  return first;
+}
+
 // Where the last traceback before `end` begins.
 std::optional<size_t> TracebackBefore(Lines lines, size_t end) {
   while (end-- > 0) {
-    if (lines[end].ends_with(kTraceback) && !absl::StrContains(lines[end], "Original ")) return end;
+    if (BeginsTraceback(lines[end])) return end;
   }
   return std::nullopt;
 }
@@ -84,8 +109,10 @@ std::optional<v1::RankFailure> PythonException(Lines lines, size_t lines_after) 
   for (; header && IsAside(lines, *header); header = TracebackBefore(lines, end)) end = *header - 1;
   if (!header) return std::nullopt;
   size_t raised = *header + 1;
-  while (raised < end && lines[raised].starts_with(' ')) ++raised;
-  if (raised == end || end - raised - 1 > lines_after) return std::nullopt;
+  while (raised < end && IsFrame(lines[raised])) ++raised;
+  if (raised == end) return std::nullopt;
+  const Lines later = lines.subspan(raised + 1, end - raised - 1);
+  if (std::cmp_greater(std::ranges::count_if(later, IsOrdinary), lines_after)) return std::nullopt;
   size_t first = *header;
   while (first > 0 && HasAny(lines[first - 1], {"the above exception", "The above exception"})) {
     const std::optional<size_t> earlier = TracebackBefore(lines, first);
@@ -97,25 +124,33 @@ std::optional<v1::RankFailure> PythonException(Lines lines, size_t lines_after) 
   if (absl::StrContains(message, "in DataLoader worker process") || message.ends_with(':')) {
     absl::StrAppend(&message, " ", raised + 1 < end ? lines[end - 1] : "");
   }
-  return Crash(message, absl::StrJoin(lines.subspan(first, end - first), "\n"));
+  return Crash(Gist(message, later), absl::StrJoin(lines.subspan(first, end - first), "\n"));
 }
 
-std::optional<v1::RankFailure> NativeException(Lines lines) {
+std::optional<v1::RankFailure> NativeException(Lines lines, size_t lines_after) {
   for (size_t at = lines.size(); at-- > 0;) {
     if (!absl::StrContains(lines[at], "terminate called")) continue;
     const Lines rest = lines.subspan(at);
-    return Crash(absl::StrJoin(rest.first(std::min<size_t>(2, rest.size())), ":"),
-                 absl::StrJoin(rest, "\n"));
+    const size_t said = std::min<size_t>(2, rest.size());
+    const Lines later = rest.subspan(said);
+    if (std::cmp_greater(std::ranges::count_if(later, IsOrdinary), lines_after)) break;
+    return Crash(Gist(absl::StrJoin(rest.first(said), ":"), later), absl::StrJoin(rest, "\n"));
   }
   return std::nullopt;
 }
 
-// Python says so in one line. Shells, and the failed start of a program, have statuses for it.
+// Python and the shells say so in one line, each with a status of its own.
 bool SaysMissing(std::string_view line, int exit_code) {
-  if (exit_code == 2) return absl::StrContains(line, ": can't open file ");
-  if (exit_code == 1)
+  if (exit_code == 2) {
+    return HasAny(line, {": can't open file ", ": 0: cannot open ", ": cd: can't cd to "});
+  }
+  if (exit_code == 1 && absl::StrContains(line, ": cd: ")) {
+    return line.ends_with("No such file or directory");
+  }
+  if (exit_code == 1) {
     return absl::StrContains(line.substr(0, line.find(' ')), "python") &&
-           absl::StrContains(line, ": No module named ");
+           HasAny(line, {": No module named ", ": can't find '__main__' module in "});
+  }
   return (exit_code == 126 || exit_code == 127) &&
          HasAny(line, {"not found", "No such file", "Permission denied", "Cannot run "});
 }
@@ -143,14 +178,15 @@ std::optional<v1::RankFailure> FailureInLog(std::string_view tail, int exit_code
     return failure;
   }
   if (auto failure = PythonException(lines, lines_after)) return failure;
-  return NativeException(Lines(lines).last(std::min(lines.size(), lines_after + 2)));
+  return NativeException(lines, lines_after);
 }
 
 std::optional<v1::RankFailure> FailureInErrorFile(std::string_view json) {
   try {
     const nlohmann::json error = nlohmann::json::parse(json).at("message");
     const auto message = error.at("message").get<std::string>();
-    return Crash(message.substr(0, message.find('\n')),
+    const std::vector<std::string_view> lines = absl::StrSplit(message, '\n');
+    return Crash(Gist(std::string(lines.front()), lines),
                  error.at("extraInfo").at("py_callstack").get<std::string>());
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;

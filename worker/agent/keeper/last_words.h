@@ -16,9 +16,9 @@ inline constexpr size_t kMaxTracebackBytes = 8 << 10;
 v1::RankFailure Classified(v1::RankFailure failure);
 
 // The Python or C++ exception, or the complaint of a missing program, that a log ends with.
-// At most `lines_after` lines may follow an exception's first.
+// One that more than `lines_after` lines of ordinary output follow was dealt with.
 std::optional<v1::RankFailure> FailureInLog(std::string_view tail, int exit_code,
-                                            size_t lines_after = 100);
+                                            size_t lines_after = 15);
 // From the file that torch's @record writes.
 std::optional<v1::RankFailure> FailureInErrorFile(std::string_view json);
 
