@@ -60,8 +60,8 @@ def main() -> None:
 
     def loss(some_rows: torch.Tensor) -> torch.Tensor:
         some_rows = some_rows.to(run.device)
-        logits = model(some_rows[:, :-1])
-        return nn.functional.cross_entropy(logits.float().transpose(1, 2), some_rows[:, 1:])
+        logits = model(some_rows[:, :-1]).float()
+        return nn.functional.cross_entropy(logits.flatten(0, 1), some_rows[:, 1:].flatten())
 
     run.restore(model, optimizer, schedule)
     for batch in run.batches(train):

@@ -27,7 +27,7 @@ class Terminator(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def fit(folder, attach=True, stop_at=None, dropout=0.3):
+def fit(folder, attach=True, stop_at=None, dropout=0.3, evaluates=8):
     """Three epochs of three steps, the last of them short. Returns the step and the weights."""
     arguments = transformers.TrainingArguments(
         folder,
@@ -51,6 +51,7 @@ def fit(folder, attach=True, stop_at=None, dropout=0.3):
         trainer.train()
     except Stopped:
         return trainer.state.global_step, None
+    assert arguments.per_device_eval_batch_size == evaluates
     return trainer.state.global_step, toy.flat(trainer.model)
 
 
@@ -74,7 +75,7 @@ def shrunk(folder):
     node.start["max_micro_batch_size"] = 1
     node.awake.set()
     os.environ["BALLAST_SOCKET"] = f"@{node.name}"
-    torch.testing.assert_close(fit(folder, dropout=0), (9, expected))
+    torch.testing.assert_close(fit(folder, dropout=0, evaluates=1), (9, expected))
     return node.all("started")
 
 

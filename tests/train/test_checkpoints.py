@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.optim import lr_scheduler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from ballast.train import CheckpointError, Run, SetupError, Stopped
 from tests.train import toy
@@ -60,6 +62,64 @@ def test_settings_changed_for_a_resume_apply(tmp_path):
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.001 * 0.9**2)
     assert optimizer.param_groups[0]["betas"] == (0.5, 0.6)
     assert (schedule.last_epoch, optimizer.state[model.last.bias]["step"]) == (2, 2)
+
+
+def trained_with(folder, steps, make_schedule):
+    """Trains a model, a head whose names are the model's, and a weight that has no module."""
+    run = Run(steps=steps, folder=folder, seed=0)
+    model, head = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    weights = [*model.parameters(), *head.parameters(), gain := torch.nn.Parameter(torch.ones(()))]
+    optimizer = torch.optim.AdamW(weights, 0.01)
+    run.restore(model, optimizer, make_schedule(optimizer, steps), extra={"head": head})
+    rates = [
+        run.step(batch, lambda x: (head(model(x)) * gain).square().mean()).learning_rate
+        for batch in run.batches(torch.eye(3))
+    ]
+    return rates, torch.cat([weight.detach().flatten() for weight in weights])
+
+
+def test_weights_outside_the_model_and_rates_from_numpy_resume_exactly(tmp_path):
+    def schedule(optimizer, _):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 9) if step else 1.0)
+
+    _, calm = trained_with(tmp_path / "calm", 6, schedule)
+    trained_with(tmp_path / "hit", 3, schedule)
+    rates, resumed = trained_with(tmp_path / "hit", 6, schedule)
+    assert len(rates) == 3
+    assert torch.equal(resumed, calm)
+
+
+def warm_cosine(optimizer, steps):
+    warm = lr_scheduler.LinearLR(optimizer, total_iters=2)
+    cosine = lr_scheduler.CosineAnnealingLR(optimizer, steps - 2)
+    return lr_scheduler.SequentialLR(optimizer, [warm, cosine], [2])
+
+
+@pytest.mark.parametrize("schedule", [lr_scheduler.CosineAnnealingLR, warm_cosine])
+def test_a_run_that_is_extended_goes_on_along_the_longer_curve(tmp_path, schedule):
+    whole, _ = trained_with(tmp_path / "calm", 9, schedule)
+    trained_with(tmp_path / "extended", 4, schedule)
+    assert trained_with(tmp_path / "extended", 9, schedule)[0] == whole[4:]
+
+
+def followed(folder, size, **length):
+    """The rows of a loader whose batch size and generator are its samplers'."""
+    rows, model = range(16), toy.Model()
+    sampler = RandomSampler(rows, generator=torch.Generator().manual_seed(0))
+    run = Run(folder=folder, **length)
+    run.restore(model, *toy.optimizer_for(model))
+    seen = []
+    for some in run.follow(DataLoader(rows, batch_sampler=BatchSampler(sampler, size, False))):
+        seen += some.tolist()
+        run.report(0.0)
+    return seen
+
+
+@pytest.mark.parametrize("first", [{"steps": 6}, {"epochs": 1}])
+def test_a_loader_with_samplers_of_its_own_gives_each_row_once(tmp_path, first):
+    before = followed(tmp_path / "hit", 4, **first)
+    after = followed(tmp_path / "hit", 2, epochs=3)
+    assert before + after == followed(tmp_path / "calm", 4, epochs=3)
 
 
 class Noisy(list):

@@ -116,16 +116,22 @@ class Follower:
         self._loader: Any = loader
         self._device = device
         self._stateful = hasattr(loader, "state_dict")
-        self._generator = getattr(loader, "generator", None)
+        batches = getattr(loader, "batch_sampler", None)
+        samplers = getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)
+        self._parts: list[Any] = [loader, getattr(loader, "dataset", None), *samplers]
+        generators = (getattr(part, "generator", None) for part in self._parts)
+        self._generators = [each for each in generators if isinstance(each, torch.Generator)]
+        size = getattr(loader, "batch_size", None) or getattr(batches, "batch_size", None)
         # In rows over all ranks, the position outlasts a new rank count or micro-batch.
-        self.rows_per_item: int = ranks * (getattr(loader, "batch_size", None) or 1)
+        self.rows_per_item: int = ranks * (size or 1)
         self._epoch = 0
         self._rows = 0
         self._beginning: dict[str, Any] = {}
 
     def state(self) -> dict[str, Any]:
         own = self._loader.state_dict() if self._stateful else None
-        return {"epoch": self._epoch, "rows": self._rows, "beginning": self._beginning, "own": own}
+        beginning = self._beginning if self._rows else self._randomness()
+        return {"epoch": self._epoch, "rows": self._rows, "beginning": beginning, "own": own}
 
     def items_left(self, saved: dict[str, Any] | None, epochs: int) -> int | None:
         try:
@@ -149,15 +155,15 @@ class Follower:
                 raise SetupError(f"The loader gave nothing in epoch {self._epoch + 1}.")
             self._epoch, self._rows, items = self._epoch + 1, 0, None
 
+    def _randomness(self) -> dict[str, Any]:
+        """A shuffle is drawn from one of these."""
+        generators = [generator.get_state() for generator in self._generators]
+        return {"random": _random.capture(self._device), "generators": generators}
+
     def _begin_epoch(self) -> Iterator[Any]:
-        # A shuffle is drawn from one of these.
-        self._beginning = {"random": _random.capture(self._device)}
-        if self._generator is not None:
-            self._beginning["generator"] = self._generator.get_state()
-        batch_sampler = getattr(self._loader, "batch_sampler", None)
-        parts = [getattr(self._loader, name, None) for name in ("sampler", "dataset")]
-        for part in (self._loader, *parts, batch_sampler, getattr(batch_sampler, "sampler", None)):
-            if part is not None and hasattr(part, "set_epoch"):
+        self._beginning = self._randomness()
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
                 part.set_epoch(self._epoch)
         return iter(self._loader)
 
@@ -166,11 +172,12 @@ class Follower:
         if self._epoch and getattr(self._loader, "persistent_workers", False):
             # Only its first epoch draws a seed for the workers.
             iter(self._loader)
+        states = saved["beginning"]["generators"]
+        for generator, state in zip(self._generators, states, strict=False):
+            generator.set_state(state)
         if not self._rows:
             return None
         _random.reinstate(saved["beginning"]["random"], self._device)
-        if self._generator is not None:
-            self._generator.set_state(saved["beginning"]["generator"])
         if self._stateful:
             self._loader.load_state_dict(saved["own"])
             return self._begin_epoch()

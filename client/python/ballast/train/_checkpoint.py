@@ -2,7 +2,8 @@
 
 Keys: `NAME.PARAMETER` for a module, `NAME.PARAMETER.SLOT` for an optimizer's tensors, `shared` for
 the rest of the optimizers and the schedule, and `rank-N` for what each rank has of its own. The
-last two hold the bytes of torch.save.
+last two hold the bytes of torch.save. To an optimizer, a parameter of another module than `model`
+is `MODULE:PARAMETER`. One of no module is `#NUMBER`, and its value is saved with the optimizer.
 """
 
 import io
@@ -16,6 +17,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ballast.train import _precision
 from ballast.train._errors import SetupError
@@ -39,14 +41,14 @@ class Objects:
             if isinstance(thing, torch.nn.Module)
         }
         self._optimizers = {k: v for k, v in things.items() if isinstance(v, torch.optim.Optimizer)}
-        self._schedule = things.get("schedule")
+        self._schedule: Any = things.get("schedule")
         shared = {*self._modules, *self._optimizers, "schedule"}
         self._others = {k: v for k, v in things.items() if k not in shared}
         for module in self._modules.values():
             _precision.reshard(module)
         self.names = {
-            weight: plain(name)
-            for module in reversed(self._modules.values())
+            weight: plain(name) if owner == "model" else f"{owner}:{plain(name)}"
+            for owner, module in reversed(self._modules.items())
             for name, weight in module.named_parameters()
         }
         # Better now than at the first save, or at the first restart.
@@ -91,13 +93,34 @@ class Objects:
         for name, module in self._modules.items():
             self._load_module(name, module, folder, stored)
         settings = _merge(shared["initial"], shared["settings"], self._initial)
+        rates = self._rerun_if_changed(shared["initial"]["schedule"], settings["schedule"])
         for name in self._optimizers:
             self._load_optimizer(name, shared["slots"][name], settings[name], folder, stored)
-        if self._schedule is not None:
+        if rates:
+            for group, rate in zip(self._schedule.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+        elif self._schedule is not None:
             self._schedule.load_state_dict(settings["schedule"])
         for name, thing in self._others.items():
             thing.load_state_dict(private["others"][name])
         return dict(private["own"])
+
+    def _rerun_if_changed(self, initial: Any, saved: Any) -> list[Any]:
+        """Takes a schedule that the script has changed to the saved step, and returns its rates.
+
+        Many go on from the present rate, so a cosine that was made longer would stay at 0.
+        """
+        schedule = self._schedule
+        by_steps = isinstance(schedule, LRScheduler) and not isinstance(schedule, ReduceLROnPlateau)
+        if not by_steps or "last_epoch" not in saved:
+            return []
+        if repr(initial) == repr(self._initial["schedule"]):
+            return []
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That the optimizer has made no step.
+            for _ in range(saved["last_epoch"] - schedule.last_epoch):
+                schedule.step()
+        return [group["lr"] for group in schedule.optimizer.param_groups]
 
     def _settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {
@@ -121,7 +144,9 @@ class Objects:
         """
         state = self._optimizers[name].state_dict()["state"]
         slots = {}
-        for number, key in enumerate(self._weights_of(name)):
+        for number, (key, weight) in enumerate(self._weights_of(name).items()):
+            if weight not in self.names:
+                tensors[f"{name}.{key}"] = weight.detach()
             values, sharding = {}, {}
             for slot, value in state.get(number, {}).items():
                 if isinstance(value, torch.Tensor):
@@ -166,6 +191,8 @@ class Objects:
             raise SetupError(f"Only one of the script's {name} and {folder} trains {strays[0]}.")
         state, tensors = {}, {}
         for number, (key, weight) in enumerate(weights.items()):
+            if weight not in self.names:
+                tensors[f"{name}.{key}"] = weight.detach()
             mine = dict(slots[key]["values"])
             for slot, sharding in slots[key]["tensors"].items():
                 path = f"{name}.{key}.{slot}"
@@ -230,14 +257,12 @@ def _pack(value: Any) -> torch.Tensor:
 def _unpack(packed: torch.Tensor) -> Any:
     data = bytearray(packed.numel())
     torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    # Whatever was saved must load, such as a rate from NumPy. DCP's metadata is a pickle anyway.
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
 def _copy(state: Any, owner: str) -> Any:
     try:
         return _unpack(_pack(state))
     except (pickle.PickleError, AttributeError, TypeError) as error:
-        raise SetupError(
-            f"{owner} has state that a checkpoint cannot hold. Keep to tensors, numbers, strings "
-            "and their containers, or use torch.serialization.add_safe_globals."
-        ) from error
+        raise SetupError(f"{owner} has state that cannot be pickled: {error}") from error

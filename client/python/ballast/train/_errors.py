@@ -33,9 +33,9 @@ _CAUSES: dict[type, str] = {
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
+    # PyTorch's CPU allocator, NCCL and CUDA's runtime raise other types.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("DefaultCPUAllocator:", "std::bad_alloc")
+        words in str(error) for words in ("DefaultCPUAllocator:", "std::bad_alloc", "out of memory")
     )
 
 

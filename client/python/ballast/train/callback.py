@@ -183,6 +183,7 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         most = self._host.cap(job.get("micro_batch_size") or args.per_device_train_batch_size)
         micro = next(size for size in range(min(most, share), 0, -1) if share % size == 0)
         args.per_device_train_batch_size, args.gradient_accumulation_steps = micro, share // micro
+        args.per_device_eval_batch_size = self._host.cap(args.per_device_eval_batch_size)
         trainer._train_batch_size = args.train_batch_size
         return batch, micro
 
