@@ -6,7 +6,9 @@ import os
 import pickle
 import select
 import socket
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
@@ -118,6 +120,18 @@ def test_a_job_is_paused_resumed_and_read_as_the_command_line_reads_it(
     for kind in ("steps", "events", "checkpoints"):
         assert_same(getattr(client, kind)(job.id), ballast.records(kind, job.id))
     assert done in client.jobs(cause="paused")
+
+
+def test_a_slow_reader_hears_the_end_of_a_job_that_has_stopped(ballast, connect):
+    client = connect(ballast)
+    job = client.submit({"command": ["sleep", "999"]})
+    updates = client.watch(job.id, timeout=2)
+    events = list(next(updates).events)
+    assert client.cancel(job.id, timeout=sys.maxsize).state == "CANCELLED"
+    time.sleep(2)  # Until the watch is overdue.
+    *_, last = rest = list(updates)
+    assert last.job.state == "CANCELLED"
+    assert events + [event for update in rest for event in update.events] == client.events(job.id)
 
 
 def test_a_failed_job_raises_with_its_reason_unless_told_not_to(ballast, connect, text_spec):

@@ -162,7 +162,7 @@ def test_a_dict_takes_python_values_and_starts_here(server, client, monkeypatch)
         {
             "name": "null",
             "model": {"path": Path("here"), "lora": None},
-            "data": {"train": (Path("a"), "b"), "shuffle": False},
+            "data": {"train": (Path("a"), "b"), "shuffle": np.False_},
             "training": {"steps": np.int64(3), "batch_size": 1e3},
             "optimizer": {"learning_rate": np.float32(0.5)},
         }

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ballast import _endpoint
-from ballast._connection import Connection
+from ballast._connection import STOPPED, Connection
 from ballast._errors import (
     InvalidArgumentError,
     JobError,
@@ -23,7 +23,6 @@ from ballast._spec import SpecReader
 from ballast.records import Checkpoint, Event, Job, Step
 
 _PAGE_SIZE = 1000
-_STOPPED = ("PAUSED", "SUCCEEDED", "FAILED", "CANCELLED")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -196,7 +195,7 @@ class Client:
 
         # ResumeJob has no request id. After a lost answer, the job shows whether it took effect.
         def attempt() -> Any:
-            if next(tries) > 0 and _job(before).state in _STOPPED:
+            if next(tries) > 0 and _job(before).state in STOPPED:
                 now = self._connection.call_once("GetJob", id=job_id)
                 if _progress(now) != _progress(before):
                     return now

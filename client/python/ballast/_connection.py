@@ -14,9 +14,13 @@ from ballast._messages import METHODS, message_class
 
 T = TypeVar("T")
 
+STOPPED = ("PAUSED", "SUCCEEDED", "FAILED", "CANCELLED")
+
 # In seconds.
 _CALL_TIMEOUT = 60.0
 _LEAST_TIMEOUT = 1.0
+# gRPC takes a deadline that overflows for one that has passed.
+_MOST_TIMEOUT = 1e9
 _RETRY_INTERVAL = 0.1
 # For a server that has never answered, and for one that has and may be restarting.
 _FIRST_PATIENCE = 3.0
@@ -79,8 +83,9 @@ class Connection:
         deadline = math.inf if timeout is None else time.monotonic() + max(timeout, _LEAST_TIMEOUT)
         after_event = 0
         failing_since = None
+        overtime = False
         while True:
-            left = None if deadline == math.inf else deadline - time.monotonic()
+            left = None if deadline == math.inf else min(deadline - time.monotonic(), _MOST_TIMEOUT)
             stream = self._send("WatchJob", {"id": job_id, "after_event": after_event}, left)
             try:
                 for response in stream:
@@ -91,12 +96,23 @@ class Connection:
                 return
             except grpc.RpcError as error:
                 if left is not None and error.code() == _Code.DEADLINE_EXCEEDED:
-                    raise TimeoutError from None
+                    # The job may have stopped in time, while the caller was slow to read.
+                    if overtime or not self._has_stopped(job_id):
+                        raise TimeoutError from None
+                    overtime, deadline = True, time.monotonic() + _CALL_TIMEOUT
+                    continue
                 failing_since = failing_since or time.monotonic()
                 self._bear(error, failing_since)
             finally:
                 # A watcher that was abandoned would count against the user's limit.
                 stream.cancel()
+
+    def _has_stopped(self, job_id: str) -> bool:
+        try:
+            job = self._send("GetJob", {"id": job_id}, _LEAST_TIMEOUT)
+        except grpc.RpcError:
+            return False
+        return job.State.Name(job.state) in STOPPED
 
     def _wake(self) -> None:
         # Only as a call begins: a watcher that started it again would undo `ballast down`.

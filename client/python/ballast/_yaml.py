@@ -95,8 +95,9 @@ def from_value(value: object, field: str = "") -> Node:
         return MappingNode("", pairs)
     if isinstance(value, list | tuple):
         return SequenceNode("", [from_value(item, field) for item in value])
-    if isinstance(value, bool):
-        return ScalarNode("", json.dumps(value))
+    # By name, since NumPy's is neither Python's bool nor a Number.
+    if type(value).__name__ in ("bool", "bool_"):
+        return ScalarNode("", json.dumps(bool(value)))
     if isinstance(value, str | os.PathLike):
         return ScalarNode("", os.fsdecode(value), style='"')
     if isinstance(value, Number):
