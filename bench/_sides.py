@@ -178,7 +178,8 @@ class Job(Run):
             job = self._service.show(self.id)
             if job["state"] not in ("SUCCEEDED", "FAILED"):
                 self._service.call("cancel", self.id)
-            shutil.rmtree(job["folder"], ignore_errors=bool(error))
+            # The server may be deleting an old checkpoint too.
+            shutil.rmtree(job["folder"], ignore_errors=True)
 
     def measure(self, count: int, after: int = warm_up) -> list[Step]:
         # Looking takes a core from the ranks, so the steps are those between two looks.

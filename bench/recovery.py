@@ -15,7 +15,8 @@ without fsync, and at the interval that suits its measured step, save and restar
 
 checkpoint: A turn is one checkpoint. Its cost is the time by which the steps that overlap it
 exceed the median of their undisturbed neighbours. The plain peer is `async_save` as it comes. The
-tuned one copies in the background into buffers that it keeps, and reuses its plan.
+tuned one copies in the background into buffers that it keeps, and reuses its plan. No side's first
+checkpoint is counted, since it or its neighbours pay for readying the buffers.
 
 snapshots: Pairs of short jobs, one with snapshots and one without, in alternating order.
 """
@@ -174,12 +175,14 @@ def _checkpoint_cost(run: Run, step: int, written: float, next_save: float = mat
     return sum(s.seconds - usual for s in steps if step < s.number < after[0].number)
 
 
-def _measure_ballast_save(service: Service, workload: Workload, step: int) -> Save:
-    with Job(service, workload, {"checkpoint.every_steps": step}) as job:
+def _measure_ballast_save(service: Service, workload: Workload, every: int) -> Save:
+    with Job(service, workload, {"checkpoint.every_steps": every}) as job:
+        _wait_for_checkpoint(job, every)
+        before, step = job.stalled_seconds(), 2 * every
         job.wait_for_steps(step)
         written = _wait_for_checkpoint(job, step)
-        blocked = job.stalled_seconds()
-        return Save(blocked, _checkpoint_cost(job, step, written, next_save=2 * step))
+        blocked = job.stalled_seconds() - before
+        return Save(blocked, _checkpoint_cost(job, step, written, next_save=step + every))
 
 
 def _measure_peer_save(peer: Peer, method: str) -> Save:
@@ -310,7 +313,7 @@ def _parse_arguments() -> argparse.Namespace:
         ("--kills", 4, 1, "kills of each side"),
         ("--period", 15, 1, "seconds from kill to kill"),
         ("--checkpoints", 2, 1, "large checkpoints of each side"),
-        ("--save-after", 4, _NEIGHBOURS + 1, "steps before Ballast's large checkpoint"),
+        ("--save-after", 4, _NEIGHBOURS + 1, "steps between Ballast's large checkpoints"),
         ("--pairs", 6, 1, "pairs of jobs with and without snapshots"),
         ("--pair-steps", 6, 1, "measured steps in each of those jobs"),
     ]:

@@ -214,7 +214,8 @@ class Job:
 
     def discard_files(self):
         """For jobs whose checkpoints are large: pytest keeps its folders for three runs."""
-        shutil.rmtree(self.show()["folder"])
+        # The server may be deleting an old checkpoint too.
+        shutil.rmtree(self.show()["folder"], ignore_errors=True)
 
     def state_bytes(self):
         """The last checkpoint's shards: weights and moments."""
