@@ -47,14 +47,20 @@ class Relay:
         threading.Thread(target=self.serve, daemon=True).start()
 
     def serve(self):
+        # Until the listener is closed.
         with contextlib.suppress(OSError):
             while True:
-                self.near = near = self.listener.accept()[0]
+                self.near = self.listener.accept()[0]
                 self.mute = False
-                with near, socket.create_connection(self.server) as far:
-                    while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
-                        if source is near or not self.mute:
-                            (far if source is near else near).sendall(data)
+                # A client that writes to a cut connection resets it, and then needs a new one.
+                with contextlib.suppress(ConnectionError):
+                    self.pass_on(self.near)
+
+    def pass_on(self, near):
+        with near, socket.create_connection(self.server) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
+                if source is near or not self.mute:
+                    (far if source is near else near).sendall(data)
 
     def lose_the_answer(self, call, took_effect):
         self.mute = True
