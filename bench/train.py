@@ -4,15 +4,18 @@ The sides take short turns in a rotating order. A figure is the median over the 
 is the median of those taken within a round. The status is 1 if the sides' losses disagree; a missed
 target is no failure. docs/performance.md gives the method.
 
-small      fp32 against every peer, and against the machine's matrix peak
+tiny       fp32 against every peer, and against the machine's matrix peak
+small      the same, with targets
 precision  fp16 and bf16 against Ballast's own fp32
 large      speed and memory against FSDP2, with snapshots off
+large-ddp  the same against DDP, plain and compiled
 start      submit to first finished step, against torchrun's launch to first step
 scale      ten times the steps, and ten times the data
 packing    rows of unequal length, against the padded peer and against full rows
 """
 
 import argparse
+import math
 import signal
 import sys
 import tempfile
@@ -46,7 +49,9 @@ _PEERS = {
     "DDP": Setting(parallel="ddp", tuned_malloc=True),
     "DDP with torch.compile": Setting(parallel="ddp", compiled=True, tuned_malloc=True),
 }
+# Waiting peers stay in memory, so `large` meets them two at a time.
 _FSDP2 = ["default FSDP2", "tuned FSDP2"]
+_DDP = ["DDP", "DDP with torch.compile"]
 _MIB = 1 << 20
 
 _SPEED = Figure("Tokens a second", ",.0f")
@@ -165,21 +170,42 @@ def _against_peak(bench: Bench, workload: Workload, sides: dict[str, Turn], roun
     return results
 
 
+def _beside_peers(
+    bench: Bench,
+    name: str,
+    peers: list[str],
+    steps: int,
+    rounds: int,
+    snapshots: bool = True,
+    after: int = Job.warm_up,
+) -> tuple[Results, list[str]]:
+    """Also returns the peers that ran."""
+    workload, steps = bench.workload(name), bench.steps(steps)
+    changes = bench.like_peers | ({} if snapshots else {"checkpoint.snapshots": False})
+    with bench.peers(peers, workload, steps) as turns:
+        sides = {"Ballast": bench.ballast(workload, steps, changes, after=after), **turns}
+        results = _against_peak(bench, workload, sides, rounds)
+    for peer in turns:
+        results.compare_losses("Ballast", peer)
+    results.title = f"`{name}` in fp32 on 2 ranks{'' if snapshots else ', with snapshots off'}."
+    return results, list(turns)
+
+
+def _tiny(bench: Bench) -> Results:
+    results, peers = _beside_peers(bench, "tiny", list(_PEERS), steps=30, rounds=5)
+    for peer in peers:
+        results.compare(_SPEED, "Ballast", peer)
+    return results
+
+
 def _small(bench: Bench) -> Results:
-    workload, steps = bench.workload("small"), bench.steps(6)
-    with bench.peers(list(_PEERS), workload, steps) as peers:
-        sides = {"Ballast": bench.ballast(workload, steps, bench.like_peers), **peers}
-        results = _against_peak(bench, workload, sides, 5)
+    results, peers = _beside_peers(bench, "small", list(_PEERS), steps=6, rounds=5)
     if peers:
         results.compare(_SPEED, "Ballast", "default FSDP2", least=1.4)
         fastest = max(peers, key=lambda side: median(results.of(side, _SPEED)))
         results.compare(_SPEED, "Ballast", fastest, least=1.15)
-    results.judge(f"{_SHARE.name}: Ballast", results.of("Ballast", _SHARE), least=0.75)
-    for peer in peers:
-        results.compare_losses("Ballast", peer)
-    results.title = "`small` in fp32 on 2 ranks."
-    if peers:
         results.title += f" The fastest peer is {fastest}."
+    results.judge(f"{_SHARE.name}: Ballast", results.of("Ballast", _SHARE), least=0.75)
     return results
 
 
@@ -196,17 +222,14 @@ def _precision(bench: Bench) -> Results:
     return results
 
 
-def _large(bench: Bench) -> Results:
-    workload, steps = bench.workload("large"), bench.steps(2)
-    with bench.peers(_FSDP2, workload, steps) as peers:
-        changes = bench.like_peers | {"checkpoint.snapshots": False}
-        ballast = bench.ballast(workload, steps, changes, after=2)
-        results = _against_peak(bench, workload, {"Ballast": ballast, **peers}, 3)
+def _large(bench: Bench, names: list[str], least: float = 0, most: float = math.inf) -> Results:
+    """The bounds are on speed and on memory."""
+    results, peers = _beside_peers(
+        bench, "large", names, steps=2, rounds=3, snapshots=False, after=2
+    )
     for peer in peers:
-        results.compare(_SPEED, "Ballast", peer, least=1.5)
-        results.compare(_MEMORY, "Ballast", peer, most=0.6)
-        results.compare_losses("Ballast", peer)
-    results.title = "`large` in fp32 on 2 ranks, with snapshots off."
+        results.compare(_SPEED, "Ballast", peer, least=least)
+        results.compare(_MEMORY, "Ballast", peer, most=most)
     return results
 
 
@@ -318,10 +341,12 @@ def _packing(bench: Bench) -> Results:
     return results
 
 
-_PARTS = {
+_PARTS: dict[str, Callable[[Bench], Results]] = {
+    "tiny": _tiny,
     "small": _small,
     "precision": _precision,
-    "large": _large,
+    "large": lambda bench: _large(bench, _FSDP2, least=1.5, most=0.6),
+    "large-ddp": lambda bench: _large(bench, _DDP),
     "start": _start,
     "scale": _scale,
     "packing": _packing,
