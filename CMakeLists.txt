@@ -4,7 +4,8 @@ file(STRINGS client/python/ballast/_version.py version_line REGEX "^__version__"
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(ballast VERSION ${version} LANGUAGES CXX)
 
-option(BALLAST_CUDA "Build only ballast-trainer, against a LibTorch with CUDA and NCCL" OFF)
+set(BALLAST_CUDA "" CACHE PATH
+  "The folder with bin/nvcc. Builds only ballast-trainer, against the wheel in LibTorch_WHEEL")
 option(BUILD_TESTING "Also build the tests and benchmarks" ON)
 set(BALLAST_SANITIZER "" CACHE STRING "address or thread")
 
@@ -15,6 +16,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # The programs find each other by lying side by side.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# Otherwise the path is padded with an empty entry, which has the loader search the current folder.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -49,7 +52,9 @@ endif()
 add_subdirectory(proto)
 add_subdirectory(common)
 add_subdirectory(worker/trainer)
-if(NOT BALLAST_CUDA)
+if(BALLAST_CUDA AND BUILD_TESTING)
+  add_subdirectory(tests/simulator EXCLUDE_FROM_ALL)
+elseif(NOT BALLAST_CUDA)
   add_subdirectory(worker/agent)
   add_subdirectory(server)
   add_subdirectory(client/cli)

@@ -1,18 +1,11 @@
-# What the CUDA build of ballast-trainer needs. The other programs, Python and
-# the tests come from environment.yml on every machine.
+# The compiler and headers for the CUDA build of ballast-trainer. LibTorch, NCCL and CUDA's
+# libraries come from PyTorch's wheel, which `./dev` installs in this environment; the rest from
+# environment.yml. CUDA 12 runs on every driver from 525 on, and on cards from the V100 on.
+# wheel: torch==2.10.0
 name: ballast-cuda
 channels: [conda-forge, nodefaults]
 dependencies:
-  - libtorch=2.10.0=cuda130*
-  - nccl=2.29
-  - cuda-version=13.0
+  - cuda-version=12.8
   - cuda-nvcc
   - cuda-cudart-dev
-  - libcublas-dev
-  - libcusparse-dev
-  - libcusolver-dev
-  - libprotobuf
-  - nlohmann_json=3.12
-  - xxhash=0.8
   - gxx_linux-64=14
-  - clangxx=22

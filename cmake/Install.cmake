@@ -15,7 +15,7 @@ install(DIRECTORY worker/prepare/ballast_prepare DESTINATION libexec/ballast
   PATTERN __pycache__ EXCLUDE)
 
 # As they lie in the checkout: the quickstart trains on the docs, and those link to the rest.
-install(FILES README.md DESTINATION share/ballast)
+install(FILES CHANGELOG.md README.md DESTINATION share/ballast)
 install(DIRECTORY deploy docs examples proto DESTINATION share/ballast USE_SOURCE_PERMISSIONS
   PATTERN __pycache__ EXCLUDE PATTERN CMakeLists.txt EXCLUDE
   REGEX "/deploy/(checks|conda|Dockerfile)$" EXCLUDE)

@@ -1,11 +1,12 @@
 add_library(ballast_common STATIC
   command_job.cc rank_log.cc script_checkpoint.cc
-  checksum.cc descriptors.cc files.cc journal.cc line_channel.cc machine.cc manifest.cc process.cc
+  checksum.cc descriptors.cc files.cc gpus.cc journal.cc line_channel.cc machine.cc manifest.cc process.cc
   proto_json.cc retention.cc shared_memory.cc snapshot_slot.cc spec.cc suggest.cc units.cc version.cc)
 set_property(SOURCE version.cc PROPERTY COMPILE_DEFINITIONS BALLAST_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ballast_common PUBLIC
   ballast_messages absl::cord absl::flat_hash_map absl::statusor absl::str_format absl::strings
-  absl::time nlohmann_json::nlohmann_json ${XXHASH_LIBRARY} Threads::Threads)
+  absl::time nlohmann_json::nlohmann_json ${XXHASH_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(ballast_common REUSE_FROM ballast_messages)
 
 if(NOT BALLAST_CUDA)
   add_library(ballast_rpc STATIC command_line.cc rpc.cc)

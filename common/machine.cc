@@ -4,13 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "ballast/v1/rank.pb.h"
-#include "common/line_channel.h"
-#include "common/process.h"
 
 namespace ballast {
 
@@ -73,21 +71,12 @@ int64_t CountOomKills(const Path& counter) {
   return kills;
 }
 
-absl::StatusOr<std::vector<v1::Gpu>> FindGpus() {
-  // The second is the driver's device under WSL.
-  if (!Exists("/dev/nvidiactl") && !Exists("/dev/dxg")) return std::vector<v1::Gpu>();
-  ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
-  ASSIGN_OR_RETURN(const pid_t pid, Spawn({.arguments = {TrainerProgram(), "devices"},
-                                           .descriptors = {{STDOUT_FILENO, ends.second.get()}}}));
-  ends.second = Fd();
-  v1::DeviceList list;
-  const absl::Status received = ends.first.Receive(list).status();
-  if (const int status = WaitFor(pid); status != 0) {
-    return absl::InternalError(
-        absl::StrCat("Cannot list the GPUs: ballast-trainer ", DescribeExit(status), "."));
-  }
-  RETURN_IF_ERROR(received);
-  return std::vector<v1::Gpu>(list.gpus().begin(), list.gpus().end());
+int64_t DefaultSnapshotBytes(int64_t memory_bytes, bool on_gpus) {
+  // CPU ranks plan on half of the memory. A GPU's keep their tensors elsewhere, and leave the host
+  // to the system, to preparation and to the page cache.
+  constexpr int64_t kLeastKept = int64_t{8} << 30;
+  const int64_t quarter = memory_bytes / 4;
+  return on_gpus ? std::max(quarter, memory_bytes - std::max(quarter, kLeastKept)) : quarter;
 }
 
 }  // namespace ballast

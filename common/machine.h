@@ -2,10 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
-#include "absl/status/statusor.h"
-#include "ballast/v1/records.pb.h"
 #include "common/files.h"
 
 namespace ballast {
@@ -21,8 +18,7 @@ Path OomKillCounter();
 // 0 if it cannot be read.
 int64_t CountOomKills(const Path& counter);
 
-// The GPUs that the trainer's build can use. Where there is a driver it asks
-// the trainer, which takes seconds.
-absl::StatusOr<std::vector<v1::Gpu>> FindGpus();
+// How much of a node's memory all snapshots may take together, for a job on GPUs or on CPUs.
+int64_t DefaultSnapshotBytes(int64_t memory_bytes, bool on_gpus);
 
 }  // namespace ballast

@@ -6,6 +6,7 @@
 
 #include "common/checksum.h"
 #include "common/shared_memory.h"
+#include "common/units.h"
 
 namespace ballast {
 namespace {
@@ -17,6 +18,21 @@ absl::Status Put(int fd, int64_t offset, const void* data, int64_t bytes) {
 }
 
 }  // namespace
+
+int64_t SnapshotBytesPerRank(int64_t checkpoint_bytes, int ranks) {
+  return 2 * (CeilDiv(checkpoint_bytes, ranks) + SnapshotSlot::kRecordBytes);
+}
+
+std::string CostOfNoSnapshots(const v1::CheckpointSpec& spec) {
+  return absl::StrCat(
+      "Training waits for each checkpoint, and a crash costs up to ",
+      spec.has_every_steps() ? Count(spec.every_steps(), "step") : spec.every() + " of training",
+      ".");
+}
+
+std::string NoSnapshots(std::string_view why, const v1::CheckpointSpec& spec) {
+  return absl::StrCat("There is no room for snapshots: ", why, ". ", CostOfNoSnapshots(spec));
+}
 
 std::optional<v1::Snapshot> SnapshotSlot::Read() const {
   int64_t length = 0;

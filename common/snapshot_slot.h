@@ -11,6 +11,7 @@
 #include <optional>
 #include <span>
 
+#include "ballast/v1/spec.pb.h"
 #include "ballast/v1/state.pb.h"
 #include "common/files.h"
 
@@ -20,11 +21,14 @@ inline bool IsSameSnapshot(const v1::Snapshot& a, const v1::Snapshot& b) {
   return a.attempt() == b.attempt() && a.state().step() == b.state().step();
 }
 
+// Of host memory, for each rank's two slots.
+int64_t SnapshotBytesPerRank(int64_t checkpoint_bytes, int ranks);
+
+// What it means for a job to have none, for people.
+std::string CostOfNoSnapshots(const v1::CheckpointSpec& spec);
+
 // The warning for an attempt that wants slots and cannot have them.
-inline std::string NoSnapshots(const absl::Status& why) {
-  return absl::StrCat("There is no room for snapshots: ", why.message(),
-                      ". Training waits for each checkpoint, and a restart goes back to the last.");
-}
+std::string NoSnapshots(std::string_view why, const v1::CheckpointSpec& spec);
 
 // Does not own the descriptor. Copies share the mapping.
 class SnapshotSlot {

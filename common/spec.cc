@@ -27,7 +27,7 @@ constexpr char kDefaults[] = R"pb(
     sharding: "auto"
     recompute_activations: false
     seed: 0
-    deterministic: false
+    deterministic: true
     kernels: "auto"
   }
   optimizer {

@@ -15,7 +15,8 @@ COPY --from=micromamba /bin/micromamba /usr/local/bin/micromamba
 WORKDIR /opt/ballast/current
 COPY . .
 RUN ./dev build programs \
-    && find build -mindepth 2 -maxdepth 2 ! -name bin -exec rm -rf {} +
+    && find build -mindepth 2 -maxdepth 2 ! -name bin -exec rm -rf {} + \
+    && rm -r tests
 
 FROM base
 # The programs hold the absolute paths of their libraries and of the Python sources.

@@ -13,7 +13,6 @@ training:
   steps: 200
   batch_size: 16
   precision: fp16
-  deterministic: true  # So that a restart repeats the run to the bit.
 optimizer:
   learning_rate: 5e-3
   schedule: cosine

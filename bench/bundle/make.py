@@ -14,7 +14,7 @@ from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
 _LIMIT_BYTES = 60 << 20
-_WHEEL_LIBRARY_FOLDERS = ["torch/lib", "nvidia/cu13/lib", "nvidia/nccl/lib"]
+_WHEEL_LIBRARY_FOLDERS = ["torch/lib", "nvidia/cu13/lib"]
 _TRAINER_PROGRAMS = ["ballast-trainer", "ballast-kernel-tests"]
 _GLIBC = re.compile(r"(ld-linux-x86-64|lib(c|m|dl|rt|pthread|resolv|util))\.so\.\d+")
 # For Python packages: those that PyTorch's wheel implies.
@@ -56,15 +56,12 @@ def _add_programs(bundle: Path, options: argparse.Namespace) -> None:
     shutil.copy(_HERE / "ballast-prepare", bin_folder)
     trainers = [bin_folder / name for name in _TRAINER_PROGRAMS]
     for program in trainers:
-        shutil.copy(options.build / "wheel/bin" / program.name, program)
+        shutil.copy(options.build / "bundle/bin" / program.name, program)
     compiled = [path for path in bin_folder.iterdir() if path.read_bytes().startswith(b"\x7fELF")]
-    service = [path for path in compiled if path not in trainers]
     in_wheel = {
         path.name for name in _WHEEL_LIBRARY_FOLDERS for path in (options.wheel / name).iterdir()
     }
-    # The two environments have different releases of protobuf and Abseil.
-    _make_relocatable(service, Path(sys.prefix), bundle / "lib/service", set())
-    _make_relocatable(trainers, options.cuda_environment, bundle / "lib/trainer", in_wheel)
+    _make_relocatable(compiled, Path(sys.prefix), bundle / "lib/programs", in_wheel)
 
 
 def _add_python(bundle: Path, python: str) -> None:
@@ -104,7 +101,7 @@ def main() -> int:
         help="the host's (default: 3.12)",
     )
     # Without these, which `dev` gives once it has built, only the user's options are checked.
-    for flag in "--build", "--wheel", "--cuda-environment":
+    for flag in "--build", "--wheel":
         parser.add_argument(flag, type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.build:

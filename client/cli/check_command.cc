@@ -10,6 +10,7 @@
 #include "common/process.h"
 #include "common/proto_json.h"
 #include "common/script_checkpoint.h"
+#include "common/snapshot_slot.h"
 #include "common/units.h"
 
 namespace ballast {
@@ -52,6 +53,12 @@ void PrintResult(const v1::CheckResult& result) {
   Print("Memory      about ", FormatBytes(result.memory_per_rank_bytes()), " per rank",
         budget > 0 ? absl::StrCat(", of ", FormatBytes(budget)) : "");
   Print("Checkpoint  ", FormatBytes(result.checkpoint_bytes()));
+  if (result.snapshot_bytes() == 0) {
+    Print("Snapshots   off. ", CostOfNoSnapshots(result.spec().checkpoint()));
+  } else {
+    Print("Snapshots   ", FormatBytes(result.snapshot_bytes()), " of host memory, of ",
+          FormatBytes(result.snapshot_budget_bytes()), " here");
+  }
   std::string sample;
   for (const v1::SamplePiece& piece : result.sample()) {
     absl::StrAppend(&sample, piece.target() ? "«" : "", piece.text(), piece.target() ? "»" : "");

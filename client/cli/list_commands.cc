@@ -61,6 +61,10 @@ Cells Row(const v1::Checkpoint& checkpoint) {
 }
 
 Cells Row(const v1::Node& node) {
+  std::string note = node.state_reason();
+  for (const std::string& problem : node.gpu_problems()) {
+    absl::StrAppend(&note, note.empty() ? "" : " ", problem);
+  }
   return {node.name(),
           v1::Node::State_Name(node.state()),
           absl::StrCat(node.used_gpus(), "/", node.gpus_size()),
@@ -68,7 +72,7 @@ Cells Row(const v1::Node& node) {
           FormatBytes(node.memory_bytes()),
           node.gpus().empty() ? "" : node.gpus(0).name(),
           node.allows_commands() ? "yes" : "no",
-          node.state_reason()};
+          note};
 }
 
 Cells Row(const v1::Token& token) {

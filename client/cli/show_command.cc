@@ -9,6 +9,7 @@
 #include "common/command_job.h"
 #include "common/proto_json.h"
 #include "common/records.h"
+#include "common/snapshot_slot.h"
 #include "common/units.h"
 
 namespace ballast {
@@ -72,6 +73,9 @@ void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
     absl::StrAppend(&layout, ", at most ", FormatBytes(fullest.peak_memory_bytes()), " a rank");
   }
   PrintIndented(layout + ".");
+  if (!IsCommand(job.spec()) && !attempt.snapshots() && attempt.end_step() > attempt.start_step()) {
+    PrintIndented("No snapshots. " + CostOfNoSnapshots(job.spec().checkpoint()));
+  }
   PrintIndented(attempt.detail());
   if (!attempt.last_lines().empty()) PrintIndented("Its log ends:\n" + attempt.last_lines());
   PrintIndented(attempt.action());

@@ -90,6 +90,8 @@ class Cluster {
   void Explain(v1::JobRecord& record, const std::string& reason, absl::Time now);
   // A sentence on a node that is connected but takes no work; empty if there is none.
   std::string HeldNode() const;
+  // Likewise, why some node's GPUs are not offered.
+  std::string UnusableGpus() const;
   // The nodes that can take work.
   std::vector<Capacity> Capacities() const;
   std::vector<Holder> Holders(absl::Time now) const;

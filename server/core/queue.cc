@@ -161,6 +161,16 @@ std::string Cluster::HeldNode() const {
   return "";
 }
 
+std::string Cluster::UnusableGpus() const {
+  for (const auto& [name, state] : nodes_) {
+    const v1::Node& node = state.record.node();
+    if (state.session != 0 && !node.gpu_problems().empty()) {
+      return absl::StrCat(" On ", name, ": ", node.gpu_problems(0));
+    }
+  }
+  return "";
+}
+
 void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, absl::Time now) {
   std::map<std::string, int> load;
   for (const auto& [name, node] : nodes_) {
@@ -201,7 +211,7 @@ void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, abs
     } else if (IsCommand(spec) && kind.empty()) {
       Explain(*record,
               absl::StrCat("Waiting for a node that allows commands and has ",
-                           device == "cuda" ? "GPUs." : "CPU slots.", held),
+                           device == "cuda" ? "GPUs." + UnusableGpus() : "CPU slots.", held),
               now);
     } else if (chosen->first >= kPreparationsPerNode) {
       Explain(*record, "Waiting for other jobs to be prepared.", now);
@@ -219,8 +229,11 @@ void Cluster::ScheduleAttempts(const std::vector<v1::JobRecord*>& queue, absl::T
   for (const v1::JobRecord* record : queue) demands.push_back(DemandOf(*record));
   Decisions schedule = Place(demands, Capacities(), Holders(now));
   const std::string held = HeldNode();
+  const std::string unusable = UnusableGpus();
   for (size_t i = 0; i < queue.size(); ++i) {
-    if (schedule.placements[i].lacks_nodes) schedule.placements[i].reason += held;
+    if (schedule.placements[i].lacks_nodes) {
+      schedule.placements[i].reason += held + (demands[i].device == "cpu" ? "" : unusable);
+    }
     ApplyPlacement(*queue[i], schedule.placements[i], now);
   }
   for (const std::string& id : schedule.growing) {
@@ -251,6 +264,11 @@ void Cluster::ApplyPlacement(v1::JobRecord& record, const Placement& placement, 
       life.StartSearch(first);
     } else {
       life.StartAttempt(placement.shares, nodes_.at(first).record.node().address());
+      const bool settles = record.job().spec().resources().device() == "auto" &&
+                           record.layout().device() == "cpu" && record.job().attempts_size() == 1;
+      if (const std::string why = settles ? UnusableGpus() : ""; !why.empty()) {
+        life.Note(v1::Event::WARNING, "This job runs on CPUs, because no GPU can be used." + why);
+      }
     }
   });
 }

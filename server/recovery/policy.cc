@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/command_job.h"
+#include "common/spec.h"
 #include "common/units.h"
 #include "server/recovery/memory_rungs.h"
 
@@ -73,8 +74,9 @@ RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& hi
                                   const v1::JobSpec& spec) {
   if (IsCommand(spec)) return AfterScriptRanOut(history, spec);
   if (!history.sizing.has_present()) {
-    // It held next to nothing, so the kernel's need was another's and may have passed.
-    if (exit.killed_for_memory())
+    // It held next to nothing, so unless its own limit refused it, the need was another process's
+    // and may have passed.
+    if (exit.killed_for_memory() || MemoryLimitBytes(spec) == 0)
       return Restart(history, spec, "from " + RestorePoint(history, spec));
     return Become(Job::FAILED, "It had not even begun to load the model. Give it more memory.");
   }

@@ -76,7 +76,7 @@ def test_the_estimate_is_within_a_fifth_of_the_peak(ballast, text_spec, tmp_path
 
 def test_the_default_layout_is_the_fastest_that_fits(ballast, text_spec):
     layouts = []
-    for mebibytes in (None, 80, 50):
+    for mebibytes in (None, 65, 47):
         limit = mebibytes and f"{mebibytes}MiB"
         spec = text_spec(
             resources={"memory_per_rank": limit},

@@ -136,8 +136,10 @@ def test_check_sizes_qwen3_8b_for_four_gpus_from_its_config_alone(ballast):
         parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert int(result["parameters"]) == parameters
     assert result["train"]["longest_row"] == 8192
-    assert result["spec"]["training"]["sharding"] == "full"
+    assert result["spec"]["training"]["sharding"] == "optimizer"
     assert parameters * 10 / 4 < int(result["memory_per_rank_bytes"]) < 72 << 30
-    assert result["warnings"] == [
+    assert int(result["snapshot_bytes"]) == pytest.approx(2 * 6 * parameters, rel=0.01)
+    has_no_room = int(result["snapshot_bytes"]) > int(result["snapshot_budget_bytes"])
+    assert result["warnings"][has_no_room:] == [
         "The model's weights are not here, so only its config was checked."
     ]

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/version.h"
 #include "worker/trainer/device/cuda.h"
+#include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/kernels/fused_kernels.h"
 
 namespace ballast {
@@ -66,14 +67,15 @@ int Run(const std::vector<std::string>& words) {
   }
   at::set_num_threads(1);
   const at::Device device(name == "cpu" ? "cpu" : "cuda:0");
-  const absl::StatusOr<CudaDevice> cuda = device.is_cpu() ? CudaDevice() : OpenCuda(0, 0);
-  Expect(cuda.ok(), cuda.status().message());
+  const absl::StatusOr<v1::Gpu> gpu = device.is_cpu() ? v1::Gpu() : OpenCuda(0);
+  Expect(gpu.ok(), gpu.status().message());
+  const bool is_ampere_or_later = IsAmpereOrLater(gpu->compute_capability());
   const LibTorchKernels plain(device);
-  bool passed = Passes(KernelChecks(), "libtorch", plain, cuda->is_ampere_or_later);
-  passed &= Passes(AttentionChecks(), "libtorch", plain, cuda->is_ampere_or_later);
+  bool passed = Passes(KernelChecks(), "libtorch", plain, is_ampere_or_later);
+  passed &= Passes(AttentionChecks(), "libtorch", plain, is_ampere_or_later);
   for (const fused::InstructionSet& set : fused::InstructionSets()) {
     passed &= Passes(KernelChecks(), absl::StrCat("fused, ", device.is_cpu() ? set.name : "CUDA"),
-                     FusedKernels(device, set), cuda->is_ampere_or_later);
+                     FusedKernels(device, set), is_ampere_or_later);
     if (!device.is_cpu()) break;
   }
   return passed ? 0 : 1;

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "tests/kernels/checks.h"
+#include "worker/trainer/kernels/choices.h"
 
 namespace ballast {
 namespace {
@@ -65,10 +66,11 @@ void NormsWithAndWithoutTheResidual(const Subject& s) {
       const at::Tensor gradient = s.Random({kTokens, width});
       const at::Tensor stream = other();
       const auto of = grad({wanted}, {sum, weight}, {gradient});
-      const auto [of_x, of_weight] =
+      const auto [of_x, of_weight, again] =
           s.kernels.RmsNormBackward(s.Put(gradient), x, given(stream), s.Put(weight), 0.1);
       s.ExpectNear(of_x, of[0] + stream, "the input's gradient");
       s.ExpectNear(of_weight, of[1], "the weight's gradient");
+      s.ExpectNear(again, wanted, "the norm from the backward pass");
     }
   }
 }
@@ -103,7 +105,7 @@ void GatesOverTheWholeRange(const Subject& s) {
       const at::Tensor joined = s.Put(x);
       s.ExpectNear(s.kernels.SwiGlu(joined), wanted, "the result");
       const at::Tensor gradient = s.Random({kTokens, width});
-      s.kernels.SwiGluBackward(s.Put(gradient), joined);
+      s.ExpectNear(s.kernels.SwiGluBackward(s.Put(gradient), joined), wanted, "the result again");
       s.ExpectNear(joined, grad({wanted}, {x}, {gradient}).front(), "the gradient");
     }
   }
@@ -112,8 +114,9 @@ void GatesOverTheWholeRange(const Subject& s) {
 void FindsLossesAndScaledGradients(const Subject& s) {
   for (const int64_t width : {6, 334, 50257}) {
     for (const double deviation : {1, 50}) {
-      const at::Tensor x = s.Random({kTokens, width}, deviation);
-      const at::Tensor targets = at::randint(width, {kTokens}, at::kLong);
+      const int64_t tokens = width == 6 ? kSoftmaxChunk + kTokens : kTokens;
+      const at::Tensor x = s.Random({tokens, width}, deviation);
+      const at::Tensor targets = at::randint(width, {tokens}, at::kLong);
       const at::Tensor wanted = at::cross_entropy_loss(x, targets, {}, at::Reduction::None);
       const at::Tensor logits = s.Put(x);
       for (const std::optional<double> factor : {std::optional<double>(), std::optional(1e3)}) {
@@ -141,9 +144,9 @@ void PassesOnWhatIsNotFinite(const Subject& s) {
       const at::Tensor weight = ones(130)[0];
       Expect(spoiled(k.Product(with_bad(), ones(130).t())), "a product hid it");
       Expect(spoiled(k.RmsNorm(with_bad(), {}, weight, 1e-6)), "the norm hid it");
-      for (const at::Tensor& each : k.RmsNormBackward(with_bad(), ones(130), {}, weight, 1e-6)) {
-        Expect(spoiled(each), "the norm's backward pass hid it");
-      }
+      const auto [of_x, of_weight, again] =
+          k.RmsNormBackward(with_bad(), ones(130), {}, weight, 1e-6);
+      Expect(spoiled(of_x) && spoiled(of_weight), "the norm's backward pass hid it");
       Expect(spoiled(k.SwiGlu(with_bad())), "the gate hid it");
       const at::Tensor joined = ones(260);
       k.SwiGluBackward(with_bad(), joined);
@@ -225,8 +228,8 @@ void ExpectAdamW(const Subject& s, bool quantized, bool decays) {
 void RepeatsItself(const Subject& s) {
   const at::Tensor x = s.Put(s.Random({300, 700}));
   const auto results = [&] {
-    const auto [of_x, of_weight] = s.kernels.RmsNormBackward(x.flip(0), x, {}, x[0], 1e-6);
-    return std::array{of_x, of_weight, s.kernels.Product(x.t(), x), s.kernels.SwiGlu(x)};
+    const auto [of_x, of_weight, again] = s.kernels.RmsNormBackward(x.flip(0), x, {}, x[0], 1e-6);
+    return std::array{of_x, of_weight, again, s.kernels.Product(x.t(), x), s.kernels.SwiGlu(x)};
   };
   const auto first = results();
   Expect(std::ranges::equal(first, results(), at::equal), "a second run differs");

@@ -1,6 +1,7 @@
 // The agent's logic that needs no processes: snapshot slots and the watchdog.
 #include <array>
 
+#include "common/machine.h"
 #include "common/snapshot_slot.h"
 #include "tests/support.h"
 #include "worker/agent/snapshot_store.h"
@@ -32,7 +33,7 @@ int NewestStep(const SnapshotStore& store) {
 }
 
 TEST(SnapshotStore, TheNewestIsOneThatEveryRankHasSealed) {
-  SnapshotStore store(1 << 30);
+  SnapshotStore store({.on_cpus = 1 << 30});
   ASSERT_TRUE(store.Prepare(Job("a"), 2).ok());
   Seal(store, 0, 0, At(1));
   EXPECT_EQ(NewestStep(store), 0);
@@ -46,7 +47,7 @@ TEST(SnapshotStore, TheNewestIsOneThatEveryRankHasSealed) {
 }
 
 TEST(SnapshotStore, AnAttemptAbandonsAllButItsRestorePoint) {
-  SnapshotStore store(1 << 30);
+  SnapshotStore store({.on_cpus = 1 << 30});
   v1::Assignment job = Job("a");
   ASSERT_TRUE(store.Prepare(job, 1).ok());
   Seal(store, 0, 0, At(1));
@@ -59,13 +60,29 @@ TEST(SnapshotStore, AnAttemptAbandonsAllButItsRestorePoint) {
 }
 
 TEST(SnapshotStore, JobsShareTheBudget) {
-  SnapshotStore store(3'000'000);
+  SnapshotStore store({.on_cpus = 3'000'000});
   EXPECT_EQ(ErrorOf(store.Prepare(Job("a"), 1)), "");
   EXPECT_THAT(ErrorOf(store.Prepare(Job("b"), 1)),
               HasSubstr("they need 2.0 MiB, and 848.6 KiB of"));
   EXPECT_THAT(store.SlotsOf("b", 0), IsEmpty());
   store.KeepOnly({"b"});
   EXPECT_EQ(ErrorOf(store.Prepare(Job("b"), 1)), "");
+}
+
+TEST(SnapshotStore, ByDefaultAGpuJobOfRealSizeFitsItsHost) {
+  constexpr int64_t kGiB = 1 << 30;
+  const auto prepare = [](int64_t memory, const std::string& device) {
+    v1::Assignment job = Job("a");
+    job.mutable_plan()->set_checkpoint_bytes(12 * 1'543'714'304L);
+    job.mutable_layout()->set_device(device);
+    return ErrorOf(
+        SnapshotStore({DefaultSnapshotBytes(memory, false), DefaultSnapshotBytes(memory, true)})
+            .Prepare(job, 1));
+  };
+  EXPECT_EQ(prepare(48 * kGiB, "cuda"), "");
+  EXPECT_THAT(prepare(40 * kGiB, "cuda"), HasSubstr("they need 34.5 GiB, and 30.0 GiB of"));
+  EXPECT_THAT(prepare(16 * kGiB, "cuda"), HasSubstr("and 8.0 GiB of"));
+  EXPECT_THAT(prepare(128 * kGiB, "cpu"), HasSubstr("and 32.0 GiB of"));
 }
 
 // How long two ranks in `phase` may run without moving, the second perhaps not at all.

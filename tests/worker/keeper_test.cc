@@ -85,6 +85,7 @@ TEST(LastWords, RunningOutOfMemoryIsToldFromOtherFaults) {
         Raised("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
         Raised("MemoryError: Caught MemoryError in DataLoader worker process 0."),
         Raised("DistBackendError: NCCL error\nLast error:\nCuda failure 2 'out of memory'"),
+        Raised("DistBackendError: NCCL error\nLast error:\nFailed to CUDA calloc 10485760 bytes"),
         std::string("╭─ Traceback (most recent call last) ─╮\n│ x.py:1 in f │\n╰─╯\nMemoryError\n"),
         std::string("terminate called after throwing an instance of 'std::bad_alloc'\n")}) {
     EXPECT_EQ(FailureInLog(log, 1).value().cause(), Attempt::OUT_OF_MEMORY) << log;

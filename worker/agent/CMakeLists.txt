@@ -15,3 +15,4 @@ target_precompile_headers(ballast-agent REUSE_FROM ballast_rpc)
 
 add_executable(ballast-rescue rescue.cc)
 target_link_libraries(ballast-rescue PRIVATE ballast_common)
+target_precompile_headers(ballast-rescue REUSE_FROM ballast_messages)

@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "common/command_line.h"
+#include "common/gpus.h"
 #include "common/log.h"
 #include "common/machine.h"
 #include "common/rpc.h"
@@ -33,29 +34,40 @@ struct Flags {
   std::string stop_grace = "30s";
 };
 
-absl::StatusOr<std::vector<v1::Gpu>> ChooseGpus(const std::string& choice) {
-  if (choice == "none") return std::vector<v1::Gpu>();
-  ASSIGN_OR_RETURN(std::vector<v1::Gpu> found, FindGpus());
-  if (choice == "all") return found;
-  std::vector<v1::Gpu> chosen;
+absl::StatusOr<v1::DeviceList> ChooseGpus(const std::string& choice) {
+  if (choice == "none") return v1::DeviceList();
+  const v1::DeviceList found = FindGpus();
+  // With no GPU to choose among, the problems say why.
+  if (choice == "all" || (found.gpus().empty() && !found.problems().empty())) return TryGpus(found);
+  v1::DeviceList chosen;
   std::set<int> seen;
   for (const std::string_view word : absl::StrSplit(choice, ',')) {
     int index = 0;
-    if (!absl::SimpleAtoi(word, &index) || index < 0 || index >= std::ssize(found)) {
+    if (!absl::SimpleAtoi(word, &index) || index < 0 || index >= found.gpus_size()) {
       return Invalid("--gpus names \"", word, "\", but this node has ",
-                     Count(std::ssize(found), "GPU"), ". Use all, none, or numbers from 0.");
+                     Count(found.gpus_size(), "GPU"), ". Use all, none, or numbers from 0.");
     }
-    if (seen.insert(index).second) chosen.push_back(found[index]);
+    if (seen.insert(index).second) *chosen.add_gpus() = found.gpus(index);
   }
-  return chosen;
+  return TryGpus(chosen);
 }
 
-absl::StatusOr<int64_t> SnapshotBudget(const std::string& flag, const v1::Node& node) {
-  if (flag.empty()) return node.memory_bytes() / 4;
-  if (flag == "0") return 0;
-  absl::StatusOr<int64_t> bytes = ParseBytes(flag);
+absl::StatusOr<SnapshotStore::Budget> SnapshotBudget(const std::string& flag, int64_t memory) {
+  if (flag.empty()) {
+    return SnapshotStore::Budget{.on_cpus = DefaultSnapshotBytes(memory, /*on_gpus=*/false),
+                                 .on_gpus = DefaultSnapshotBytes(memory, /*on_gpus=*/true)};
+  }
+  const absl::StatusOr<int64_t> bytes = flag == "0" ? 0 : ParseBytes(flag);
   RETURN_IF_ERROR(Within("--snapshot-memory", bytes.status()));
-  return bytes;
+  return SnapshotStore::Budget{.on_cpus = *bytes, .on_gpus = *bytes};
+}
+
+// For ranks and commands to inherit. Otherwise NCCL chooses, by its nccl.conf or the fastest
+// network, which need not be the one that reaches the server.
+void ConfineNccl(const Flags& flags, const std::string& address) {
+  const std::string name = InterfaceOf(address);
+  if (name.empty() || (flags.address.empty() && !IsLoopback(address))) return;
+  setenv("NCCL_SOCKET_IFNAME", ("=" + name).c_str(), /*replace=*/0);
 }
 
 absl::StatusOr<std::string> ChooseAddress(const Flags& flags) {
@@ -71,7 +83,7 @@ absl::StatusOr<std::string> ChooseAddress(const Flags& flags) {
 
 absl::Status Serve(const Flags& flags, const Signals& signals) {
   ASSIGN_OR_RETURN(const std::string token, ReadTokenFile(flags.token_file));
-  ASSIGN_OR_RETURN(const std::vector<v1::Gpu> gpus, ChooseGpus(flags.gpus));
+  ASSIGN_OR_RETURN(const v1::DeviceList gpus, ChooseGpus(flags.gpus));
   const absl::StatusOr<absl::Duration> stop_grace = ParseSpan(flags.stop_grace);
   RETURN_IF_ERROR(Within("--stop-grace", stop_grace.status()));
   v1::Node node;
@@ -79,11 +91,15 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   node.set_name(flags.name);
   ASSIGN_OR_RETURN(*node.mutable_address(), ChooseAddress(flags));
   node.set_cpu_slots(flags.cpu_slots);
-  node.mutable_gpus()->Add(gpus.begin(), gpus.end());
+  *node.mutable_gpus() = gpus.gpus();
+  *node.mutable_gpu_problems() = gpus.problems();
   node.set_memory_bytes(MachineMemoryBytes());
   Log(flags.name, " offers ", Count(node.gpus_size(), "GPU"), " and ",
       Count(flags.cpu_slots, "CPU slot"), ".");
-  ASSIGN_OR_RETURN(const int64_t budget, SnapshotBudget(flags.snapshot_memory, node));
+  for (const std::string& problem : gpus.problems()) Log(problem);
+  ConfineNccl(flags, node.address());
+  ASSIGN_OR_RETURN(const SnapshotStore::Budget budget,
+                   SnapshotBudget(flags.snapshot_memory, node.memory_bytes()));
   SnapshotStore snapshots(budget);
   Launcher launcher;
   ASSIGN_OR_RETURN(const auto channel, OpenChannel(flags.server, flags.trust));
@@ -122,7 +138,7 @@ int Main(int argc, char** argv) {
       ->check(CLI::Range(0, 65536))
       ->capture_default_str();
   app.add_option("--snapshot-memory", flags.snapshot_memory,
-                 "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory");
+                 "For all jobs' snapshots, such as 64GiB, or 0. Default: fitted to the memory");
   app.add_flag("--allow-commands", flags.allow_commands,
                "Runs jobs that have a command: any submitter's code, as this user");
   app.add_option("--stop-grace", flags.stop_grace, "From a command's SIGTERM to its SIGKILL")

@@ -48,7 +48,8 @@ absl::Status ProcessGroup::StartRanks() {
   if (!snapshot_room_.ok()) {
     v1::RankReport said;
     said.mutable_event()->set_kind(v1::Event::WARNING);
-    said.mutable_event()->set_message(NoSnapshots(snapshot_room_));
+    said.mutable_event()->set_message(
+        NoSnapshots(snapshot_room_.message(), task_.train().spec().checkpoint()));
     Report(0, said);
   }
   ASSIGN_OR_RETURN(const auto rendezvous, Listen(node_.address));

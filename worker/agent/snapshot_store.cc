@@ -22,9 +22,8 @@ absl::Status SnapshotStore::Prepare(const v1::Assignment& attempt, int ranks) {
     jobs_.erase(job);
     return absl::OkStatus();
   }
-  const int64_t shard =
-      CeilDiv(attempt.plan().checkpoint_bytes(), attempt.spec().resources().ranks());
-  const int64_t bytes = 2 * (shard + SnapshotSlot::kRecordBytes) * ranks;
+  const int64_t bytes = ranks * SnapshotBytesPerRank(attempt.plan().checkpoint_bytes(),
+                                                     attempt.spec().resources().ranks());
   if (const auto kept = jobs_.find(job); kept != jobs_.end() && attempt.has_snapshot()) {
     for (const auto& pair : kept->second.by_rank) {
       for (const Fd& slot : pair) {
@@ -35,11 +34,11 @@ absl::Status SnapshotStore::Prepare(const v1::Assignment& attempt, int ranks) {
   }
 
   jobs_.erase(job);
-  int64_t free = budget_bytes_;
+  int64_t free = attempt.layout().device() == "cuda" ? budget_.on_gpus : budget_.on_cpus;
   for (const auto& [other, slots] : jobs_) free -= slots.bytes;
   if (bytes > free) {
     return absl::ResourceExhaustedError(absl::StrCat("they need ", FormatBytes(bytes), ", and ",
-                                                     FormatBytes(free),
+                                                     FormatBytes(std::max<int64_t>(free, 0)),
                                                      " of the agent's --snapshot-memory is free"));
   }
   // Empty: each rank takes as much as its own shard needs.

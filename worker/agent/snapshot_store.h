@@ -14,7 +14,13 @@ namespace ballast {
 // The snapshot slots of this node's jobs. The agent owns them, so they outlive any rank.
 class SnapshotStore {
  public:
-  explicit SnapshotStore(int64_t budget_bytes) : budget_bytes_(budget_bytes) {}
+  // How much all slots may take together, once a job of that kind has its own.
+  struct Budget {
+    int64_t on_cpus = 0;
+    int64_t on_gpus = 0;
+  };
+
+  explicit SnapshotStore(Budget budget) : budget_(budget) {}
 
   bool empty() const { return jobs_.empty(); }
 
@@ -38,7 +44,7 @@ class SnapshotStore {
     std::vector<std::array<Fd, 2>> by_rank;
   };
 
-  int64_t budget_bytes_;
+  Budget budget_;
   std::map<std::string, Slots> jobs_;
 };
 

@@ -13,14 +13,20 @@ target_link_libraries(ballast_trainer_logic PUBLIC ballast_common)
 
 add_executable(ballast-plan plan/main.cc plan/planner.cc plan/resume_from.cc)
 target_link_libraries(ballast-plan PRIVATE ballast_trainer_logic)
+target_precompile_headers(ballast_trainer_logic REUSE_FROM ballast_messages)
+target_precompile_headers(ballast-plan REUSE_FROM ballast_messages)
 
 add_subdirectory(kernels/fused)
 
 # What the kernels' tests share with the trainer.
 add_library(ballast_kernels OBJECT
-  device/$<IF:$<BOOL:${BALLAST_CUDA}>,cuda,no_cuda>.cc
   kernels/attention.cc kernels/fused_kernels.cc kernels/kernels.cc kernels/libtorch_kernels.cc
-  kernels/quantizer.cc)
+  kernels/quantizer.cc kernels/self_check.cc)
+if(BALLAST_CUDA)
+  target_sources(ballast_kernels PRIVATE device/cuda.cc device/cuda_copies.cc device/cuda_trial.cc)
+else()
+  target_sources(ballast_kernels PRIVATE device/no_cuda.cc)
+endif()
 target_link_libraries(ballast_kernels PUBLIC ballast_fused ballast_trainer_logic LibTorch::LibTorch)
 # A plain file name would be made absolute, and no other clone could reuse the result.
 target_precompile_headers(ballast_kernels PRIVATE <worker/trainer/torch.h>)
@@ -30,8 +36,8 @@ add_executable(ballast-trainer
   checkpoint/export.cc checkpoint/shards.cc checkpoint/snapshots.cc checkpoint/writer.cc
   data/micro_batch.cc
   device/cpu_allocator.cc device/device.cc device/wait_clock.cc
-  engine/agent_link.cc engine/loop.cc engine/passes.cc engine/rank.cc engine/restore.cc
-  engine/saver.cc engine/stepper.cc engine/verdict.cc
+  engine/agent_link.cc engine/agreement.cc engine/loop.cc engine/passes.cc engine/rank.cc
+  engine/restore.cc engine/saver.cc engine/stepper.cc engine/verdict.cc
   model/initial_weights.cc model/layers.cc model/network.cc model/projection.cc
   optim/adamw.cc
   sharding/bucket.cc sharding/collectives.cc sharding/gloo_backend.cc)

@@ -1,10 +1,12 @@
 // ballast-trainer: the one program that links LibTorch. The other programs run it.
+#include <unistd.h>
+
 #include <iostream>
 #include <string>
 #include <vector>
 
 #include "ballast/v1/rank.pb.h"
-#include "common/proto_json.h"
+#include "common/line_channel.h"
 #include "common/version.h"
 #include "worker/trainer/checkpoint/export.h"
 #include "worker/trainer/device/cuda.h"
@@ -13,17 +15,24 @@
 
 namespace {
 
+// A stuck card must not keep its node from joining.
+constexpr unsigned kDeviceDeadlineSeconds = 120;
+
 int Run(const std::vector<std::string>& words) {
   const std::string command = words.empty() ? "" : words.front();
   if (command == "ranks") {
     if (!ballast::ForkRanks()) return 0;
     ballast::RunRank();
   }
-  if (command == "devices") {
+  if (command == "devices" || (command == "try-device" && words.size() == 2)) {
+    alarm(kDeviceDeadlineSeconds);
     ballast::v1::DeviceList list;
-    for (const ballast::v1::Gpu& gpu : ballast::ListGpus()) *list.add_gpus() = gpu;
-    std::cout << ballast::ToJson(list) << '\n';
-    return 0;
+    if (command == "devices") {
+      list = ballast::ListGpus();
+    } else if (const std::string problem = ballast::TryGpu(std::stoi(words[1])); !problem.empty()) {
+      list.add_problems(problem);
+    }
+    return ballast::LineChannel(ballast::Fd(ballast::kChannelFd)).Send(list).ok() ? 0 : 1;
   }
   if (command == "export" && words.size() == 5) {
     const absl::Status status = ballast::Export({.checkpoint = words[1],
@@ -35,7 +44,8 @@ int Run(const std::vector<std::string>& words) {
     return absl::IsInvalidArgument(status) ? 2 : 1;
   }
   std::cerr << "ballast-trainer is run by `ballast` and ballast-agent, as one of:\n"
-               "  ranks\n  devices\n  export CHECKPOINT FOLDER fp32|bf16|fp16 merged|plain\n";
+               "  ranks\n  devices\n  try-device N\n  export CHECKPOINT FOLDER fp32|bf16|fp16 "
+               "merged|plain\n";
   return 2;
 }
 

@@ -30,7 +30,10 @@ const COLUMNS = [
   {
     title: "State",
     class: "reason",
-    cell: (node) => [badge(node.state), html("small", {}, node.state_reason)],
+    cell: (node) => [
+      badge(node.state),
+      html("small", {}, [node.state_reason, ...node.gpu_problems].join(" ").trim()),
+    ],
   },
   { title: "GPUs", class: "amount", cell: (node) => usage(node.used_gpus, node.gpus.length) },
   {

@@ -50,10 +50,7 @@ Environment EnvironmentOf(const v1::KeeperCommand::Start& start, Environment inh
 
   all.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
   all.try_emplace("PYTHONUNBUFFERED", "1");  // As torchrun's `python -u`.
-  if (!start.interface().empty()) {
-    all.try_emplace("GLOO_SOCKET_IFNAME", start.interface());
-    all.try_emplace("NCCL_SOCKET_IFNAME", "=" + start.interface());
-  }
+  if (!start.interface().empty()) all.try_emplace("GLOO_SOCKET_IFNAME", start.interface());
   set("OMP_NUM_THREADS", spec.resources().threads_per_rank());
   set("PWD", WorkdirOf(spec, task.job_folder()).native());
   for (const auto& [name, value] : spec.env()) all[name] = value;

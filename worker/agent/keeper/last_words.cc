@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "common/out_of_memory.h"
 #include "common/proto_json.h"
 
 namespace ballast {
@@ -22,12 +23,6 @@ constexpr std::string_view kTraceback = "Traceback (most recent call last)";
 
 bool HasAny(std::string_view text, std::initializer_list<std::string_view> words) {
   return std::ranges::any_of(words, [&](auto word) { return absl::StrContains(text, word); });
-}
-
-bool SaysOutOfMemory(std::string_view text) {
-  return HasAny(text, {"out of memory", "MemoryError", "can't allocate memory",
-                       "DefaultCPUAllocator: not enough memory", "Cannot allocate memory",
-                       "std::bad_alloc", "_ALLOC_FAILED", "_ALLOCATION_FAILED"});
 }
 
 // Not "Connection reset by peer" alone, which a download says too.

@@ -34,9 +34,11 @@ Snapshots::Snapshots(const std::vector<StateTensor>& state, const Device& device
 absl::Status Snapshots::Open() {
   int64_t bytes = std::ssize(header_);
   for (const TensorInfo& info : contents_.infos) bytes += info.bytes();
-  for (SnapshotSlot& slot : slots_) {
+  for (const int index : {0, 1}) {
+    SnapshotSlot& slot = slots_[index];
     RETURN_IF_ERROR(slot.Allocate(bytes));
     RETURN_IF_ERROR(slot.Map());
+    copies_[index] = device_.MakeHostCopy(contents_.tensors, slot.shard().subspan(header_.size()));
   }
   return absl::OkStatus();
 }
@@ -53,6 +55,7 @@ absl::Status Snapshots::Restore(const v1::Snapshot& snapshot) {
     for (const at::Tensor& tensor : contents_.tensors) {
       tensor.copy_(at::from_blob(next, tensor.sizes(), at::dtype(tensor.scalar_type())));
       next += tensor.nbytes();
+      NoteMove();
     }
     newest_ = index;
     newest_step_ = snapshot.state().step();
@@ -73,29 +76,27 @@ void Snapshots::Take(const v1::Snapshot& record) {
   MustSucceed(slot.Unseal());
   copying_ = true;
   readying_ = !std::exchange(ready_[newest_], true);
-  copy_ = std::async(
-      std::launch::async,
-      [this, &slot, record, readying = readying_,
-       copy = device_.PlanCopyToHost(contents_.tensors, slot.shard().data() + header_.size())] {
-        if (readying) device_.ReadyHostMemory(slot.shard());
-        const absl::Duration before = ThreadTime();
-        std::ranges::copy(header_, slot.shard().begin());
-        copy();
-        MustSucceed(slot.Seal(record));
-        // A GPU's copy engine takes nothing from training; a CPU has no core to spare.
-        return device_.get().is_cpu() ? ThreadTime() - before : absl::ZeroDuration();
-      });
+  copies_[newest_]->Begin();
+  copy_ = std::async(std::launch::async, [this, &slot, record, &copy = *copies_[newest_]] {
+    const absl::Duration before = ThreadTime();
+    std::ranges::copy(header_, slot.shard().begin());
+    copy.Run();
+    MustSucceed(slot.Seal(record));
+    // A GPU's copy engine takes nothing from training; a CPU has no core to spare.
+    return device_.get().is_cpu() ? ThreadTime() - before : absl::ZeroDuration();
+  });
 }
 
 absl::Duration Snapshots::Await() {
   if (!std::exchange(copying_, false)) return absl::ZeroDuration();
   const absl::Time began = absl::Now();
-  // Pinning a large slot can outlast a step's deadline, and no later copy will pay for it again.
+  // Mapping a large slot can outlast a step's deadline, and no later copy will pay for it again.
   if (readying_) EnterPhase(v1::Attempt::SAVING);
   const absl::Duration stolen = copy_.get();
+  copies_[newest_]->End();
   if (readying_) EnterPhase(v1::Attempt::UPDATING);
   const absl::Duration waited = absl::Now() - began;
-  cost_ = readying_ ? stolen : std::max(stolen, waited);
+  if (!readying_) cost_ = std::max(stolen, waited);
   return waited;
 }
 

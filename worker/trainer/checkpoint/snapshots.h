@@ -46,6 +46,7 @@ class Snapshots {
   std::string header_;
   const Device& device_;
   std::array<SnapshotSlot, 2> slots_;
+  std::array<std::unique_ptr<HostCopy>, 2> copies_;
   std::array<bool, 2> ready_ = {false, false};
   int newest_ = 1;
   std::optional<int> newest_step_;

@@ -1,17 +1,42 @@
 #include "worker/trainer/device/device.h"
 
-#include <c10/core/DeviceGuard.h>
-
 #include <cstdlib>
 #include <cstring>
 
-#include "absl/strings/match.h"
 #include "common/spec.h"
 #include "common/status.h"
 #include "worker/trainer/device/cpu_allocator.h"
 #include "worker/trainer/device/cuda.h"
 
 namespace ballast {
+namespace {
+
+class CpuCopy final : public HostCopy {
+ public:
+  CpuCopy(std::vector<at::Tensor> tensors, std::span<char> out)
+      : tensors_(std::move(tensors)), out_(out) {}
+
+  void Run() override {
+    // Reading maps many pages at each fault, where the copy's writes would map one.
+    constexpr size_t kPageBytes = 4096;
+    for (size_t at = 0; !mapped_ && at < out_.size(); at += kPageBytes) {
+      [[maybe_unused]] const char touched = *static_cast<volatile char*>(&out_[at]);
+    }
+    mapped_ = true;
+    char* next = out_.data();
+    for (const at::Tensor& tensor : tensors_) {
+      std::memcpy(next, tensor.const_data_ptr(), tensor.nbytes());
+      next += tensor.nbytes();
+    }
+  }
+
+ private:
+  std::vector<at::Tensor> tensors_;
+  std::span<char> out_;
+  bool mapped_ = false;
+};
+
+}  // namespace
 
 absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
   const v1::JobSpec& spec = start.assignment().spec();
@@ -29,13 +54,17 @@ absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
     at::globalContext().setDeterministicFillUninitializedMemory(false);
   }
-  ASSIGN_OR_RETURN(const CudaDevice cuda, OpenCuda(device.device_.index(), MemoryLimitBytes(spec)));
-  if (spec.training().precision() == "bf16" && !cuda.is_ampere_or_later) {
-    return Invalid("training.precision is bf16, which this GPU lacks. Use fp16.");
+  ASSIGN_OR_RETURN(const v1::Gpu gpu, OpenCuda(device.device_.index()));
+  if (spec.training().precision() == "bf16" && !IsAmpereOrLater(gpu.compute_capability())) {
+    return Invalid("training.precision is bf16, which the ", gpu.name(), " lacks. Use fp16.");
   }
-  device.memory_bytes_ = cuda.memory_bytes;
-  device.is_ampere_or_later_ = cuda.is_ampere_or_later;
+  device.memory_bytes_ = gpu.memory_bytes();
+  device.compute_capability_ = gpu.compute_capability();
   return device;
+}
+
+void Device::LimitMemory(const v1::JobSpec& spec) {
+  if (!device_.is_cpu()) free_bytes_ = LimitCudaTensors(device_.index(), MemoryLimitBytes(spec));
 }
 
 int64_t Device::PeakTensorBytes() const {
@@ -48,31 +77,13 @@ std::optional<v1::RankFailure::Memory> Device::RefusedAllocation() const {
   return memory.asked_bytes() > 0 ? std::optional(memory) : std::nullopt;
 }
 
-void Device::ReadyHostMemory(std::span<char> memory) const {
-  // Reading maps many pages at each fault, where the copy's writes would map one.
-  constexpr size_t kPageBytes = 4096;
-  for (size_t at = 0; at < memory.size(); at += kPageBytes) {
-    [[maybe_unused]] const char touched = *static_cast<volatile char*>(&memory[at]);
-  }
-  const c10::DeviceGuard on_ours(device_);
-  if (!device_.is_cpu()) PinForCuda(memory);
+at::Tensor Device::Read(const at::Tensor& values) const {
+  return device_.is_cpu() ? values : ReadFromCuda(values);
 }
 
-std::function<void()> Device::PlanCopyToHost(const std::vector<at::Tensor>& tensors,
-                                             char* out) const {
-  if (!device_.is_cpu()) return PlanCudaCopy(tensors, out);
-  return [tensors, out] {
-    char* next = out;
-    for (const at::Tensor& tensor : tensors) {
-      std::memcpy(next, tensor.const_data_ptr(), tensor.nbytes());
-      next += tensor.nbytes();
-    }
-  };
-}
-
-bool SaysOutOfMemory(std::string_view error) {
-  return absl::StrContains(error, "out of memory") || absl::StrContains(error, "_ALLOC_FAILED") ||
-         absl::StrContains(error, "_ALLOCATION_FAILED");
+std::unique_ptr<HostCopy> Device::MakeHostCopy(const std::vector<at::Tensor>& tensors,
+                                               std::span<char> out) const {
+  return device_.is_cpu() ? std::make_unique<CpuCopy>(tensors, out) : MakeCudaCopy(tensors, out);
 }
 
 void Device::Seed(uint64_t seed) const {

@@ -79,7 +79,7 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
     if (loss_factor) Backward(pass);
   }
 
-  const at::Tensor host = sums_.cpu();
+  const at::Tensor host = device_.Read(sums_);
   const double* sums = host.data_ptr<double>();
   result.loss_sum = sums[model_.head_unit()];
   result.gradient_squares = sums[model_.units()];

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "common/log.h"
+#include "common/out_of_memory.h"
 #include "common/spec.h"
 #include "common/units.h"
 #include "worker/trainer/activity.h"
+#include "worker/trainer/engine/agreement.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/engine/loop.h"
 #include "worker/trainer/engine/restore.h"
@@ -15,31 +17,21 @@
 namespace ballast {
 namespace {
 
-v1::Layout AgreeOnLayout(const Model& model, const v1::Assignment& job, const Device& device,
-                         Collectives& ranks) {
-  if (job.layout().micro_batch_size() > 0) return job.layout();
-  const auto mine =
-      static_cast<double>(MemoryBudget(job.spec(), !device.get().is_cpu(), device.memory_bytes()));
-  const double least = std::ranges::min(ranks.Exchange({mine})).front();
-  v1::Layout layout = ChooseLayout(model, job.spec(), job.plan(), job.layout().device(),
-                                   static_cast<int64_t>(least));
-  layout.set_snapshots_off(job.layout().snapshots_off());
-  return layout;
-}
-
 // Collective. Null unless every rank has its slots.
-std::unique_ptr<Snapshots> OpenSnapshots(const Stepper& stepper, const Device& device,
-                                         Collectives& ranks, AgentLink& agent) {
+std::unique_ptr<Snapshots> OpenSnapshots(const v1::JobSpec& spec, const Stepper& stepper,
+                                         const Device& device, Collectives& ranks,
+                                         AgentLink& agent) {
   auto snapshots = std::make_unique<Snapshots>(stepper.state(), device);
   const absl::Status status = ranks.Agree(snapshots->Open());
   if (status.ok()) return snapshots;
-  agent.Announce(v1::Event::WARNING, 0, NoSnapshots(status));
+  agent.Announce(v1::Event::WARNING, 0, NoSnapshots(status.message(), spec.checkpoint()));
   return nullptr;
 }
 
-absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, const Device& device,
-                           Collectives& ranks, AgentLink& agent) {
-  const v1::Assignment& job = start.assignment();
+absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, Collectives& ranks,
+                           AgentLink& agent) {
+  const v1::Assignment job = AgreeOnDevices(start.assignment(), device, ranks, agent);
+  device.LimitMemory(job.spec());
   ASSIGN_OR_RETURN(const TokenFile train, TokenFile::Open(job.plan().train()));
   std::optional<TokenFile> validation;
   if (job.plan().has_validation()) {
@@ -52,7 +44,8 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, const Device& de
   const bool has_slots =
       std::ranges::min(ranks.Exchange({start.snapshots() ? 1.0 : 0.0})).front() != 0;
   v1::RankReport report;
-  *report.mutable_sizing() = SizeUp(model, job.spec(), job.plan(), layout);
+  *report.mutable_sizing() =
+      SizeUp({model, job.spec(), job.plan(), device.compute_capability()}, layout);
   report.mutable_sizing()->set_snapshots(has_slots);
   agent.Announce(report);
   // The server must know the rungs before any rank can run out of memory.
@@ -60,7 +53,7 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, const Device& de
 
   Stepper stepper(model, job.spec(), layout, ranks, device);
   const std::unique_ptr<Snapshots> snapshots =
-      has_slots ? OpenSnapshots(stepper, device, ranks, agent) : nullptr;
+      has_slots ? OpenSnapshots(job.spec(), stepper, device, ranks, agent) : nullptr;
   ASSIGN_OR_RETURN(const v1::Snapshot first,
                    LoadStartingState(job, model, files, stepper, snapshots.get(), ranks));
   const v1::TrainState& state = first.state();
@@ -109,7 +102,7 @@ absl::StatusOr<bool> Join(AgentLink& agent, Connections& open) {
   Log("Rank ", start.rank(), " of ", job.spec().resources().ranks(), " on ", start.device(), ": ",
       job.job_id(), ", attempt ", job.attempt(), ".");
   ASSIGN_OR_RETURN(const Device opened, Device::Open(start));
-  const Device& device = open.device.emplace(opened);
+  Device& device = open.device.emplace(opened);
   return Train(start, device, open.ranks.emplace(start, device.get()), agent);
 }
 

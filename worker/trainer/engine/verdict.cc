@@ -24,7 +24,7 @@ std::vector<int> WeightsOutOfRange(const Model& model, const Buckets& buckets, a
   for (const Bucket& bucket : buckets) {
     const auto in_range = [&](int64_t offset, int64_t count) {
       const auto [least, most] = at::aminmax(bucket.shard().narrow(0, offset, count));
-      return at::stack({least, most}).to(type).isfinite().all().item<bool>();
+      return at::stack({least, most}).cpu().to(type).isfinite().all().item<bool>();
     };
     if (in_range(0, bucket.shard().numel())) continue;
     for (const Piece& piece : bucket.pieces()) {

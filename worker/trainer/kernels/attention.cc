@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "worker/trainer/kernels/choices.h"
+
 namespace ballast {
 
 std::vector<at::Tensor> Attention::Split(const at::Tensor& joined) const {
@@ -51,7 +53,7 @@ at::Tensor Attention::AttendAnyRows(const at::Tensor& joined, const RowBounds& r
 at::Tensor Attention::Forward(const at::Tensor& joined, const RowBounds& rows) {
   const int64_t size = joined.size(1) / (options_.heads + (2 * options_.key_value_heads));
   const bool flash =
-      options_.has_cuda_flash && joined.scalar_type() != at::kFloat && size % 8 == 0 && size <= 128;
+      options_.has_cuda_flash && FlashTakes(joined.scalar_type() != at::kFloat, size);
   const auto [shortest, longest] = std::ranges::minmax(rows.lengths);
   // The other path may choose cuDNN, which builds a plan for each shape: it gets those that recur.
   const bool regular = shortest == longest && longest % 128 == 0 &&

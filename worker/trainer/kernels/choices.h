@@ -1,17 +1,31 @@
 // What the kernels and the estimate of their memory must agree on.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
 namespace ballast {
 
-// By the value of training.kernels. A GPU's default waits until they have passed on one.
-constexpr bool UsesFusedKernels(std::string_view choice, bool on_cpu) {
-  return choice == "fused" || (choice != "libtorch" && on_cpu);
+// By the value of training.kernels. Ranks turn `auto` into `libtorch` if a GPU fails the
+// self-check.
+constexpr bool UsesFusedKernels(std::string_view choice) { return choice != "libtorch"; }
+
+// Such a card has bf16 and flash attention. A CPU's compute capability is 0.
+constexpr bool IsAmpereOrLater(int compute_capability) { return compute_capability >= 80; }
+
+constexpr bool FlashTakes(bool in_16_bits, int64_t head_size) {
+  return in_16_bits && head_size % 8 == 0 && head_size <= 128;
 }
 
-// The head holds the logits of so many tokens at a time.
-constexpr int64_t HeadChunk(bool on_cpu) { return on_cpu ? 256 : 4096; }
+// LibTorch's softmax widens the logits of so many tokens at a time.
+inline constexpr int64_t kSoftmaxChunk = 256;
+
+// The head holds the logits of so many tokens at a time. Each chunk reads the head's weights and
+// adds to their gradient, which a GPU hides behind the arithmetic from about 2,000 tokens on.
+constexpr int64_t HeadChunk(bool on_cpu, int64_t vocabulary) {
+  constexpr int64_t kMostLogits = 320 << 20;
+  return on_cpu ? 256 : std::clamp<int64_t>(kMostLogits / vocabulary / 256 * 256, 256, 4096);
+}
 
 }  // namespace ballast

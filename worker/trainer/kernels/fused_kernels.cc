@@ -104,7 +104,7 @@ at::Tensor FusedKernels::RmsNorm(const at::Tensor& x, const at::Tensor& residual
   return out;
 }
 
-std::array<at::Tensor, 2> FusedKernels::RmsNormBackward(const at::Tensor& gradient,
+std::array<at::Tensor, 3> FusedKernels::RmsNormBackward(const at::Tensor& gradient,
                                                         const at::Tensor& x,
                                                         const at::Tensor& residual,
                                                         const at::Tensor& weight,
@@ -124,7 +124,7 @@ std::array<at::Tensor, 2> FusedKernels::RmsNormBackward(const at::Tensor& gradie
                              .out = Data(out),
                              .weight_gradient_parts = Data<float>(parts)},
       parts.size(0), kTokens * x.size(1));
-  return {out, parts.sum(0)};
+  return {out, parts.sum(0), gradient};
 }
 
 void FusedKernels::Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
@@ -149,12 +149,14 @@ at::Tensor FusedKernels::SwiGlu(const at::Tensor& joined) const {
   return out;
 }
 
-void FusedKernels::SwiGluBackward(const at::Tensor& gradient, const at::Tensor& joined) const {
+at::Tensor FusedKernels::SwiGluBackward(const at::Tensor& gradient,
+                                        const at::Tensor& joined) const {
   Run(fused::SwiGluBackward{.type = NumberOf(joined),
                             .width = Width(gradient),
                             .joined = Data(joined),
                             .gradient = Data(gradient)},
       gradient.size(0), Width(gradient));
+  return gradient;
 }
 
 at::Tensor FusedKernels::CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,

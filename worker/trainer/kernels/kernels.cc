@@ -6,7 +6,7 @@
 namespace ballast {
 
 std::unique_ptr<Kernels> ChooseKernels(std::string_view choice, at::Device device) {
-  if (!UsesFusedKernels(choice, device.is_cpu())) return std::make_unique<LibTorchKernels>(device);
+  if (!UsesFusedKernels(choice)) return std::make_unique<LibTorchKernels>(device);
   return std::make_unique<FusedKernels>(device, fused::InstructionSets().front());
 }
 

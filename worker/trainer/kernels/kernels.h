@@ -69,8 +69,9 @@ class Kernels {
   // If `residual` is defined, it is first added to `x`, in place.
   virtual at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& residual,
                              const at::Tensor& weight, double epsilon) const = 0;
-  // The gradient of `x`, plus `residual` if that is defined; and the gradient of `weight`.
-  virtual std::array<at::Tensor, 2> RmsNormBackward(const at::Tensor& gradient, const at::Tensor& x,
+  // The gradient of `x`, plus `residual` if that is defined; the gradient of `weight`; and the
+  // forward pass's result again. It may spoil `gradient`.
+  virtual std::array<at::Tensor, 3> RmsNormBackward(const at::Tensor& gradient, const at::Tensor& x,
                                                     const at::Tensor& residual,
                                                     const at::Tensor& weight,
                                                     double epsilon) const = 0;
@@ -82,8 +83,9 @@ class Kernels {
 
   // A row of `joined` holds the gates, then as many values.
   virtual at::Tensor SwiGlu(const at::Tensor& joined) const = 0;
-  // Replaces `joined` by its gradient.
-  virtual void SwiGluBackward(const at::Tensor& gradient, const at::Tensor& joined) const = 0;
+  // Replaces `joined` by its gradient, and returns the forward pass's result again. It may spoil
+  // `gradient`.
+  virtual at::Tensor SwiGluBackward(const at::Tensor& gradient, const at::Tensor& joined) const = 0;
 
   // Each row's loss, in fp32. Given a factor, it replaces the logits by that times their gradient.
   virtual at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,

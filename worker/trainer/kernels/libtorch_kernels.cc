@@ -1,5 +1,6 @@
 #include "worker/trainer/kernels/libtorch_kernels.h"
 
+#include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {
@@ -27,21 +28,18 @@ void UpdateTogether(const std::vector<UpdateSlice>& slices, const UpdateRates& r
 
 void LibTorchKernels::MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a,
                                        const at::Tensor& b, const ProductOptions& options) const {
-  // The CPU's 16-bit products are over ten times slower than widened ones, which are also what
-  // tensor cores compute.
-  const bool widens = a.is_cpu() && a.scalar_type() != at::kFloat;
-  if (!widens && out.scalar_type() == a.scalar_type()) {
-    out.addmm_(a, b, options.adds ? 1 : 0, options.factor);
-    return;
+  at::Tensor sum = out;
+  const int kept = options.adds ? 1 : 0;
+  if (a.is_cpu() && a.scalar_type() != at::kFloat) {
+    // The CPU's 16-bit products are over ten times slower than widened ones, which are also what
+    // tensor cores compute.
+    const at::Tensor wide = at::mm(a.to(at::kFloat), b.to(at::kFloat));
+    options.adds ? out.add_(wide, options.factor) : out.copy_(wide.mul_(options.factor));
+  } else if (out.scalar_type() == a.scalar_type()) {
+    out.addmm_(a, b, kept, options.factor);
+  } else {
+    at::addmm_out(sum, out, a, b, at::kFloat, kept, options.factor);
   }
-  at::Tensor wide = out;
-  if (!widens && !options.adds && options.factor == 1 && out.is_contiguous()) {
-    at::mm_out(wide, a, b, at::kFloat);
-    return;
-  }
-  // addmm cannot add 16-bit factors' product to fp32.
-  wide = widens ? at::mm(a.to(at::kFloat), b.to(at::kFloat)) : at::mm(a, b, at::kFloat);
-  options.adds ? out.add_(wide, options.factor) : out.copy_(wide.mul_(options.factor));
 }
 
 at::Tensor LibTorchKernels::RmsNorm(const at::Tensor& x, const at::Tensor& residual,
@@ -50,16 +48,16 @@ at::Tensor LibTorchKernels::RmsNorm(const at::Tensor& x, const at::Tensor& resid
   return at::rms_norm(x, weight.sizes(), weight, epsilon);
 }
 
-std::array<at::Tensor, 2> LibTorchKernels::RmsNormBackward(const at::Tensor& gradient,
+std::array<at::Tensor, 3> LibTorchKernels::RmsNormBackward(const at::Tensor& gradient,
                                                            const at::Tensor& x,
                                                            const at::Tensor& residual,
                                                            const at::Tensor& weight,
                                                            double epsilon) const {
   const std::vector<at::Tensor> leaves = {x.detach().requires_grad_(),
                                           weight.detach().requires_grad_()};
-  const std::vector<at::Tensor> found = torch::autograd::grad(
-      {at::rms_norm(leaves[0], weight.sizes(), leaves[1], epsilon)}, leaves, {gradient});
-  return {residual.defined() ? found[0].add_(residual) : found[0], found[1]};
+  const at::Tensor result = at::rms_norm(leaves[0], weight.sizes(), leaves[1], epsilon);
+  const std::vector<at::Tensor> found = torch::autograd::grad({result}, leaves, {gradient});
+  return {residual.defined() ? found[0].add_(residual) : found[0], found[1], result.detach()};
 }
 
 void LibTorchKernels::Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
@@ -78,20 +76,29 @@ at::Tensor LibTorchKernels::SwiGlu(const at::Tensor& joined) const {
   return at::silu(halves[0]).mul_(halves[1]);
 }
 
-void LibTorchKernels::SwiGluBackward(const at::Tensor& gradient, const at::Tensor& joined) const {
+at::Tensor LibTorchKernels::SwiGluBackward(const at::Tensor& gradient,
+                                           const at::Tensor& joined) const {
   std::vector<at::Tensor> halves = joined.chunk(2, 1);
+  const at::Tensor activated = at::silu(halves[0]);
   const at::Tensor through = gradient * halves[1];
-  at::mul_out(halves[1], gradient, at::silu(halves[0]));
   at::silu_backward_out(halves[0], through, halves[0]);
+  gradient.mul_(activated);
+  activated.mul_(halves[1]);
+  halves[1].copy_(gradient);
+  return activated;
 }
 
 at::Tensor LibTorchKernels::CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
                                          std::optional<double> factor) const {
-  const at::Tensor logs = at::log_softmax(logits, 1, at::kFloat);
-  const at::Tensor wanted = logs.gather(1, targets.unsqueeze(1));
-  if (factor)
-    logits.copy_(logs.exp_().scatter_(1, targets.unsqueeze(1), wanted.expm1()).mul_(*factor));
-  return wanted.squeeze(1).neg();
+  std::vector<at::Tensor> target_logs;
+  for (int64_t begin = 0; begin < logits.size(0); begin += kSoftmaxChunk) {
+    const at::Tensor some = logits.slice(0, begin, begin + kSoftmaxChunk);
+    const at::Tensor places = targets.slice(0, begin, begin + kSoftmaxChunk).unsqueeze(1);
+    const at::Tensor logs = at::log_softmax(some, 1, at::kFloat);
+    const at::Tensor& wanted = target_logs.emplace_back(logs.gather(1, places));
+    if (factor) some.copy_(logs.exp_().scatter_(1, places, wanted.expm1()).mul_(*factor));
+  }
+  return at::cat(target_logs).squeeze(1).neg();
 }
 
 at::Tensor LibTorchKernels::BlockSquares(const at::Tensor& values) const {

@@ -11,13 +11,13 @@ class LibTorchKernels : public Kernels {
 
   at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
                      double epsilon) const override;
-  std::array<at::Tensor, 2> RmsNormBackward(const at::Tensor& gradient, const at::Tensor& x,
+  std::array<at::Tensor, 3> RmsNormBackward(const at::Tensor& gradient, const at::Tensor& x,
                                             const at::Tensor& residual, const at::Tensor& weight,
                                             double epsilon) const override;
   void Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
               int direction) const override;
   at::Tensor SwiGlu(const at::Tensor& joined) const override;
-  void SwiGluBackward(const at::Tensor& gradient, const at::Tensor& joined) const override;
+  at::Tensor SwiGluBackward(const at::Tensor& gradient, const at::Tensor& joined) const override;
   at::Tensor CrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
                           std::optional<double> factor) const override;
   at::Tensor BlockSquares(const at::Tensor& values) const override;

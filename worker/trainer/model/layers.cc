@@ -7,8 +7,8 @@ namespace ballast {
 namespace {
 
 template <typename Step>
-void Note(Tape* tape, Step step) {
-  if (tape != nullptr) tape->Add(std::move(step));
+void Note(Tape* tape, Step step, bool recomputes = false) {
+  if (tape != nullptr) tape->Add(std::move(step), recomputes);
 }
 
 // A layer without weights, which autograd differentiates.
@@ -64,20 +64,29 @@ at::Tensor Layers::Norm(const std::string& module, const at::Tensor& x,
     return LayerNorm(tape, stream.defined() ? x.add_(stream) : x, weight,
                      weights.at(module + ".bias"), epsilon);
   }
-  Note(tape, [=, with = &kernels](Flow& flow) {
-    const auto [of_x, of_weight] =
-        with->RmsNormBackward(flow.gradient, x, flow.stream, weight->value, epsilon);
-    weight->AddToGradient(of_weight);
-    flow.stream = flow.gradient = of_x;
-  });
+  Note(
+      tape,
+      [=, with = &kernels](Flow& flow) {
+        const auto [of_x, of_weight, result] =
+            with->RmsNormBackward(flow.gradient, x, flow.stream, weight->value, epsilon);
+        flow.Finish(result);
+        weight->AddToGradient(of_weight);
+        flow.stream = flow.gradient = of_x;
+      },
+      /*recomputes=*/true);
   return kernels.RmsNorm(x, stream, weight->value, epsilon);
 }
 
 at::Tensor Layers::Project(const std::vector<std::string>& modules, const at::Tensor& x) const {
-  Projection projection(model, weights, kernels, modules);
-  at::Tensor y = projection.Forward(x, drops);
-  Note(tape, [done = std::move(projection)](Flow& flow) {
-    flow.gradient = done.Backward(flow.gradient);
+  const auto projection = std::make_shared<Projection>(model, weights, kernels, modules);
+  at::Tensor y = projection->Forward(x, drops);
+  if (tape == nullptr) return y;
+  const bool recomputed = tape->last_recomputes();
+  Note(tape, [projection, recomputed,
+              kept = projection->NeedsInput() && !recomputed ? x : at::Tensor()](Flow& flow) {
+    flow.unfinished = std::bind_front(&Projection::WriteGradients, projection, flow.gradient);
+    flow.gradient = projection->Backward(flow.gradient);
+    if (!recomputed) flow.Finish(kept);
   });
   return y;
 }
@@ -103,10 +112,13 @@ at::Tensor Layers::Gate(const at::Tensor& joined) const {
       return Activated(halves[0], model.config.activation) * halves[1];
     });
   }
-  Note(tape, [joined, with = &kernels](Flow& flow) {
-    with->SwiGluBackward(flow.gradient, joined);
-    flow.gradient = joined;
-  });
+  Note(
+      tape,
+      [joined, with = &kernels](Flow& flow) {
+        flow.Finish(with->SwiGluBackward(flow.gradient, joined));
+        flow.gradient = joined;
+      },
+      /*recomputes=*/true);
   return kernels.SwiGlu(joined);
 }
 
@@ -124,7 +136,7 @@ void Layers::NormHeads(const std::string& module, const at::Tensor& joined, int6
   const at::Tensor x = by_head(joined);
   ours(joined).copy_(kernels.RmsNorm(x, {}, weight->value, epsilon).view({-1, heads * size}));
   Note(tape, [=, with = &kernels](const Flow& flow) {
-    const auto [of_x, of_weight] =
+    const auto [of_x, of_weight, result] =
         with->RmsNormBackward(by_head(flow.gradient), x, {}, weight->value, epsilon);
     weight->AddToGradient(of_weight);
     ours(flow.gradient).copy_(of_x.view({-1, heads * size}));
@@ -162,7 +174,7 @@ at::Tensor Layers::Select(const at::Tensor& x, const at::Tensor& places) const {
 at::Tensor Layers::Loss(const std::string& head, const at::Tensor& x, const at::Tensor& targets,
                         std::optional<double> factor) const {
   Weight* weight = weights.at(head);
-  const int64_t chunk = HeadChunk(x.is_cpu());
+  const int64_t chunk = HeadChunk(x.is_cpu(), weight->value.size(0));
   at::Tensor sum = at::zeros({}, x.options().dtype(at::kFloat));
   for (int64_t begin = 0; begin < x.size(0); begin += chunk) {
     const at::Tensor some = x.slice(0, begin, begin + chunk);

@@ -84,7 +84,7 @@ AttentionOptions Network::AttentionOf(int unit) const {
           .scale = config_.score_scales[unit - 1],
           .window = config_.windows[unit - 1],
           .dropout = config_.attention_dropout,
-          .has_cuda_flash = device_.has_cuda_flash_attention()};
+          .has_cuda_flash = IsAmpereOrLater(device_.compute_capability())};
 }
 
 bool Network::has_dropout() const {

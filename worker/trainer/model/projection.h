@@ -17,36 +17,46 @@ class Projection {
              const std::vector<std::string>& modules);
 
   at::Tensor Forward(const at::Tensor& x, bool drops);
-  // Writes the weights' gradients, and returns that of `x`.
-  at::Tensor Backward(const at::Tensor& gradient) const;
+  // Returns the gradient of `x`.
+  at::Tensor Backward(const at::Tensor& gradient);
+  // After Backward. `x` may be undefined unless it NeedsInput.
+  void WriteGradients(const at::Tensor& gradient, const at::Tensor& x) const;
+  bool NeedsInput() const;
 
  private:
   struct Layer {
     Weight* weight = nullptr;
-    // These may be null.
+    // These may be null: the bias in all layers or in none.
     Weight* bias = nullptr;
     Weight* down = nullptr;
     Weight* up = nullptr;
     // Its columns of the result.
     int64_t begin = 0;
     int64_t width = 0;
-    // What the adapter saw, the dropout behind that, and its narrow result.
-    at::Tensor input;
+    // With dropout, what the adapter saw and the mask behind that.
+    at::Tensor dropped;
     at::Tensor mask;
+    // The adapter's narrow result, and its gradient.
     at::Tensor narrow;
+    at::Tensor of_narrow;
 
     at::Tensor Columns(const at::Tensor& all) const { return all.narrow(1, begin, width); }
+    at::Tensor Seen(const at::Tensor& x) const { return dropped.defined() ? dropped : x; }
   };
 
-  // The layers' values or gradients as [out, in]: one matrix for all, or else one for each.
-  std::vector<at::Tensor> Matrices(at::Tensor Weight::* part) const;
-  void AdapterBackward(const Layer& layer, const at::Tensor& gradient, const at::Tensor& sum) const;
+  // The values or gradients of the layers' weights, as [out, in], or of their biases: one tensor
+  // for all if they lie end to end, or else one for each.
+  std::vector<at::Tensor> Joined(Weight* Layer::* which, at::Tensor Weight::* part) const;
+  // Those of `all` that belong to Joined's tensor number `index`.
+  at::Tensor Columns(const at::Tensor& all, size_t index, const at::Tensor& joined) const {
+    return all.narrow(1, layers_[index].begin, joined.size(0));
+  }
+  // Whether to add to their gradients.
+  bool NoteWrite(Weight* Layer::* which) const;
 
   const Model& model_;
   const Kernels& kernels_;
   std::vector<Layer> layers_;
-  // Kept only if the weights are trained.
-  at::Tensor x_;
 };
 
 }  // namespace ballast

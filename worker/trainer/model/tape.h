@@ -36,11 +36,23 @@ struct Flow {
   // Of the last layer's result; a step replaces it by that of the layer's input.
   at::Tensor gradient;
   at::Tensor stream;
+  // What the later layer has left undone, for want of an input that it did not keep.
+  std::function<void(const at::Tensor& input)> unfinished = {};
+
+  // For a step that has computed its layer's result again.
+  void Finish(const at::Tensor& result) {
+    if (unfinished) std::exchange(unfinished, {})(result);
+  }
 };
 
 class Tape {
  public:
-  void Add(std::function<void(Flow&)> step) { steps_.push_back(std::move(step)); }
+  // A step that `recomputes` calls Flow::Finish, so the next layer need not keep its input.
+  void Add(std::function<void(Flow&)> step, bool recomputes) {
+    steps_.push_back(std::move(step));
+    last_recomputes_ = recomputes;
+  }
+  bool last_recomputes() const { return last_recomputes_; }
 
   // Runs the steps, last first, freeing what each kept. Returns the gradient of the unit's input.
   at::Tensor Unwind(at::Tensor gradient) {
@@ -51,6 +63,7 @@ class Tape {
 
  private:
   std::vector<std::function<void(Flow&)>> steps_;
+  bool last_recomputes_ = false;
 };
 
 }  // namespace ballast

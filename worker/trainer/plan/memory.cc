@@ -1,7 +1,7 @@
 #include "worker/trainer/plan/memory.h"
 
 #include <algorithm>
-#include <map>
+#include <cmath>
 
 #include "common/records.h"
 #include "common/spec.h"
@@ -16,8 +16,11 @@ namespace {
 // Room for the estimate's own error.
 constexpr double kMargin = 1.15;
 constexpr double kFloat = 4;
-// An allowance, not a measurement, for cuBLAS's workspaces and the allocator's rounding.
-constexpr double kCudaWorkspaceBytes = 128 << 20;
+// LibTorch takes cuBLAS's workspaces from its allocator.
+constexpr double kCudaWorkspaceBytes = 33 << 20;
+// An allowance, not a measurement, for what a GPU holds besides tensors: the context, NCCL's
+// buffers, and the reserve that a rank leaves to both.
+constexpr int64_t kCudaOverheadBytes = int64_t{2} << 30;
 
 double Real(int64_t count) { return static_cast<double>(count); }
 
@@ -34,23 +37,28 @@ int64_t MostRowsOnARank(const v1::JobSpec& spec, const v1::Plan& plan) {
 
 class Estimate {
  public:
-  // On the CPU, an fp16 step that no scale can help is `redone` in fp32, half the rows at a time.
-  Estimate(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-           const v1::Layout& layout, bool redone = false)
-      : model_(model),
-        spec_(spec),
+  // An fp16 step that no scale can help is `redone` in bf16; or in fp32, half the rows at a time.
+  Estimate(const Workload& work, const v1::Layout& layout, bool redone = false)
+      : model_(work.model),
+        spec_(work.spec),
         layout_(layout),
-        buckets_(LayOutBuckets(model, spec.resources().ranks())),
-        on_cpu_(layout.device() != "cuda"),
-        fused_(UsesFusedKernels(spec.training().kernels(), on_cpu_)),
+        buckets_(LayOutBuckets(model_, spec_.resources().ranks())),
+        on_cpu_(work.compute_capability == 0),
+        fused_(UsesFusedKernels(spec_.training().kernels())),
         recompute_(layout.recompute_activations()),
         redone_(redone),
-        element_(redone ? kFloat : Real(SizeOf(DTypeOfPrecision(spec.training().precision())))),
+        element_(redone && !IsAmpereOrLater(work.compute_capability)
+                     ? kFloat
+                     : Real(SizeOf(DTypeOfPrecision(spec_.training().precision())))),
         widens_(on_cpu_ && element_ < kFloat),
-        length_(plan.train().longest_row()) {
+        flash_(IsAmpereOrLater(work.compute_capability) &&
+               FlashTakes(element_ < kFloat, model_.config.head_size)),
+        length_(work.plan.train().longest_row()) {
+    const v1::JobSpec& spec = work.spec;
+    const v1::Plan& plan = work.plan;
     const auto rows_of = [&](const v1::TokenSet& set) {
       const int64_t batch = std::min<int64_t>(spec.training().batch_size(), set.rows());
-      return Real(std::min(CeilDiv(layout.micro_batch_size(), redone ? 2 : 1),
+      return Real(std::min(CeilDiv(layout.micro_batch_size(), redone && element_ == kFloat ? 2 : 1),
                            CeilDiv(batch, spec.resources().ranks())));
     };
     tokens_ = rows_of(plan.train()) * length_;
@@ -72,9 +80,10 @@ class Estimate {
     // The unit above is still being reduced. Below the last block, one block's activations are
     // gone.
     const double above = std::max(InFlight(head), InFlight(1) - (recompute_ ? 0 : block));
-    const double in_block = (2 * Gathered(1)) + Unreduced(1) + above + (recompute_ ? block : 0) +
-                            (tokens_ * (hidden + (fused_ ? inner : 3 * inner))) +
-                            InProduct(tokens_, Real((c.gpt2 ? 1 : 2) * c.intermediate));
+    const double in_block =
+        (2 * Gathered(1)) + Unreduced(1) + above + (recompute_ ? block : 0) +
+        (tokens_ * (hidden + std::max(fused_ ? inner : 3 * inner, InFlash() - (2 * inner)))) +
+        InProduct(tokens_, Real((c.gpt2 ? 1 : 2) * c.intermediate));
     const double in_embedding =
         std::max({Gathered(0) + Gathered(1), Unreduced(0) + InFlight(1), InFlight(0)});
     const double evaluating = Gathered(head) + Gathered(1) + (validation_tokens_ * 3 * hidden) +
@@ -140,24 +149,39 @@ class Estimate {
     return Unreduced(unit) + (kFloat * Real(bucket->full_elements - bucket->shard_elements));
   }
 
-  // LibTorch's 16-bit products: the CPU widens all three matrices, and a GPU the weight's gradient.
+  // LibTorch's 16-bit products on the CPU widen all three matrices.
   double InProduct(double tokens, double width) const {
     const double hidden = Real(model_.config.hidden);
-    if (on_cpu_)
-      return widens_ && !fused_ ? kFloat * ((width * hidden) + (tokens * (width + hidden))) : 0;
-    return element_ < kFloat && !model_.lora ? kFloat * width * hidden : 0;
+    return widens_ && !fused_ ? kFloat * ((width * hidden) + (tokens * (width + hidden))) : 0;
+  }
+
+  // For each token, in flash attention's backward pass, by when the MLP's activations are gone.
+  double InFlash() const {
+    if (!flash_) return 0;
+    const ModelConfig& c = model_.config;
+    // To be repeatable it sums the queries' gradient in enough parts to fill an H100.
+    constexpr double kMultiprocessors = 132;
+    const double parts = spec_.training().deterministic()
+                             ? std::ceil(kMultiprocessors / (tokens_ / length_ * Real(c.heads)))
+                             : 1;
+    return Real(c.heads * c.head_size) * ((parts * kFloat) + (4 * element_));
   }
 
   double InLoss(double targets) const {
-    const double rows = std::min(targets, Real(HeadChunk(on_cpu_)));
+    const double rows = std::min(targets, Real(HeadChunk(on_cpu_, model_.config.vocabulary)));
     const double logits = rows * Real(model_.config.vocabulary);
     // LibTorch's softmax makes its result in fp32, from an fp32 copy.
-    const double softmax = fused_ ? 0 : logits * kFloat * (element_ < kFloat ? 2 : 1);
+    const double softmax = fused_ ? 0
+                                  : std::min(rows, Real(kSoftmaxChunk)) *
+                                        Real(model_.config.vocabulary) * kFloat *
+                                        (element_ < kFloat ? 2 : 1);
     return (logits * element_) + std::max(softmax, InProduct(rows, Real(model_.config.vocabulary)));
   }
 
-  // Attention keeps a mask for each layer whose window is shorter than the rows.
+  // Attention keeps a mask for each layer whose window is shorter than the rows; flash attention
+  // is only told the window.
   double WindowMasks() const {
+    if (flash_) return 0;
     const int64_t layers = std::ranges::count_if(model_.config.windows, [&](int64_t window) {
       return window > 0 && Real(window) < length_;
     });
@@ -174,7 +198,7 @@ class Estimate {
     const double keys = Real(c.key_value_heads * c.head_size);
     // Queries, keys, values and their result; and the stream at the second norm.
     double bytes = (2 * (queries + keys) * (on_cpu_ ? kFloat : element_)) + (hidden * element_);
-    if (!on_cpu_ && element_ == kFloat && keys < queries) bytes += 2 * queries * kFloat;
+    if (!on_cpu_ && !flash_ && keys < queries) bytes += 2 * queries * element_;
     if (on_cpu_ && c.attention_dropout > 0) bytes += 3 * Real(c.heads) * length_ * kFloat;
     if (c.qk_norm) bytes += (queries + keys) * element_;
     if (c.residual_dropout > 0) bytes += 2 * hidden;
@@ -186,9 +210,9 @@ class Estimate {
     return bytes + LinearInputsPerToken();
   }
 
-  // A linear layer keeps its input only if it, or its adapter, is trained.
+  // A linear layer keeps its input only if it, or its adapter, is trained; and not one that an
+  // RMSNorm or SwiGLU will compute again.
   double LinearInputsPerToken() const {
-    std::map<std::string, double> inputs;
     double bytes = 0;
     for (const Parameter& parameter : model_.parameters) {
       const bool is_adapter = parameter.role == Parameter::Role::kLoraA;
@@ -207,12 +231,11 @@ class Estimate {
       };
       // Attention keeps its result already, unless it computed in another type.
       if ((is("o_proj") || is("attn.c_proj")) && !widens_) continue;
-      std::string input = parameter.name;
-      if (is("q_proj") || is("k_proj") || is("v_proj")) input = "attention";
-      if (is("gate_proj") || is("up_proj")) input = "mlp";
-      inputs[input] = width * element_;
+      const ModelConfig& c = model_.config;
+      const bool recomputed =
+          !c.gpt2 && !is("o_proj") && (!is("down_proj") || c.activation == Activation::kSilu);
+      if (!recomputed) bytes += width * element_;
     }
-    for (const auto& [input, input_bytes] : inputs) bytes += input_bytes;
     return bytes;
   }
 
@@ -228,6 +251,7 @@ class Estimate {
   double element_;
   // The CPU's attention, and LibTorch's products there, take 16-bit values as fp32.
   bool widens_;
+  bool flash_;
   double length_;
   double tokens_ = 0;
   double targets_ = 0;
@@ -236,9 +260,8 @@ class Estimate {
 
 }  // namespace
 
-int64_t EstimatePeakBytes(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-                          const v1::Layout& layout) {
-  return static_cast<int64_t>(std::min(Estimate(model, spec, plan, layout).Peak(), 0x1p62));
+int64_t EstimatePeakBytes(const Workload& work, const v1::Layout& layout) {
+  return static_cast<int64_t>(std::min(Estimate(work, layout).Peak(), 0x1p62));
 }
 
 int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec) {
@@ -251,31 +274,31 @@ int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec) {
 }
 
 int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes) {
-  // The rest is for CUDA's context, NCCL and fragmentation; or for the machine's other work.
-  const int64_t usable = on_cuda ? device_bytes / 10 * 9 : device_bytes / 2;
+  // A CPU slot leaves half to the machine's other work.
+  const int64_t usable =
+      on_cuda ? std::max(device_bytes - kCudaOverheadBytes, device_bytes / 2) : device_bytes / 2;
   const int64_t limit = MemoryLimitBytes(spec);
   if (limit == 0) return usable;
   return on_cuda && usable > 0 ? std::min(limit, usable) : limit;
 }
 
-v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-                        const std::string& device, int64_t budget_bytes) {
-  const v1::TrainingSpec& training = spec.training();
+v1::Layout ChooseLayout(const Workload& work, int64_t budget_bytes) {
+  const v1::TrainingSpec& training = work.spec.training();
   v1::Layout layout;
-  layout.set_device(device);
+  layout.set_device(work.compute_capability == 0 ? "cpu" : "cuda");
   layout.set_recompute_activations(training.recompute_activations());
-  const bool may_widen = device == "cpu" && training.precision() == "fp16";
+  const bool may_widen = training.precision() == "fp16";
   const auto fits = [&](int micro_batch) {
     layout.set_micro_batch_size(micro_batch);
     const auto fits_if = [&](bool redone) {
-      return Estimate(model, spec, plan, layout, redone).Peak() * kMargin <= Real(budget_bytes);
+      return Estimate(work, layout, redone).Peak() * kMargin <= Real(budget_bytes);
     };
     return fits_if(false) && (!may_widen || fits_if(true));
   };
 
   const bool given = training.has_micro_batch_size();
   int fitting = given ? training.micro_batch_size() : 1;
-  int too_large = given ? fitting : static_cast<int>(MostRowsOnARank(spec, plan));
+  int too_large = given ? fitting : static_cast<int>(MostRowsOnARank(work.spec, work.plan));
   // The largest is tried by itself: one pass keeps no whole gradients, so it may fit where two do
   // not.
   layout.set_sharding(training.sharding() == "auto" ? "optimizer" : training.sharding());
@@ -290,24 +313,26 @@ v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::P
   return layout;
 }
 
-v1::Sizing SizeUp(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-                  const v1::Layout& layout) {
+v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout) {
+  const v1::JobSpec& spec = work.spec;
+  const v1::Plan& plan = work.plan;
   const auto rows_on_a_rank = [&](const v1::TokenSet& set, int64_t micro_batch) {
     const int64_t batch = std::min<int64_t>(spec.training().batch_size(), set.rows());
     return static_cast<int32_t>(std::min(micro_batch, CeilDiv(batch, spec.resources().ranks())));
   };
   // Evaluation has a micro-batch of its own to shrink.
-  v1::Plan training = plan;
-  training.clear_validation();
+  v1::Plan without_validation = plan;
+  without_validation.clear_validation();
+  const Workload training{work.model, spec, without_validation, work.compute_capability};
   const auto rung = [&](const v1::Layout& each) {
     v1::Sizing::Rung made;
     *made.mutable_layout() = each;
-    made.set_bytes(EstimatePeakBytes(model, spec, training, each));
+    made.set_bytes(EstimatePeakBytes(training, each));
     return made;
   };
   v1::Sizing sizing;
   *sizing.mutable_present() = rung(layout);
-  sizing.set_resting_bytes(static_cast<int64_t>(Estimate(model, spec, training, layout).Resting()));
+  sizing.set_resting_bytes(static_cast<int64_t>(Estimate(training, layout).Resting()));
   sizing.set_evaluation_rows(rows_on_a_rank(plan.validation(), EvaluationMicroBatch(layout)));
   for (const bool shard : {false, true}) {
     for (const bool recompute : {false, true}) {

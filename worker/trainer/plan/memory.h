@@ -10,9 +10,16 @@
 
 namespace ballast {
 
+struct Workload {
+  const Model& model;
+  const v1::JobSpec& spec;
+  const v1::Plan& plan;
+  // Of the oldest card; 0 on CPUs.
+  int compute_capability;
+};
+
 // For a micro-batch of the plan's longest rows.
-int64_t EstimatePeakBytes(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-                          const v1::Layout& layout);
+int64_t EstimatePeakBytes(const Workload& work, const v1::Layout& layout);
 
 // Of all shards together.
 int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec);
@@ -24,12 +31,10 @@ int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes
 // What the spec fixes, and for the rest the fastest that fits in the budget:
 // `optimizer` sharding if it can, then the largest micro-batch. If nothing fits,
 // the smallest.
-v1::Layout ChooseLayout(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-                        const std::string& device, int64_t budget_bytes);
+v1::Layout ChooseLayout(const Workload& work, int64_t budget_bytes);
 
 // The ladder that the server climbs down if `layout` runs out of memory: a smaller
 // micro-batch, then recomputed activations, then full sharding.
-v1::Sizing SizeUp(const Model& model, const v1::JobSpec& spec, const v1::Plan& plan,
-                  const v1::Layout& layout);
+v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout);
 
 }  // namespace ballast

@@ -3,14 +3,18 @@
 #include <unistd.h>
 
 #include <limits>
+#include <ranges>
 
 #include "absl/cleanup/cleanup.h"
+#include "common/gpus.h"
 #include "common/line_channel.h"
 #include "common/machine.h"
 #include "common/process.h"
+#include "common/snapshot_slot.h"
 #include "common/spec.h"
 #include "common/units.h"
 #include "worker/trainer/data/token_file.h"
+#include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/model/weight_files.h"
 #include "worker/trainer/optim/schedule.h"
 #include "worker/trainer/plan/memory.h"
@@ -84,6 +88,21 @@ absl::Status CheckData(std::string_view field, const v1::TokenSet& set, const Mo
   return TokenFile::Open(set).status();
 }
 
+// As if all ranks ran on this machine, under an agent with no flags.
+void SizeSnapshots(bool on_cuda, v1::CheckResult& result) {
+  const v1::JobSpec& spec = result.spec();
+  const int ranks = spec.resources().ranks();
+  result.set_snapshot_budget_bytes(DefaultSnapshotBytes(MachineMemoryBytes(), on_cuda));
+  if (!spec.checkpoint().snapshots()) return;
+  result.set_snapshot_bytes(ranks * SnapshotBytesPerRank(result.checkpoint_bytes(), ranks));
+  if (result.snapshot_bytes() <= result.snapshot_budget_bytes()) return;
+  result.add_warnings(NoSnapshots(
+      absl::StrCat("they need ", FormatBytes(result.snapshot_bytes()), ", and this machine allows ",
+                   FormatBytes(result.snapshot_budget_bytes()),
+                   " unless the agent's --snapshot-memory says otherwise"),
+      spec.checkpoint()));
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request, const ProgressSink& progress) {
@@ -110,16 +129,20 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request, const Progress
 
 absl::StatusOr<v1::CheckResult> CheckPlan(const v1::JobSpec& spec, const v1::Plan& plan) {
   ASSIGN_OR_RETURN(const Model model, OpenModel(spec.model(), plan.model()));
-  std::vector<v1::Gpu> gpus;
-  if (spec.resources().device() != "cpu") {
-    ASSIGN_OR_RETURN(gpus, FindGpus());
+  const v1::DeviceList found = spec.resources().device() == "cpu" ? v1::DeviceList() : FindGpus();
+  const bool on_cuda = !found.gpus().empty() || spec.resources().device() == "cuda";
+  // The ranks do what all of their cards can. With none here, they are taken to be recent.
+  int capability = on_cuda ? 90 : 0;
+  int64_t gpu_bytes = found.gpus().empty() ? 0 : INT64_MAX;
+  for (const v1::Gpu& gpu : found.gpus() | std::views::take(spec.resources().ranks())) {
+    capability = std::min(capability, gpu.compute_capability());
+    gpu_bytes = std::min(gpu_bytes, gpu.memory_bytes());
   }
-  const bool on_cuda = !gpus.empty() || spec.resources().device() == "cuda";
-  const int64_t gpu_bytes = gpus.empty() ? 0 : gpus.front().memory_bytes();
   const int64_t slot_bytes =
       MachineMemoryBytes() / std::max(DefaultCpuSlots(), spec.resources().ranks());
   const int64_t budget = MemoryBudget(spec, on_cuda, on_cuda ? gpu_bytes : slot_bytes);
-  const v1::Layout layout = ChooseLayout(model, spec, plan, on_cuda ? "cuda" : "cpu", budget);
+  const Workload work{model, spec, plan, capability};
+  const v1::Layout layout = ChooseLayout(work, budget);
 
   v1::CheckResult result;
   *result.mutable_spec() = spec;
@@ -137,11 +160,16 @@ absl::StatusOr<v1::CheckResult> CheckPlan(const v1::JobSpec& spec, const v1::Pla
   result.set_total_steps(static_cast<int32_t>(TotalSteps(spec, train.rows(), {})));
   result.set_tokens_per_step(std::min<int64_t>(spec.training().batch_size(), train.rows()) *
                              train.tokens() / train.rows());
-  result.set_memory_per_rank_bytes(EstimatePeakBytes(model, spec, plan, layout));
+  result.set_memory_per_rank_bytes(EstimatePeakBytes(work, layout));
   result.set_memory_budget_bytes(budget);
   result.set_checkpoint_bytes(plan.checkpoint_bytes());
   *result.mutable_sample() = plan.sample();
   *result.mutable_warnings() = plan.warnings();
+  result.mutable_warnings()->MergeFrom(found.problems());
+  if (on_cuda && spec.training().precision() == "bf16" && !IsAmpereOrLater(capability)) {
+    result.add_warnings("training.precision is bf16, which a GPU here lacks. Use fp16.");
+  }
+  SizeSnapshots(on_cuda, result);
   if (plan.model().weights_absent()) {
     result.add_warnings("The model's weights are not here, so only its config was checked.");
   }

@@ -48,10 +48,14 @@ Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
     gloo_ = MakeGlooBackend(store, start.rank(), ranks, start.address(), kTimeout);
     if (device.is_cpu()) return;
     nccl_ = MakeNcclBackend(c10::make_intrusive<c10d::PrefixStore>("nccl", store), start.rank(),
-                            ranks, start.address(), kTimeout);
+                            ranks, kTimeout);
   });
-  // NCCL connects and takes its memory at its first call, which must come before the model's.
-  if (nccl_) FinishGather(StartGather(at::zeros({ranks}, at::device(device))));
+  if (!nccl_) return;
+  // NCCL connects and takes its memory at the first call of each kind, which must come before the
+  // model takes the rest.
+  const at::Tensor whole = at::zeros({ranks}, at::device(device));
+  FinishGather(StartGather(whole));
+  Finish(StartReduce(whole));
 }
 
 Collectives::Pending& Collectives::Begin(const at::Tensor& whole) {

@@ -32,10 +32,21 @@ _CAUSES: dict[type, str] = {
 }
 
 
+# PyTorch's CPU allocator, CUDA, cuBLAS, cuDNN and NCCL raise other types, and say so only in words.
+_OUT_OF_MEMORY = (
+    "DefaultCPUAllocator:",
+    "std::bad_alloc",
+    "out of memory",
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+    "Failed to CUDA calloc",
+    "Failed to CUDA malloc",
+)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator, NCCL and CUDA's runtime raise other types.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("DefaultCPUAllocator:", "std::bad_alloc", "out of memory")
+        words in str(error) for words in _OUT_OF_MEMORY
     )
 
 

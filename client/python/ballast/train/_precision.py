@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from ballast.train._errors import SetupError
 from ballast.train._names import plain, unwrapped
+from ballast.train._ranks import Ranks
 
 TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 NAMES = {dtype: name for name, dtype in TYPES.items()}
@@ -66,9 +67,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Any:
     return torch.autocast(device.type, dtype) if dtype in HALVES else contextlib.nullcontext()
 
 
-def wide_type(device: torch.device) -> torch.dtype:
+def wide_type(device: torch.device, ranks: Ranks) -> torch.dtype:
+    """Collective: ranks gather weights in it, so they take what the oldest card has."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if all(ranks.gather(native)) else torch.float32
 
 
 @contextlib.contextmanager

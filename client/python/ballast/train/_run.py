@@ -278,7 +278,7 @@ class Run:
                 with _precision.autocast(device, self.dtype):
                     mean = loop.ranks.sum(float(loss()))[0] / loop.ranks.count
                 if self.dtype == torch.float16 and not abs(mean) < float("inf"):
-                    wide = _precision.wide_type(device)
+                    wide = _precision.wide_type(device, loop.ranks)
                     with _precision.widened(model, wide), _precision.autocast(device, wide):
                         mean = loop.ranks.sum(float(loss()))[0] / loop.ranks.count
             _precision.reshard(model)

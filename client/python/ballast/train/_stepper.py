@@ -73,6 +73,8 @@ class Stepper:
         self._scaling, self._recovery = rules
         self.device = _compute_device(model)
         self._passes = Passes(model, names, loop, self.device)
+        # What the last widened step was redone in.
+        self._wide = torch.float32
         self.has_stepped = False
         self._diverged_in_a_row = 0
 
@@ -173,7 +175,7 @@ class Stepper:
         return tries
 
     def _widen(self, work: Work, tries: _Tries) -> None:
-        wide = _precision.wide_type(self.device)
+        wide = self._wide = _precision.wide_type(self.device, self._loop.ranks)
         tries.widened, tries.scale = True, 1.0
         with _precision.widened(self._model, wide), _precision.watching(self._model) as peaks:
             tries.verdict = self._passes.run(work, wide, 1.0)
@@ -207,7 +209,7 @@ class Stepper:
             story = f"A batch was dropped before step {step}, as loss_scale.on_overflow is skip"
             event("BATCH_SKIPPED", step, f"{story} ({totals.skipped_steps + 1} so far).")
         elif tries.widened and tries.verdict.finite:
-            wide = _precision.NAMES[_precision.wide_type(self.device)]
+            wide = _precision.NAMES[self._wide]
             event(
                 "STEP_WIDENED",
                 step,
@@ -224,7 +226,7 @@ class Stepper:
         loss = tries.verdict.loss
         if not tries.verdict.finite:
             where = self._passes.first_bad_gradient() if math.isfinite(loss) else "the loss"
-            dtype = _precision.wide_type(self.device) if tries.widened else self._dtype
+            dtype = self._wide if tries.widened else self._dtype
             return f"{where} is not finite in {_precision.NAMES[dtype]}"
         if loss >= self._spike_limit():
             factor = self._recovery.spike_factor

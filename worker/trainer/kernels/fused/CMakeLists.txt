@@ -15,16 +15,14 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 if(BALLAST_CUDA)
-  # One file, which needs no LibTorch. CMake's CUDA language would have nvcc link the programs too.
-  find_program(BALLAST_NVCC nvcc REQUIRED)
-  cmake_path(GET BALLAST_NVCC PARENT_PATH nvcc_folder)
-  find_program(BALLAST_NVCC_HOST NAMES ${CMAKE_SYSTEM_PROCESSOR}-conda-linux-gnu-g++ g++ REQUIRED
-    NAMES_PER_DIR HINTS ${nvcc_folder})
-  add_custom_command(OUTPUT cuda_rows.o DEPENDS cuda_rows.cu DEPFILE cuda_rows.d VERBATIM
-    COMMAND ${BALLAST_NVCC} -ccbin ${BALLAST_NVCC_HOST} -std=c++20 -O3 -Werror all-warnings
-      -Xcompiler -fPIC -gencode arch=compute_75,code=sm_75 -gencode arch=compute_80,code=sm_80
-      -gencode arch=compute_90,code=[sm_90,compute_90] -I${PROJECT_SOURCE_DIR} -MD -MF cuda_rows.d
-      -c ${CMAKE_CURRENT_SOURCE_DIR}/cuda_rows.cu -o cuda_rows.o)
-  target_sources(ballast_fused PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/cuda_rows.o)
+  include(Nvcc)
+  # Those that PyTorch's wheel has, as far as this nvcc knows them: CUDA 13 dropped the V100.
+  execute_process(COMMAND ${BALLAST_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
+  foreach(architecture 70 75 80 90 100 120)
+    if(known MATCHES "sm_${architecture}\n")
+      list(APPEND architectures ${architecture})
+    endif()
+  endforeach()
+  target_cuda_source(ballast_fused cuda_rows.cu ${architectures})
   target_link_libraries(ballast_fused INTERFACE LibTorch::LibTorch)
 endif()

@@ -20,7 +20,7 @@ struct BlockTeam {
   template <typename Function>
   BALLAST_KERNEL void Each(int count, const Function& function) const {
 #pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += kLanes) function(i);
+    for (int i = static_cast<int>(threadIdx.x); i < count; i += kLanes) function(i);
   }
 
   template <typename Function, typename Join>
@@ -58,9 +58,10 @@ __global__ void __launch_bounds__(Kernel::kLanes) RunRow(const Kernel kernel) {
 }
 
 template <typename Kernel>
-void Launch(const Kernel& kernel, unsigned rows, cudaStream_t stream) {
+void Launch(Kernel kernel, unsigned rows, cudaStream_t stream) {
+  void* argument = &kernel;
   WithType(kernel.type, [&](auto value) {
-    RunRow<decltype(value), Kernel><<<rows, Kernel::kLanes, 0, stream>>>(kernel);
+    cudaLaunchKernel(RunRow<decltype(value), Kernel>, rows, Kernel::kLanes, &argument, 0, stream);
   });
 }
 

@@ -49,6 +49,7 @@ struct RmsNormBackward {
   int width;
   float epsilon;
   int64_t tokens;
+  // The forward pass's result takes its place.
   void* gradient;
   void* x;
   void* weight;
@@ -63,7 +64,7 @@ struct RmsNormBackward {
     const T* w = RowOf<T>(weight, 0, 0);
     team.Each(width, [=](int i) { part[i] = 0; });
     for (int64_t token = row * kTokens; token < tokens && token < (row + 1) * kTokens; ++token) {
-      const T* g = RowOf<T>(gradient, token, width);
+      T* g = RowOf<T>(gradient, token, width);
       const T* in = RowOf<T>(x, token, width);
       T* result = RowOf<T>(out, token, width);
       const float inverse = InverseRms(team, in, width, epsilon);
@@ -74,7 +75,10 @@ struct RmsNormBackward {
       });
       const float mean = along / static_cast<float>(width);
       const auto own = [=](int i) {
-        return ((Widen(g[i]) * Widen(w[i])) - (Widen(in[i]) * inverse * mean)) * inverse;
+        const float normed = Widen(in[i]) * inverse;
+        const float weighted = Widen(g[i]) * Widen(w[i]);
+        Store(normed * Widen(w[i]), g[i]);
+        return (weighted - (normed * mean)) * inverse;
       };
       if (residual == nullptr) {
         team.Each(width, [=](int i) { Store(own(i), result[i]); });
@@ -138,7 +142,7 @@ struct SwiGlu {
   }
 };
 
-// Replaces `joined` by its gradient.
+// Replaces `joined` by its gradient, and `gradient` by the forward pass's result.
 struct SwiGluBackward {
   static constexpr int kLanes = 256;
   Number type;
@@ -150,11 +154,12 @@ struct SwiGluBackward {
   BALLAST_KERNEL void Row(const Team& team, int64_t row) const {
     T* gate = RowOf<T>(joined, row, 2 * width);
     T* up = gate + width;
-    const T* g = RowOf<T>(gradient, row, width);
+    T* g = RowOf<T>(gradient, row, width);
     team.Each(width, [=](int i) {
       const float x = Widen(gate[i]);
       const float sigmoid = Sigmoid(x);
       const float through = Widen(g[i]) * sigmoid;
+      Store(x * sigmoid * Widen(up[i]), g[i]);
       Store(through * Widen(up[i]) * (1 + (x * (1 - sigmoid))), gate[i]);
       Store(through * x, up[i]);
     });

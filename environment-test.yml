@@ -1,0 +1,8 @@
+# Programs that only tests run. `./dev test` installs it.
+name: ballast-test
+channels: [conda-forge, nodefaults]
+dependencies:
+  - prometheus=2
+  - zsh=5
+  - fish=4
+  - kubernetes-helm
