@@ -126,7 +126,7 @@ class Pod:
                     (folder / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
 
     def localize(self, word):
-        word = word.replace("$(NODE_NAME)", "node1").replace("$(POD_IP)", ADDRESS)
+        word = word.replace("$(NODE_NAME)", "node1")
         word = word.replace("/srv/ballast", str(Path("shared").absolute()))
         return re.sub(r"(?<![^=])/(?=(etc|var|run|dev)/|tmp$)", f"{self.root}/", word)
 

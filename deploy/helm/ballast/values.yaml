@@ -45,8 +45,18 @@ agent:
   flags: []
   # Such as HF_TOKEN, from a Secret, or NCCL's variables.
   env: []
-  # With a memory limit, snapshots take up to a quarter of it.
+  # With a memory limit, snapshots take up to three quarters of it.
   resources: {}
+  # Where the cluster mounts the NVIDIA driver's libraries in a pod, if the loader does not look
+  # there. This default is GKE's.
+  driverFolder: /usr/local/nvidia/lib64
+  # For InfiniBand or RoCE: what the cluster's device plugin offers, such as rdma/hca. The pods then
+  # get IPC_LOCK, which the restricted and baseline Pod Security levels forbid.
+  rdma: {resource: "", count: 1}
+  # Such as k8s.v1.cni.cncf.io/networks, for a second network.
+  podAnnotations: {}
+  # Gives NCCL the node's own interfaces. The network policy then no longer shields the ranks.
+  hostNetwork: false
   # NCCL's /dev/shm.
   sharedMemory: 8Gi
   # How long an evicted agent has to checkpoint its jobs.

@@ -2,6 +2,9 @@
 {{- $resources := deepCopy $agent.resources }}
 {{- if int $agent.gpus }}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" (int $agent.gpus))) }}
+{{- end }}
+{{- with $agent.rdma.resource }}
+{{- $resources = merge $resources (dict "limits" (dict . (int $agent.rdma.count))) }}
 {{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -14,8 +17,13 @@ spec:
   template:
     metadata:
       labels: {{- include "ballast.agentLabels" . | nindent 8 }}
+      annotations: {{ toJson $agent.podAnnotations }}
     spec:
       {{- include "ballast.pod" . | nindent 6 }}
+      {{- if eq (toString $agent.hostNetwork) "true" }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       terminationGracePeriodSeconds: {{ int $agent.terminationGracePeriodSeconds }}
       {{- with $agent.runtimeClassName }}
       runtimeClassName: {{ . }}
@@ -32,7 +40,6 @@ spec:
             - --ca-file=/etc/ballast/ca.crt
             # The node's name outlasts the pod's, so a drain does too.
             - --name=$(NODE_NAME)
-            - --address=$(POD_IP)
             - --gpus={{ if int $agent.gpus }}all{{ else }}none{{ end }}
             - --cpu-slots={{ int $agent.cpuSlots }}
             - --ready-file=/run/ballast/ready
@@ -45,8 +52,9 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - name: POD_IP
-              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- with $agent.driverFolder }}
+            - {name: LD_LIBRARY_PATH, value: {{ quote . }}}
+            {{- end }}
             {{- range $agent.env }}
             - {{ toJson . }}
             {{- end }}
@@ -57,7 +65,7 @@ spec:
           resources: {{ toJson $resources }}
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL]{{ if $agent.rdma.resource }}, add: [IPC_LOCK]{{ end }}}
           volumeMounts:
             - {name: storage, mountPath: /srv/ballast}
             - {name: shm, mountPath: /dev/shm}
