@@ -122,7 +122,6 @@ class Checks:
     def kill(self, kernels: str) -> str:
         model = save_miniature(self.service.folder / "dropout", attention_dropout=0.1)
         changes: Record = {
-            "training.deterministic": True,
             "loss_scale.initial": 2**20,
             "loss_scale.growth_interval": 3,
             "recovery.max_restarts": 1,
@@ -145,6 +144,37 @@ class Checks:
         _demand(not differing, f"these differ from an undisturbed run's: {', '.join(differing)}")
         return f"resumed after step {second['start_step']}; bit-identical at {second['end_step']}"
 
+    def lora(self, kernels: str) -> str:
+        return self._as_on_cpus(kernels, {"model.lora.rank": 4})
+
+    def eight_bit(self, kernels: str) -> str:
+        return self._as_on_cpus(kernels, {"optimizer.type": "adamw_8bit"})
+
+    def recomputation(self, kernels: str) -> str:
+        model = save_miniature(self.service.folder / "dropout", attention_dropout=0.1)
+        outcomes = []
+        for recompute in False, True:
+            changes = {"training.steps": 3, "training.recompute_activations": recompute}
+            with self._job(model, kernels, "fp16", changes) as job:
+                job.finish()
+                outcomes.append(self.service.outcome(job.id))
+        _demand(outcomes[0] == outcomes[1], "recomputed activations changed the result")
+        return "bit-identical to the run that keeps them, with dropout"
+
+    def evaluation(self, kernels: str) -> str:
+        rows = _reference.random_rows([12, 60, 7, 33, 21], seed=1, masked=True)
+        validation = write_rows(self.service.folder / "validation.jsonl", rows)
+        changes = {"training.steps": 2, "data.validation": validation}
+        with self._job(self._model, kernels, "fp32", changes) as job:
+            job.finish()
+            found = float(job.rows()[-1]["validation_loss"])
+        model = _reference.load_model(self._model)
+        _reference.train(model, self._rows, _BATCH, 2)
+        expected = _reference.batch_loss(model, rows).item()
+        error = abs(found / expected - 1)
+        _demand(error <= _TOLERANCE["fp32"], f"a validation loss of {found}, not {expected}")
+        return f"the validation loss is within {error:.1e} of transformers'"
+
     def out_of_memory(self, kernels: str) -> str:
         whole = self._too_large()
         changes: Record = {"training.steps": 2, "training.kernels": kernels}
@@ -164,6 +194,18 @@ class Checks:
             f"micro-batch {whole.batch_size} did not fit in {mebibytes:,} MiB and "
             f"{last['micro_batch_size']} did; {_follows(steps, history, 1e-3)}"
         )
+
+    def _as_on_cpus(self, kernels: str, changes: Record) -> str:
+        """There, the tests hold it to libraries that a GPU host may lack."""
+        other = "fused" if kernels == "libtorch" else "libtorch"
+        runs = []
+        for device, chosen in ("cpu", other), (self.device, kernels):
+            more = {"training.steps": _STEPS, "resources.device": device}
+            with self._job(self._model, chosen, "fp32", changes | more) as job:
+                job.finish()
+                runs.append(job.rows())
+        history = [(row["loss"], row["grad_norm"]) for row in runs[0]]
+        return f"beside CPU ranks with {other} kernels, {_follows(runs[1], history, 1e-3)}"
 
     def _too_large(self) -> Workload:
         """Few weights, and a micro-batch whose activations alone overfill the device."""

@@ -1,4 +1,4 @@
-"""One rank of the peer: transformers under FSDP2 or DDP, saved with torch.distributed.checkpoint.
+"""One rank of the peer: transformers under FSDP2, DDP or autocast, with distributed checkpoints.
 
 It talks to the benchmark through files in its folder. It appends what it does to `log.jsonl`.
 If `interval` is there when it starts, it saves in the foreground every so many steps. If
@@ -76,12 +76,16 @@ def _micro_batches(rows: Rows, step: int, options: argparse.Namespace) -> list[d
     ranks, size = dist.get_world_size(), options.micro_batch_size
     # The ranks' gradients are averaged.
     targets = sum(int((row[1:] != _IGNORE).sum()) for row in labels) / ranks
-    divisor = torch.tensor(targets, device=options.device)
     share = options.batch_size // ranks
 
-    def padded(column: list[Any], filler: int) -> Any:
-        return pad_sequence(column, True, filler).to(options.device, torch.long)
+    def sent(tensor: Any) -> Any:
+        """Without waiting for a GPU."""
+        return tensor.pin_memory().cuda(non_blocking=True) if options.device == "cuda" else tensor
 
+    def padded(column: list[Any], filler: int) -> Any:
+        return sent(pad_sequence(column, True, filler).long())
+
+    divisor = sent(torch.tensor(targets))
     return [
         {
             "input_ids": padded(ids[start : start + size], 0),
@@ -113,6 +117,9 @@ def _parallel_model(options: argparse.Namespace, initialize: bool) -> Any:
         for module in *model.model.layers, model.model.norm:
             module.compile()
         model.loss_function = torch.compile(model.loss_function)
+    if options.parallel == "autocast":
+        model.forward = torch.autocast(options.device, _TYPES[options.precision])(model.forward)
+        return model
     if options.parallel == "ddp":
         return DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
     mesh = init_device_mesh(options.device, (dist.get_world_size(),))
@@ -258,7 +265,9 @@ def main() -> None:
         parser.add_argument(size, type=int, required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--precision", choices=_TYPES, required=True)
-    parser.add_argument("--parallel", choices=["fsdp2", "tuned-fsdp2", "ddp"], required=True)
+    parser.add_argument(
+        "--parallel", choices=["fsdp2", "tuned-fsdp2", "ddp", "autocast"], required=True
+    )
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--weights-to", type=Path, help="a folder for the initial weights")
     options = parser.parse_args()

@@ -43,7 +43,8 @@ def memory_of(pid: int, *fields: str) -> int:
 class Service:
     """`ballast up` on free ports, with its state under `folder`, for the length of a `with`."""
 
-    def __init__(self, folder: Path, **environment: str) -> None:
+    def __init__(self, folder: Path, *flags: str, **environment: str) -> None:
+        self._flags = flags
         self.folder = folder.resolve()
         self.home = self.folder / "home"
         self._env = {k: v for k, v in os.environ.items() if k != "BALLAST_SERVER"}
@@ -55,7 +56,7 @@ class Service:
         log = self.folder / "up.log"
         with log.open("a") as output:
             self._process = subprocess.Popen(
-                ["ballast", "up", "--port=0", "--http-port=0"],
+                ["ballast", "up", "--port=0", "--http-port=0", *self._flags],
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -93,10 +94,10 @@ class Service:
 
     def submit(self, spec: Record, changes: Mapping[str, object] | None = None) -> str:
         """Returns the new job's id. The spec may hold Paths, and `changes` are as for --set."""
-        path = self.folder / f"job{next(self._job_numbers)}.json"
-        path.write_text(json.dumps(spec, default=str))
-        flags = (f"--set={field}={value}" for field, value in (changes or {}).items())
-        return self.call("submit", path, *flags).strip()
+        return self.call("submit", *self._job_words(spec, changes)).strip()
+
+    def check(self, spec: Record, changes: Mapping[str, object]) -> Record:
+        return self.records("check", *self._job_words(spec, changes))[0]
 
     def show(self, job_id: str) -> Record:
         return self.records("show", job_id)[0]
@@ -131,6 +132,11 @@ class Service:
             lines = response.read().decode().splitlines()
         samples = (line.rpartition(" ") for line in lines if line and not line.startswith("#"))
         return {series: float(value) for series, _, value in samples}
+
+    def _job_words(self, spec: Record, changes: Mapping[str, object] | None) -> list[str]:
+        path = self.folder / f"job{next(self._job_numbers)}.json"
+        path.write_text(json.dumps(spec, default=str))
+        return [str(path), *(f"--set={field}={value}" for field, value in (changes or {}).items())]
 
     def _stop(self) -> None:
         self._process.terminate()

@@ -200,6 +200,9 @@ class Job(Run):
     def rows(self) -> list[Record]:
         return self._service.records("steps", self.id)
 
+    def check(self) -> Record:
+        return self._service.check(self._spec, self._changes)
+
     def finish(self) -> list[Step]:
         self._service.call("wait", self.id)
         return self.steps()

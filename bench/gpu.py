@@ -5,8 +5,10 @@ parity    fp32 and bf16 against transformers on the CPU; and that NCCL carries t
 overflow  fp16 from a scale of 2^40, and with a weight beyond its range
 kill      SIGKILL to a rank, then the same bytes as an undisturbed run
 oom       a micro-batch that overfills the device
-speed     the `gpu` workload against PyTorch eager
+features  LoRA, 8-bit moments, recomputation and evaluation
+speed     the `gpu` workload against PyTorch eager, with snapshots on; then what a kill costs
 compile   the same against torch.compile
+variants  the same with LoRA, with 8-bit moments, and with recomputation
 
 A row that fails says why, and the rest go on. The status is 1 if any failed. A missed target for
 speed is no failure. docs/performance.md gives the method.
@@ -14,6 +16,7 @@ speed is no failure. docs/performance.md gives the method.
 
 import argparse
 import math
+import os
 import signal
 import sys
 import tempfile
@@ -29,8 +32,9 @@ from statistics import mean
 from transformers.utils import logging
 
 from bench._checks import Checks, kernel_tests, save_miniature
+from bench._counts import count_step
 from bench._peak import MatrixPeak
-from bench._service import Service
+from bench._service import Record, Service, until
 from bench._sides import LOSS_TOLERANCE, Job, Peer, Run, Setting, Step, loss_gap, starting_from
 from bench._tables import machine, print_table, say
 from bench._workloads import (
@@ -42,13 +46,31 @@ from bench._workloads import (
     workload_named,
 )
 
-_PARTS = ["kernels", "parity", "overflow", "kill", "oom", "speed", "compile"]
+_PARTS = [
+    "kernels",
+    "parity",
+    "overflow",
+    "kill",
+    "oom",
+    "features",
+    "speed",
+    "compile",
+    "variants",
+]
 _KERNELS = ["libtorch", "fused"]
 # By part: the peer's name, its setting, and how many times its speed Ballast should reach.
 _PEERS = {
     "speed": ("PyTorch eager", Setting(), 1.3),
     "compile": ("torch.compile", Setting(compiled=True), 1.0),
 }
+_VARIANTS: dict[str, Record] = {
+    "LoRA": {"model.lora.rank": 16},
+    "8-bit moments": {"optimizer.type": "adamw_8bit"},
+    "recomputation": {"training.recompute_activations": True},
+}
+# On an H100.
+_TOKENS_A_SECOND = 58_000
+_KILL_SECONDS = 10
 _WARM_UP = 3
 _MEASURED_STEPS = 3
 _REHEARSAL_MEMORY = 48 << 20
@@ -101,6 +123,7 @@ class Speeds:
 
     def __init__(self, service: Service, workload: Workload, memory_bytes: int) -> None:
         self.tokens_a_second: dict[str, float] = {}
+        self.kill_seconds: float | None = None
         self._service = service
         self._workload = workload
         self._memory_bytes = memory_bytes
@@ -119,14 +142,25 @@ class Speeds:
         )
 
     def ballast(self, kernels: str) -> str:
-        # Pinning the slots, and saving one when cancelled, would take most of the time allowed.
+        """The default set runs as users run it, with snapshots, and is then killed."""
+        as_users_run = kernels == "fused"
+        changes = {"training.kernels": kernels, "checkpoint.snapshots": as_users_run}
+        with self._job(changes) as job:
+            detail = self._note(kernels, job, *_settled_job(job))
+            if as_users_run and job.attempts()[-1]["snapshots"]:
+                self.kill_seconds = _cost_of_a_kill(job)
+            return detail
+
+    def variant(self, name: str) -> str:
+        with self._job(_VARIANTS[name] | {"checkpoint.snapshots": False}) as job:
+            return self._note(name, job, *_settled_job(job), compares=name == "recomputation")
+
+    def _job(self, changes: Record) -> Job:
         # No checkpoint falls due, but a job starts only with room for one more than it keeps.
-        changes = {"training.kernels": kernels, "checkpoint.snapshots": False, "checkpoint.keep": 1}
+        changes = changes | {"checkpoint.keep": 1}
         if self._losses:
             changes |= starting_from(self._weights)
-        with Job(self._service, self._workload, changes) as job:
-            steps, attempt = _settled_steps(job), job.attempts()[-1]
-            return self._note(kernels, job, steps, f"micro-batch {attempt['micro_batch_size']}")
+        return Job(self._service, self._workload, changes)
 
     def peer(self, name: str, setting: Setting) -> str:
         # From a row for each 16 GiB, which is about the most that it can fit, downwards.
@@ -145,7 +179,9 @@ class Speeds:
                 say(f"{name} has no room for a micro-batch of {rows}")
                 rows //= 2
 
-    def _note(self, side: str, run: Run, steps: list[Step], layout: str) -> str:
+    def _note(
+        self, side: str, run: Run, steps: list[Step], layout: str, compares: bool = True
+    ) -> str:
         speed = self._workload.tokens_per_step / mean(step.seconds for step in steps)
         share = self._peak and speed * self._workload.flops_per_token / self._peak
         detail = (
@@ -155,7 +191,7 @@ class Speeds:
         first, *later = losses = run.losses()
         if not min(later) < first or not math.isfinite(sum(later)):
             raise RuntimeError(f"{detail}; but it is not learning: {losses}")
-        if self._losses:
+        if self._losses and compares:
             gap, count = loss_gap(losses, self._losses)
             detail += f"; {count} losses within {gap:.0e} of the first peer's"
             if gap > LOSS_TOLERANCE[self._workload.precision]:
@@ -172,6 +208,28 @@ def _settled_steps(run: Run) -> list[Step]:
     return seen[-_MEASURED_STEPS:]
 
 
+def _settled_job(job: Job) -> tuple[list[Step], str]:
+    steps, attempt = _settled_steps(job), job.attempts()[-1]
+    snapshots = "on" if attempt["snapshots"] else "off"
+    return steps, f"micro-batch {attempt['micro_batch_size']}; snapshots {snapshots}"
+
+
+def _cost_of_a_kill(job: Job) -> float:
+    """How much later than otherwise the step after the kill ends."""
+    *_, before, last = job.steps()
+    os.kill(job.pids()[0], signal.SIGKILL)
+
+    def next_new_step() -> Step | None:
+        steps = job.steps()
+        done = max(step.number for step in steps if step.attempt == last.attempt)
+        return next((s for s in steps if s.attempt > last.attempt and s.number > done), None)
+
+    after = until(next_new_step, "the restart", 0.5)
+    if (source := job.attempts()[-1]["restored_from"]) != "SNAPSHOT":
+        raise RuntimeError(f"the killed job was restored from {source}")
+    return after.end - last.end - (after.number - last.number) * (last.end - before.end)
+
+
 def _check(table: Table, checks: Checks, parts: list[str]) -> None:
     if "kernels" in parts:
         table.run("Kernel tests", "", partial(kernel_tests, checks.device))
@@ -185,6 +243,10 @@ def _check(table: Table, checks: Checks, parts: list[str]) -> None:
             ("overflow", "fp16 out of range", checks.widening),
             ("kill", "Kill and resume", checks.kill),
             ("oom", "Out of memory", checks.out_of_memory),
+            ("features", "LoRA", checks.lora),
+            ("features", "8-bit moments", checks.eight_bit),
+            ("features", "Recomputation", checks.recomputation),
+            ("features", "Evaluation", checks.evaluation),
         ]:
             if part in parts:
                 table.run(name, kernels, partial(check, kernels))
@@ -196,16 +258,27 @@ def _measure(table: Table, speeds: Speeds, parts: list[str], judged: bool) -> No
     sides = [(name, "", partial(speeds.peer, name, setting)) for name, setting, _ in peers]
     # After one peer, for its weights, and before a compiler can use up the time.
     sides[1:1] = [("Ballast", kernels, partial(speeds.ballast, kernels)) for kernels in _KERNELS]
+    if "variants" in parts:
+        sides += [(f"With {name}", "auto", partial(speeds.variant, name)) for name in _VARIANTS]
     for side in sides:
         table.run(*side, "measured")
+
+    def judge(name: str, kernels: str, met: bool, figure: str, target: str) -> None:
+        result = ("met" if met else "MISSED") if judged else "measured"
+        table.add(name, kernels, result, f"{figure}; the target on an H100 is {target}")
+
     known = speeds.tokens_a_second
     for kernels in _KERNELS:
         for peer, _, target in peers:
             if kernels in known and peer in known:
                 ratio = known[kernels] / known[peer]
-                result = ("met" if ratio >= target else "MISSED") if judged else "measured"
-                detail = f"{ratio:.2f} times; the target on an H100 is {target:g}"
-                table.add(f"Ballast over {peer}", kernels, result, detail)
+                name = f"Ballast over {peer}"
+                judge(name, kernels, ratio >= target, f"{ratio:.2f} times", f"{target:g}")
+    if speed := known.get("fused"):
+        met = speed >= _TOKENS_A_SECOND
+        judge("Tokens a second", "fused", met, f"{speed:,.0f}", f"{_TOKENS_A_SECOND:,}")
+    if (cost := speeds.kill_seconds) is not None:
+        judge("A kill costs", "fused", cost < _KILL_SECONDS, f"{cost:.1f} s", f"{_KILL_SECONDS} s")
 
 
 def _speed_workload(folder: Path, text: Path, device: str) -> Workload:
@@ -217,6 +290,11 @@ def _speed_workload(folder: Path, text: Path, device: str) -> Workload:
     return workload
 
 
+def _setting(text: str) -> tuple[str, str]:
+    field, value = text.split("=", 1)
+    return field, value
+
+
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "./dev bench gpu", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -226,6 +304,17 @@ def _parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a small rehearsal")
     add("--seconds", type=at_least(1), default=560, metavar="N", help="for all rows (default: 560)")
+    add("--simulated", action="store_true", help="count one step on a simulated H100 instead")
+    add("--micro-batch", type=at_least(1), metavar="N", help="with --simulated: for all sides")
+    add("--operators", action="store_true", help="with --simulated: list the counts by operator")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        type=_setting,
+        metavar="FIELD=VALUE",
+        help="with --simulated: changes Ballast's job",
+    )
     return parser.parse_intermixed_args()
 
 
@@ -237,16 +326,22 @@ def main() -> int:
     table = Table(options.seconds)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        if options.simulated:
+            workload = _speed_workload(folder, options.text, "cuda")
+            workload = replace(workload, micro_batch_size=options.micro_batch)
+            return int(not count_step(folder, workload, dict(options.set), options.operators))
         with Service(folder / "checks") as service:
             hardware, ranks, memory = "A rehearsal without a GPU", 1, _REHEARSAL_MEMORY
             if device == "cuda":
-                if not (gpus := service.records("nodes")[0]["gpus"]):
-                    say("Ballast finds no GPU here. --device cpu rehearses without one.")
+                [node] = service.records("nodes")
+                if not (gpus := node["gpus"]):
+                    why = " ".join(node["gpu_problems"]) or "--device cpu rehearses without one."
+                    say(f"Ballast finds no GPU here. {why}")
                     return 2
                 hardware = f"{len(gpus)} x {gpus[0]['name']}"
                 ranks, memory = min(len(gpus), 2), int(gpus[0]["memory_bytes"])
             _check(table, Checks(service, device, ranks, memory, options.text), parts)
-        if _PEERS.keys() & parts:
+        if {*_PEERS, "variants"} & {*parts}:
             with Service(folder / "speed") as service:
                 speeds = Speeds(service, _speed_workload(folder, options.text, device), memory)
                 _measure(table, speeds, parts, judged=device == "cuda")

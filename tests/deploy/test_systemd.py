@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.e2e.service import PATIENCE, ROOT, Ballast, until
-from tests.e2e.test_monitoring import PROMETHEUS, scraping
+from tests.e2e.test_monitoring import scraping
 
 UNITS = ROOT / "deploy/systemd"
 
@@ -47,7 +47,6 @@ def running(program, root, **variables):
         process.wait()
 
 
-@pytest.mark.skipif(not PROMETHEUS.exists(), reason="needs `apt-get install prometheus`")
 def test_the_units_commands_train_a_job_and_are_scraped_over_tls(tmp_path):
     etc, state = tmp_path / "etc/ballast", tmp_path / "var/lib/ballast"
     state.mkdir(parents=True)

@@ -35,9 +35,9 @@ def test_sides_whose_losses_differ_did_different_work(loss, same):
 
 
 def test_the_checks_for_a_gpu_pass_on_a_cpu():
-    parts = ["parity", "overflow", "kill", "oom"]
+    parts = ["parity", "overflow", "kill", "oom", "features"]
     command = [sys.executable, "-m", "bench.gpu", "--device=cpu", "--seconds=3000", *parts]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     for kernels in "libtorch", "fused":
-        assert result.stdout.count(f"| {kernels} | passed |") == 6
+        assert result.stdout.count(f"| {kernels} | passed |") == 10

@@ -5,7 +5,6 @@ import os
 import pty
 import re
 import select
-import shutil
 import subprocess
 
 import pytest
@@ -65,8 +64,6 @@ def terminal(shell, server):
 
 @pytest.mark.parametrize("shell", SHELLS)
 def test_tab_completes_commands_flags_values_files_and_jobs(shell, server):
-    if not shutil.which(shell):
-        pytest.skip(f"{shell} is not installed")
     address = server.env["BALLAST_SERVER"]
     # An x after the Tab shows whether a space was added.
     cases = {

@@ -61,7 +61,6 @@ def test_a_rank_that_dies_meanwhile_waits_with_its_snapshot(alone, moving_spec, 
     assert job.attempts("restored_from") == ["NOTHING", "SNAPSHOT"]
 
 
-@pytest.mark.service
 def test_a_checkpoint_whose_reports_died_with_the_agent_is_found(alone, moving_spec, calm_run):
     job = alone.up().submit(moving_spec)
     attempt = job.attempt(1, step=1)

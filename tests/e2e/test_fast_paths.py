@@ -1,4 +1,4 @@
-"""The shortcuts of a step change no result. Other tests run the CPU's default, fused kernels."""
+"""The shortcuts of a step change no result. Other tests run the default, fused kernels."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def peak(job):
     ("family", "precision", "tolerance"),
     [("llama", "fp32", 1e-4), ("qwen3", "fp32", 1e-4), ("llama", "fp16", 3e-3)],
 )
-def test_libtorchs_kernels_which_gpus_default_to_match_pytorch(
+def test_libtorchs_kernels_match_pytorch(
     ballast, rows_spec, tmp_path, family, precision, tolerance
 ):
     model = reference.save_model(tmp_path / "m", family, tie_word_embeddings=family == "qwen3")

@@ -14,7 +14,6 @@ IMPATIENT = {"recovery": {"hang_timeout": "3s"}, "checkpoint": {"every_steps": N
 IN_A_STEP = "in the (forward pass|backward pass|update)"
 
 
-@pytest.mark.service
 def test_a_stopped_rank_is_named_and_the_job_goes_on(ballast, moving_spec, calm_run):
     job = ballast.submit(merged(moving_spec, IMPATIENT))
     attempt = job.attempt(1, step=5)

@@ -1,4 +1,4 @@
-"""The monitoring files in deploy/, against Debian's Prometheus and a live job."""
+"""The monitoring files in deploy/, against Prometheus and a live job."""
 
 import contextlib
 import json
@@ -9,7 +9,6 @@ import subprocess
 import urllib.error
 import urllib.parse
 import urllib.request
-from pathlib import Path
 
 import pytest
 
@@ -18,11 +17,10 @@ from tests.e2e.service import PATIENCE, ROOT, Ballast, listening_port, until
 DEPLOY = ROOT / "deploy"
 ALERTS = (DEPLOY / "alerts.yml").read_text()
 DASHBOARD = json.loads((DEPLOY / "grafana-dashboard.json").read_text())
-PROMETHEUS, PROMTOOL = Path("/usr/bin/prometheus"), Path("/usr/bin/promtool")
 NAME = 'a "quoted\\" name\n'
 
-pytestmark = pytest.mark.skipif(
-    not (PROMETHEUS.exists() and PROMTOOL.exists()), reason="needs `apt-get install prometheus`"
+needs_promtool = pytest.mark.skipif(
+    not shutil.which("promtool"), reason="needs promtool: apt-get install prometheus"
 )
 
 
@@ -33,7 +31,7 @@ def fetch(url):
 
 def promtool(*words, **options):
     result = subprocess.run(
-        [PROMTOOL, *words], capture_output=True, text=True, timeout=PATIENCE, **options
+        ["promtool", *words], capture_output=True, text=True, timeout=PATIENCE, **options
     )
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -68,8 +66,9 @@ def scraping(folder, config, target):
     text = re.sub(r"[\w.]+:7471", target, (DEPLOY / config).read_text())
     (folder / config).write_text(re.sub(r"\b\d+s\b", "1s", text))
     shutil.copy(DEPLOY / "alerts.yml", folder)
-    promtool("check", "config", config, cwd=folder)
-    command = [PROMETHEUS, f"--config.file={config}", "--storage.tsdb.path=data"]
+    if shutil.which("promtool"):
+        promtool("check", "config", config, cwd=folder)
+    command = ["prometheus", f"--config.file={config}", "--storage.tsdb.path=data"]
     with (folder / "prometheus.log").open("w") as log:
         process = subprocess.Popen(
             [*command, "--web.listen-address=127.0.0.1:0"], cwd=folder, stderr=log
@@ -110,6 +109,7 @@ def live(tmp_path_factory, text_spec):
         yield prometheus, job
 
 
+@needs_promtool
 def test_each_alert_fires_when_it_should_and_only_then():
     promtool("check", "rules", DEPLOY / "alerts.yml")
     promtool("test", "rules", DEPLOY / "alerts_test.yml")
@@ -131,6 +131,7 @@ def test_prometheus_follows_a_live_job(live):
     assert (labels["cause"], restarts) == ("CRASH", 1)
 
 
+@needs_promtool
 def test_promtool_finds_no_fault_with_the_metrics(live):
     _, job = live
     promtool("check", "metrics", input=fetch(f"http://{job.ballast.endpoint()['http']}/metrics"))

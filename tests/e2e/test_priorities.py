@@ -1,11 +1,8 @@
 """Who runs first, and who makes way."""
 
-import pytest
-
 from tests.e2e.service import merged, until
 
 
-@pytest.mark.service
 def test_a_preempted_job_loses_no_step_and_ends_bit_identical(
     alone, moving_spec, calm_run, text_spec
 ):

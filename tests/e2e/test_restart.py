@@ -53,7 +53,6 @@ def test_three_kills_one_during_a_save_end_bit_identical(ballast, moving_spec, c
     assert int(record["stored_bytes"]) == sum(file.stat().st_size for file in shards)
 
 
-@pytest.mark.service
 def test_pause_saves_the_last_step_and_frees_the_slots(ballast, moving_spec, calm_run):
     job = ballast.submit(merged(moving_spec, {"checkpoint": {"every_steps": None}}))
     attempt = job.attempt(1, step=1)

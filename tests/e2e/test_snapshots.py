@@ -78,7 +78,6 @@ def is_rank(pid):
     return False
 
 
-@pytest.mark.service
 def test_ranks_are_forked_from_a_warm_parent_that_may_itself_die(alone, moving_spec, calm_run):
     agent = alone.up().endpoint()["agent_pid"]
     (parent,) = children(agent)
