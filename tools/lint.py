@@ -1,4 +1,4 @@
-"""Runs every formatter, linter and type checker. `./dev lint` builds first, then calls this."""
+"""Runs the formatters, linters and type checker; or clang-tidy, which needs the builds."""
 
 import argparse
 import hashlib
@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+PASSED = ROOT / "tools/clang-tidy.passed"
 
 
 def output_of(*command: str | Path) -> str:
@@ -22,82 +23,94 @@ def tracked(*patterns: str) -> list[str]:
 
 
 class Tidy:
-    """clang-tidy takes many seconds a file, so a pass is remembered until an input changes."""
+    """clang-tidy takes many seconds a file, so it runs only where a change can matter.
 
-    def __init__(self, cache: Path) -> None:
-        self.cache = cache
-        cache.mkdir(parents=True, exist_ok=True)
+    PASSED has a digest of all that each file's last pass depended on. It is committed, so that a
+    new machine too checks only what has changed since.
+    """
+
+    def __init__(self) -> None:
+        self.passed = set(PASSED.read_text().splitlines()) if PASSED.exists() else set()
         # By source: its build folder and its entries there, one for each set of flags it is
         # compiled with. clang-tidy runs them all. The CPU build's win.
         self.entries: dict[Path, tuple[Path, list[dict[str, str]]]] = {}
         for build in (ROOT / "build/cuda", ROOT / "build/cpu"):
-            if (database := build / "compile_commands.json").exists():
-                here: dict[Path, list[dict[str, str]]] = {}
-                for entry in json.loads(database.read_text()):
-                    here.setdefault(Path(entry["file"]), []).append(entry)
-                self.entries |= {source: (build, entries) for source, entries in here.items()}
+            here: dict[Path, list[dict[str, str]]] = {}
+            for entry in json.loads((build / "compile_commands.json").read_text()):
+                here.setdefault(Path(entry["file"]), []).append(entry)
+            self.entries |= {source: (build, entries) for source, entries in here.items()}
 
-    def key(self, source: Path) -> str:
+    def digest(self, source: Path) -> str:
         build, entries = self.entries[source]
-        # A command names the environment's folder, which stands for its headers and tools.
+        # A command names its environments' folders, whose names stand for their headers and tools.
         commands = "\n".join(entry["command"] for entry in entries)
-        digest = hashlib.sha256(commands.replace(str(ROOT), "").encode())
+        for place in (ROOT, Path(sys.prefix).parent):
+            commands = commands.replace(str(place), "")
+        digest = hashlib.sha256(commands.encode())
         outputs = [os.path.relpath(entry["output"], build) for entry in entries]
         listed = output_of("ninja", "-C", build, "-t", "deps", *outputs).splitlines()
-        headers = {(build / line.strip()).resolve() for line in listed if line.startswith(" ")}
+        names = {os.path.normpath(build / line.strip()) for line in listed if line.startswith(" ")}
         # A file that was never compiled has no list, so any header may matter.
-        inputs = headers or {ROOT / name for name in tracked("*.h", "*.proto")}
-        for path in sorted({source, ROOT / ".clang-tidy", *inputs}):
-            if path.is_relative_to(ROOT) and "cmake_pch" not in path.name:
+        inputs = {Path(name) for name in names} or {ROOT / n for n in tracked("*.h", "*.proto")}
+        settings = {folder / ".clang-tidy" for folder in source.parents}
+        for path in sorted({source, *settings, *inputs}):
+            theirs = "cmake_pch" in path.name or "wheel-include" in path.parts
+            if path.is_relative_to(ROOT) and not theirs and path.exists():
                 digest.update(path.read_bytes())
-        return digest.hexdigest()
+        return digest.hexdigest()[:16]
 
-    def check(self, name: str) -> bool:
+    def check(self, name: str) -> str | None:
+        """Its line for PASSED, or None if it fails."""
         source = ROOT / name
         if source not in self.entries:
-            print(f"clang-tidy: {name} is in no build here; BALLAST_BACKEND=cuda covers it")
-            return source.name == "cuda.cc"
-        passed = self.cache / self.key(source)
-        if passed.exists():
-            return True
+            print(f"clang-tidy: {name} is in no build")
+            return None
+        line = f"{name} {self.digest(source)}"
+        if line in self.passed:
+            return line
         command = ["clang-tidy", "--quiet", "-p", str(self.entries[source][0]), name]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode != 0:
             print(f"clang-tidy: {name}\n{result.stdout or result.stderr}", flush=True)
-            return False
+            return None
         print(f"clang-tidy: {name} ok", flush=True)
-        passed.touch()
-        return True
+        return line
+
+    def check_all(self) -> bool:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            lines = list(pool.map(self.check, sorted(tracked("*.cc"))))
+        PASSED.write_text("".join(f"{line}\n" for line in lines if line))
+        return all(lines)
+
+
+def failing(*commands: list[str]) -> list[str]:
+    return [command[0] for command in commands if subprocess.run(command).returncode != 0]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", type=Path, required=True, help="for clang-tidy's verdicts")
-    parser.add_argument("--fix", action="store_true", help="format files, and stop there")
-    arguments = parser.parse_args()
+    parser.add_argument("stage", choices=["fix", "sources", "clang-tidy"])
+    stage = parser.parse_args().stage
     cpp = tracked("*.cc", "*.cu", "*.cuh", "*.h")
-    if arguments.fix:
-        commands = [
+    if stage == "fix":
+        failed = failing(
             ["clang-format", "-i", *cpp],
             ["ruff", "check", "--fix-only"],
             ["ruff", "format"],
             ["buf", "format", "--write"],
-        ]
-    else:
-        commands = [
+        )
+    elif stage == "sources":
+        failed = failing(
             ["clang-format", "--dry-run", "--Werror", *cpp],
             ["ruff", "format", "--check"],
             ["ruff", "check"],
             ["mypy"],
             ["buf", "lint"],
             ["buf", "format", "--diff", "--exit-code"],
-        ]
-    failed = [command[0] for command in commands if subprocess.run(command).returncode != 0]
-    if not arguments.fix:
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            verdicts = list(pool.map(Tidy(arguments.cache).check, tracked("*.cc")))
-        failed += [] if all(verdicts) else ["clang-tidy"]
-        print(f"Lint failed: {', '.join(failed)}" if failed else "Lint passed.")
+        )
+    else:
+        failed = [] if Tidy().check_all() else ["clang-tidy"]
+    print(f"Lint failed: {', '.join(failed)}" if failed else f"Lint passed: {stage}.")
     return 1 if failed else 0
 
 
