@@ -20,7 +20,7 @@ constexpr char kDefaults[] = R"pb(
   priority: 0
   resources { ranks: 1 device: "auto" threads_per_rank: 1 }
   model { init: "pretrained" }
-  data { template: "auto" sequence_length: 1024 overlap: 0 shuffle: true }
+  data { template: "auto" overlap: 0 shuffle: true }
   training {
     batch_size: 8
     precision: "bf16"
@@ -155,8 +155,9 @@ void Check(const v1::DataSpec& data, Rules& rules) {
   if (!data.template_().starts_with('/')) {
     rules.OneOf("data.template", data.template_(), {"auto", "none", "alpaca"});
   }
-  rules.Between("data.sequence_length", data.sequence_length(), 2, 1 << 24);
-  rules.Between("data.overlap", data.overlap(), 0, data.sequence_length() - 1.0);
+  const int length = data.has_sequence_length() ? data.sequence_length() : 1 << 24;
+  rules.Between("data.sequence_length", length, 2, 1 << 24);
+  rules.Between("data.overlap", data.overlap(), 0, length - 1.0);
 }
 
 void Check(const v1::TrainingSpec& training, Rules& rules) {

@@ -80,10 +80,16 @@ class Job:
         spec = {"model": {"path": self.model} | (model or {}), "data": data | {"train": train}}
         return json.dumps({"spec": spec, "cache_folder": self.cache} | (request or {}), default=str)
 
-    def _last_report(self, status, *train, **options):
+    def outcome(self, *train, **options):
+        """The status and the last report."""
         output = io.StringIO()
-        assert serve(self.request(*train, **options), output) == status, output.getvalue()
-        return json.loads(output.getvalue().splitlines()[-1])
+        status = serve(self.request(*train, **options), output)
+        return status, json.loads(output.getvalue().splitlines()[-1])
+
+    def _last_report(self, expected, *train, **options):
+        status, report = self.outcome(*train, **options)
+        assert status == expected, report
+        return report
 
     def plan(self, *train, **options):
         return self._last_report(0, *train, **options)["plan"]

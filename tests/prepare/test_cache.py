@@ -29,7 +29,7 @@ def test_an_edit_of_the_same_size_and_time_is_a_miss(job):
 
 
 def test_every_setting_that_changes_tokens_is_in_the_key(job, gpt_like, llama_like):
-    path = job.write("a.jsonl", [{"prompt": "a", "completion": "b", "other": "c"}] * 2)
+    path = job.write("a.jsonl", [{"prompt": "a", "completion": b, "other": "c"} for b in "12"])
     changes = [
         {},
         {"sequence_length": 100},

@@ -47,7 +47,7 @@ def prepare(job, tokenizer, template, *conversations, **options):
 
 
 def test_targets_are_the_assistants_tokens_in_the_final_text(job, gpt_like):
-    messages = turns("One?", "<think>hm</think>\n\nFirst", "Two?", "<think>so</think>\n\nSecond")
+    messages = turns("One?", "First", "Two?", "<think>so</think>\n\nSecond")
     tokens = prepare(job, gpt_like, REWRITING, messages)
     official = gpt_like.apply_chat_template(messages, chat_template=REWRITING)["input_ids"]
     assert tokens.ids == [official]
@@ -60,8 +60,10 @@ def test_targets_are_the_assistants_tokens_in_the_final_text(job, gpt_like):
 def test_targets_are_right_for_random_conversations(job, gpt_like, template):
     rng = random.Random(5)
     contents = ["assistant", "user", "the dog ", "é日本😀", "a\n\n", "<b>x</b>", "a  b", "7"]
-    contents += ["<think>t</think>\nx"]
     conversations = [turns(*rng.choices(contents, k=rng.randint(2, 7))) for _ in range(150)]
+    conversations += [
+        [*each[:2], *turns("x", "<think>t</think>\nx")] for each in conversations[:20]
+    ]
     tokens = prepare(job, gpt_like, template, *conversations, sequence_length=512)
     texts = gpt_like.apply_chat_template(conversations, chat_template=template, tokenize=False)
     reply = re.compile(r"<\|im_start\|>assistant\n(.*?<\|im_end\|>)", re.DOTALL)

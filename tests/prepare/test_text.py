@@ -1,6 +1,7 @@
 """Plain text: how it is tokenized, joined and cut."""
 
 import random
+from pathlib import Path
 
 import pytest
 
@@ -60,7 +61,7 @@ def test_streamed_tokens_equal_those_of_the_whole_file(job, request, monkeypatch
 def test_text_with_no_word_end_is_still_taken_in_bounded_pieces(gpt_like, monkeypatch):
     monkeypatch.setattr(pretrained, "PIECE", 1000)
     monkeypatch.setattr(pretrained, "MAX_PIECE", 4000)
-    tokenizer = pretrained.PretrainedTokenizer("data.tokenizer", gpt_like.name_or_path)
+    tokenizer = pretrained.PretrainedTokenizer("data.tokenizer", Path(gpt_like.name_or_path))
     text = "".join(random.Random(3).choices(["the", "dog", "fox", "a"], k=10_000))
     pieces = list(tokenizer.split([text]))
     assert max(len(piece.text) for piece in pieces) <= 5000

@@ -1,12 +1,16 @@
 """One streaming pass from data files to token files."""
 
+import array
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from .chat import ChatEncoder
-from .errors import BadRowError
-from .examples import Conversation, Example, make_example
+from .errors import BadRowError, InvalidInputError
+from .examples import Conversation, Example, identity_of, make_example
 from .files import BLOCK, DataFile
 from .holdout import Holdout
 from .part import Part, Place, Tally
@@ -15,72 +19,114 @@ from .rows import RowReader
 from .token_sets import Settings
 
 
-def build(
-    folder: Path, files: list[DataFile], held_out: float, settings: Settings, reporter: Reporter
-) -> Json:
+@dataclass
+class Source:
+    files: list[DataFile]
+    # By file, a digest of its content in hexadecimal.
+    digests: list[str]
+    held_out: float
+    # The identities of examples to leave out.
+    excluded: set[int]
+
+
+def build(folder: Path, source: Source, settings: Settings, reporter: Reporter) -> Json:
     """Fills `folder`, and returns facts that name files only by their position."""
     with contextlib.ExitStack() as stack:
         parts = []
-        for name in ["tokens", "held-out"] if held_out else ["tokens"]:
+        for name in ["tokens", "held-out"] if source.held_out else ["tokens"]:
             parts.append(Part(folder / name, settings))
             stack.callback(parts[-1].writer.close)
-        return _Builder(folder, files, parts, settings, reporter).run(held_out)
+        return _Builder(folder, source, parts, settings, reporter).run()
 
 
 class _Builder:
     def __init__(
         self,
         folder: Path,
-        files: list[DataFile],
+        source: Source,
         parts: list[Part],
         settings: Settings,
         reporter: Reporter,
     ) -> None:
         self._folder = folder
-        self._files = files
+        self._source = source
+        self._files = files = source.files
         self._parts = parts
         self._settings = settings
         self._reporter = reporter
         self._holdout = Holdout(0, 0, 0)
-        self._chat: ChatEncoder | None = None
+        # The rows that are held out and not yet met, and the text files that have been.
+        self._to_hold_out: set[int] = set()
+        self._texts: set[str] = set()
+        self._excluded = set(source.excluded)
+        self._repeats = Tally()
+        self._empty_prompts = Tally()
+        self._conversations = 0
+        # By the template's name.
+        self._chats: dict[str, ChatEncoder] = {}
         self._used_tokenizer = False
         self._notes = Tally()
         self._renamed: set[str] = set()
         self._total_bytes = max(1, sum(file.size for file in files))
         self._done_bytes = 0
 
-    def run(self, held_out: float) -> Json:
-        if held_out:
-            self._holdout = Holdout(held_out, *self._count())
+    def run(self) -> Json:
+        if self._source.held_out:
+            self._choose_held_out()
         for index, file in enumerate(self._files):
             if file.format == "text":
                 self._add_text_file(index, file)
             else:
                 self._add_rows(index, file)
             self._done_bytes += file.size
+        for column, (count, index, line) in self._empty_prompts.items():
+            if count == self._conversations:
+                raise InvalidInputError(
+                    f'{self._files[index].where(line)}: "{column}" is empty here and in every '
+                    "other row. If the prompts are in another column, name it in data.columns; "
+                    "if there are none, use text rows."
+                )
+        templates = {name: chat.template for name, chat in self._chats.items()}
+        if templates and not self._settings.template:
+            templates = self._settings.tokenizer.tokenizer.chat_templates | templates
         has_rows = any(file.format != "text" for file in self._files)
         unused = self._settings.columns.renames.keys() - self._renamed
         return {
             "parts": [part.finish() for part in self._parts],
             "sample": self._parts[0].sample(),
             "notes": self._notes,
-            "warnings": self._chat.warnings if self._chat else [],
+            "warnings": [warning for chat in self._chats.values() for warning in chat.warnings],
+            "repeats": self._repeats,
+            "empty_prompts": self._empty_prompts,
             "unused_columns": sorted(unused) if has_rows else [],
             "used_tokenizer": self._used_tokenizer,
-            "used_template": self._chat.template if self._chat else None,
+            "used_templates": templates,
         }
 
-    def _count(self) -> tuple[int, int]:
-        """The rows, and the characters of text files. A split needs them in advance."""
-        rows = characters = 0
-        for file in self._files:
+    def _choose_held_out(self) -> None:
+        """Among distinct rows and text files, so that no copy of one is trained on."""
+        rows, characters = array.array("Q"), {}
+        for file, digest in zip(self._files, self._source.digests, strict=True):
             if file.format == "text":
-                characters += sum(map(len, self._blocks(file, "Measuring")))
+                characters[digest] = sum(map(len, self._blocks(file, "Measuring")))
                 continue
-            for _ in RowReader(file, self._settings.columns, self._folder):
-                rows += 1
-                self._reporter.progress(f"Counting rows: {rows:,}")
-        return rows, characters
+            for _, example in self._examples(
+                file, RowReader(file, self._settings.columns, self._folder)
+            ):
+                rows.append(identity_of(example))
+                self._reporter.progress(f"Counting rows: {len(rows):,}")
+        firsts = np.sort(np.unique(rows, return_index=True)[1])
+        self._holdout = Holdout(self._source.held_out, len(firsts), sum(characters.values()))
+        self._to_hold_out = {rows[first] for first in firsts if self._holdout.takes_row()}
+        self._excluded |= self._to_hold_out
+
+    def _examples(self, file: DataFile, reader: RowReader) -> Iterator[tuple[int, Example]]:
+        for line, shape, cells in reader:
+            try:
+                example = make_example(shape, cells, self._settings.vocabulary)
+            except BadRowError as error:
+                raise file.error(line, str(error)) from None
+            yield line, example
 
     def _blocks(self, file: DataFile, verb: str) -> Iterator[str]:
         with file.open_text() as stream:
@@ -90,6 +136,13 @@ class _Builder:
 
     def _add_text_file(self, index: int, file: DataFile) -> None:
         self._used_tokenizer = True
+        digest = self._source.digests[index]
+        identity = int(digest[:16], 16)
+        if identity in self._excluded or (self._source.held_out and digest in self._texts):
+            self._repeats.add("text file", (index, 0))
+            return
+        self._texts.add(digest)
+        self._parts[0].identities.append(identity)
         blocks = self._blocks(file, "Tokenizing")
         empty = True
         try:
@@ -103,10 +156,15 @@ class _Builder:
 
     def _add_rows(self, index: int, file: DataFile) -> None:
         reader = RowReader(file, self._settings.columns, self._folder)
-        for count, (line, shape, cells) in enumerate(reader):
-            part = self._parts[self._holdout.takes_row()]
+        for count, (line, example) in enumerate(self._examples(file, reader)):
+            identity = identity_of(example)
+            part = self._parts[identity in self._to_hold_out]
+            if identity in self._excluded and identity not in self._to_hold_out:
+                self._repeats.add("row", (index, line))
+                continue
+            self._to_hold_out.discard(identity)
+            part.identities.append(identity)
             try:
-                example = make_example(shape, cells, self._settings.vocabulary)
                 self._add_example(part, example, (index, line))
             except BadRowError as error:
                 raise file.error(line, str(error)) from None
@@ -125,22 +183,29 @@ class _Builder:
                 part.left_out.add('"text" is empty.', place)
         elif not isinstance(example, Conversation):
             part.add_row(example, place, from_ids=True)
+        elif example.unwanted_by:
+            part.left_out.add(f'its "{example.unwanted_by}" says not to learn it.', place)
         elif example.replies:
-            row = self._chat_encoder().encode(example, self._settings.sequence_length)
+            self._conversations += 1
+            if example.empty_prompt:
+                self._empty_prompts.add(example.empty_prompt, place)
+            row = self._chat_encoder(example).encode(example, self._settings.row_length)
             part.add_row(row, place, from_ids=False)
         elif any(message["role"] == "assistant" for message in example.messages):
-            part.left_out.add("its reply is empty, or has weight 0.", place)
+            part.left_out.add("its reply is empty, or is marked as not to be learned.", place)
         else:
             part.left_out.add("it has no assistant turn, so nothing to learn from.", place)
 
-    def _chat_encoder(self) -> ChatEncoder:
-        if not self._chat:
-            settings = self._settings
-            self._used_tokenizer = True
-            self._chat = ChatEncoder(
-                settings.tokenizer.tokenizer, settings.template, settings.template_name
+    def _chat_encoder(self, example: Conversation) -> ChatEncoder:
+        settings, tokenizer = self._settings, self._settings.tokenizer.tokenizer
+        self._used_tokenizer = True
+        named = {"default": settings.template} if settings.template else tokenizer.chat_templates
+        name = "tool_use" if example.tools and "tool_use" in named else "default"
+        if name not in self._chats:
+            self._chats[name] = ChatEncoder(
+                tokenizer, named.get(name), settings.template_name, settings.date
             )
-        return self._chat
+        return self._chats[name]
 
     def _report(self, verb: str, file: DataFile) -> None:
         # polars reads Parquet for itself, so there is no position to go by.

@@ -7,38 +7,45 @@ starts where the prompt for it stops, measured from the mark before; it ends wit
 closing token after its own mark.
 """
 
+import functools
+import json
 import os
 import re
+from datetime import datetime
 
 import numpy as np
 
+from .cells import check_unicode
 from .errors import BadRowError, InvalidInputError, one_line
-from .examples import Conversation, Tokens, check_unicode
+from .examples import Conversation, Tokens
+from .marks import (
+    REASONING_KEYS,
+    Probe,
+    count_marks,
+    cut_at_mark,
+    mark,
+    take_marks,
+    with_mark,
+    with_marked_call,
+)
 from .reports import Json
 from .templates import ALPACA, NONE, PLAIN
 from .token_files import IGNORE
 from .tokenizer import Tokenizer
 
-# Digits pass unchanged through filters such as trim, upper and tojson.
-_MARK_EDGE = "70419836250731"
-_MARK = re.compile(rf"{_MARK_EDGE}(\d{{8}}){_MARK_EDGE}")
 _SPACE = re.compile(r"\s*")
 # Tokens are tried on this much of a long row first, since the rest will be truncated.
 _CHARACTERS_PER_TOKEN = 8
 _SPARE_TOKENS = 256
 
 
-def _mark(index: int) -> str:
-    return f"{_MARK_EDGE}{index:08}{_MARK_EDGE}"
-
-
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: str | None, name: str) -> None:
-        """Without a template it takes the tokenizer's. `name` is data.template, for messages."""
+    def __init__(self, tokenizer: Tokenizer, template: str | None, name: str, date: str) -> None:
+        """`name` is data.template, for messages. `date` is the template's today, in ISO form."""
+        self._now = datetime.fromisoformat(date) if date else None
         self._tokenizer = tokenizer
         self._name = "the tokenizer's chat template" if name == "auto" else name
         self.warnings: list[str] = []
-        template = template or tokenizer.chat_template
         if not template:
             template = PLAIN
             self.warnings.append(
@@ -57,10 +64,9 @@ class ChatEncoder:
 
     def encode(self, conversation: Conversation, length: int) -> Tokens:
         """Gives at least the first `length` tokens, and more than that if the row is longer."""
-        messages = [self._with_input(message) for message in conversation.messages]
-        if "tool_calls" not in self.template and any(m.get("tool_calls") for m in messages):
-            raise BadRowError(f'a turn has "tool_calls", which {self._name} would leave out.')
+        messages = [self._fitted(self._with_input(message)) for message in conversation.messages]
         text = check_unicode("the row", self._render(messages, conversation.tools))
+        self._check_nothing_is_left_out(Probe(messages, conversation.tools))
         enough = length + _SPARE_TOKENS
         characters = enough * _CHARACTERS_PER_TOKEN
         while True:
@@ -87,11 +93,73 @@ class ChatEncoder:
             return message
         return message | {"content": f"{message['content']}\n\n{message['input']}"}
 
+    def _fitted(self, message: Json) -> Json:
+        """With its reasoning under the key that the template reads, and without a closing token
+        that the template adds."""
+        if message["role"] != "assistant":
+            return message
+        fitted = dict(message)
+        given = [key for key in REASONING_KEYS if message.get(key)]
+        if len(given) == 1 and self._reasoning_keys and given[0] not in self._reasoning_keys:
+            fitted[self._reasoning_keys[0]] = fitted.pop(given[0])
+        while (body := fitted["content"].rstrip()).endswith(self._ends):
+            end = next(filter(body.endswith, self._ends))
+            fitted["content"] = body.removesuffix(end)
+        return fitted
+
+    @functools.cached_property
+    def _ends(self) -> tuple[str, ...]:
+        eos = self._tokenizer.eos
+        if self._last_closing not in self._tokenizer.markers:
+            return ()
+        return self._last_closing, *([] if eos is None else [self._tokenizer.decode([eos])])
+
+    @functools.cached_property
+    def _reasoning_keys(self) -> list[str]:
+        """Those that the template writes out."""
+        reply = {"role": "assistant", "content": "b"}
+        return [
+            key
+            for key in REASONING_KEYS
+            if mark(0) in self._try([{"role": "user", "content": "a"}, reply | {key: mark(0)}])
+        ]
+
+    @functools.cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Such a template fails on an object, or prints it as Python would."""
+        function = {"name": "f", "arguments": {mark(0): "v"}}
+        call = {"id": "123456789", "type": "function", "function": function}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        text = self._try([{"role": "user", "content": "a"}, reply])
+        return not text or f"{{'{mark(0)}'" in text
+
+    def _try(self, messages: list[Json]) -> str:
+        try:
+            return self._tokenizer.render(self.template, messages, None, False, self._now)
+        except Exception:  # A template's expressions can raise anything.
+            return ""
+
+    def _check_nothing_is_left_out(self, probe: Probe) -> None:
+        if not probe.pieces:
+            return
+        found = count_marks(self._render(probe.messages, probe.tools))
+        for index, piece in enumerate(probe.pieces):
+            if not found[index]:
+                raise self._left_out(piece)
+
+    def _left_out(self, piece: str) -> BadRowError:
+        return BadRowError(
+            f"{self._name} would leave out {piece}. Take that out of the row, or set "
+            "data.template to one that has a place for it."
+        )
+
     def _render(
         self, messages: list[Json], tools: list[object] | None = None, prompt: bool = False
     ) -> str:
+        if any("tool_calls" in message for message in messages) and self._takes_arguments_as_text:
+            messages = list(map(_with_arguments_as_text, messages))
         try:
-            return self._tokenizer.render(self.template, messages, tools, prompt)
+            return self._tokenizer.render(self.template, messages, tools, prompt, self._now)
         except Exception as error:  # A template's expressions can raise anything.
             line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise BadRowError(f"{self._name} fails{line}: {one_line(error)}") from None
@@ -99,22 +167,22 @@ class ChatEncoder:
     def _find_closings(self) -> tuple[str, str]:
         """What ends a reply that more turns follow, and one that is last. Empty for a space."""
         turns: list[Json] = [
-            {"role": role, "content": _mark(index)}
+            {"role": role, "content": mark(index)}
             for index, role in enumerate(["user", "assistant"] * 2)
         ]
         try:
             short = self._render(turns[:2])
         except BadRowError as error:
             raise InvalidInputError(f"data.template: {error}") from None
-        if _mark(0) not in short or _mark(1) not in short:
+        if mark(0) not in short or mark(1) not in short:
             raise InvalidInputError(
                 f"data.template: {self._name} does not write out the user's and the assistant's "
                 "turns. A template is given `messages`, each with a `role` and a `content`."
             )
-        tail = short.rpartition(_mark(1))[2]
+        tail = short.rpartition(mark(1))[2]
         last = self._first_marker(tail) or tail.strip()
         try:
-            between = self._render(turns).partition(_mark(1))[2].partition(_mark(2))[0]
+            between = self._render(turns).partition(mark(1))[2].partition(mark(2))[0]
         except BadRowError:  # It takes one exchange only, and will say so of a row with more.
             return last, last
         if last and last in between:
@@ -130,8 +198,16 @@ class ChatEncoder:
         self, messages: list[Json], conversation: Conversation, text: str, stop: int
     ) -> list[tuple[int, int]]:
         """The characters of `text` that the loss covers, at least as far as `stop`."""
-        marked = [_with_mark(message, index) for index, message in enumerate(messages)]
-        plain, marks = _take_marks(self._render(marked, conversation.tools))
+        marked = [with_mark(message, index) for index, message in enumerate(messages)]
+        marked_text = self._render(marked, conversation.tools)
+        plain, marks = take_marks(marked_text)
+        found = count_marks(marked_text)
+        for index, message in enumerate(messages):
+            piece = f'the "content" of turn {index + 1} ({message["role"]})'
+            if message["content"].strip() and not found[index]:
+                raise self._left_out(piece)
+            if found[index] > 1:
+                raise BadRowError(f"{self._name} writes {piece} {found[index]} times.")
         if plain != text:
             raise BadRowError(
                 f"{self._name} rewrites this row in a way that hides where the assistant's "
@@ -140,24 +216,43 @@ class ChatEncoder:
         spans = []
         for index in conversation.replies:
             message = messages[index]
-            if index not in marks and not message.get("tool_calls"):
-                continue  # The template dropped this turn.
             start = self._reply_start(marked[:index], conversation.tools, text, marks)
             if start is None:
                 start = _content_start(message, text, marks.get(index))
             if start >= stop:
                 break
+            if end := self._end_of_calls(messages, index, conversation.tools, text):
+                spans.append((start, end))
+                continue
             content_end = marks.get(index, start)
             bound = min((at for at in marks.values() if at > content_end), default=len(text))
             spans.append((start, self._reply_end(text, content_end, bound)))
         return spans
+
+    def _end_of_calls(
+        self, messages: list[Json], index: int, tools: list[object] | None, text: str
+    ) -> int | None:
+        """Calls may have closing tokens of their own, or none. So a turn that has some ends where
+        the conversation would if it were the last."""
+        if not (turn := with_marked_call(messages[index])):
+            return None
+        before, after = [*messages[:index], turn], messages[index + 1 :]
+        plain, at = cut_at_mark(self._render(before + after, tools))
+        ending, start = cut_at_mark(self._render(before, tools))
+        if plain != text or start is None or at is None:
+            return None
+        tail = ending[start:].rstrip()
+        common = os.path.commonprefix([tail, text[at : at + len(tail)]])
+        if common != tail:  # What only a last turn has may begin like the next turn's first token.
+            common = re.sub(r"[<\[][^<>\[\]]*$", "", common)
+        return at + len(common)
 
     def _reply_start(
         self, before: list[Json], tools: list[object] | None, text: str, marks: dict[int, int]
     ) -> int | None:
         """None where no prompt can be made, as for a reply that opens the conversation."""
         try:
-            prompt, prompt_marks = _take_marks(self._render(before, tools, prompt=True))
+            prompt, prompt_marks = take_marks(self._render(before, tools, prompt=True))
         except BadRowError:
             return None
         if not before or text.startswith(prompt):
@@ -185,23 +280,15 @@ class ChatEncoder:
         return space.end()
 
 
-def _with_mark(message: Json, index: int) -> Json:
-    """Puts the mark where trimming, or a test of how the content ends, will not notice it."""
-    content = message["content"]
-    body = content.rstrip()
-    if message["role"] != "assistant" and body.endswith(">") and "</" in body:
-        body = body[: body.rfind("</")].rstrip()
-    return message | {"content": body + _mark(index) + content[len(body) :]} if body else message
+def _with_arguments_as_text(message: Json) -> Json:
+    def as_text(call: object) -> object:
+        if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
+            return call
+        arguments = json.dumps(function["arguments"], ensure_ascii=False)
+        return call | {"function": function | {"arguments": arguments}}
 
-
-def _take_marks(marked: str) -> tuple[str, dict[int, int]]:
-    """The text without its marks, and where in it each message's mark was."""
-    parts = _MARK.split(marked)
-    marks, position = {}, 0
-    for text, index in zip(parts[::2], parts[1::2], strict=False):
-        position += len(text)
-        marks[int(index)] = position
-    return "".join(parts[::2]), marks
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(as_text, calls))} if calls else message
 
 
 def _content_start(message: Json, text: str, end: int | None) -> int:

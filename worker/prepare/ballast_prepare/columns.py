@@ -18,13 +18,17 @@ class Shape:
         return "/".join(self.required)
 
 
+# Each is 1 at the targets.
+MASKS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask")
+_OF_CHATS = ("system", "tools", "functions", "history", "weight")
+
 # The first that fits wins: data sets often carry a `text` or `prompt` made from the rest.
 SHAPES = (
-    Shape(("input_ids",), ("labels", "attention_mask")),
-    Shape(("messages",), ("system", "tools")),
-    Shape(("conversations",), ("system", "tools")),
-    Shape(("prompt", "completion"), ("system", "tools")),
-    Shape(("instruction", "output"), ("input", "system")),
+    Shape(("input_ids",), ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS)),
+    Shape(("messages",), _OF_CHATS),
+    Shape(("conversations",), _OF_CHATS),
+    Shape(("prompt", "completion"), (*_OF_CHATS, "label")),
+    Shape(("instruction", "output"), (*_OF_CHATS, "input")),
     Shape(("text",)),
 )
 _KNOWN = sorted({name for shape in SHAPES for name in shape.required + shape.optional})

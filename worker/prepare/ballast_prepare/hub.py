@@ -31,9 +31,9 @@ class Repository:
             self._folder = Path(snapshot_download(name, revision=revision, allow_patterns=[]))
             self.commit = self._revision = self._folder.name
             listing = get_cached_repo_tree(name, revision=self.commit)
-        self._sizes = {file.path: file.size for file in listing if "/" not in file.path}
+        self._sizes = {file.path: file.size for file in listing}
         # Those at the top level.
-        self.files = list(self._sizes)
+        self.files = [path for path in self._sizes if "/" not in path]
 
     def require(self, *alternatives: str) -> None:
         if not any(name in self._sizes for name in alternatives):

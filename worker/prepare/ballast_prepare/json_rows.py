@@ -36,7 +36,14 @@ def _object(pairs: list[tuple[str, Any]]) -> Json:
     return result
 
 
-_DECODER = json.JSONDecoder(parse_float=_SpeltFloat, object_pairs_hook=_object)
+def _constant(spelling: str) -> float | None:
+    """pandas leaves NaN in an empty cell."""
+    return None if spelling == "NaN" else _SpeltFloat(spelling)
+
+
+_DECODER = json.JSONDecoder(
+    parse_float=_SpeltFloat, parse_constant=_constant, object_pairs_hook=_object
+)
 
 
 class _Scanner:

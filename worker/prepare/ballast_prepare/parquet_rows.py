@@ -1,6 +1,7 @@
 """Streams the rows of a Parquet file."""
 
 import contextlib
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -30,9 +31,19 @@ def read_parquet(file: DataFile, columns: Columns, scratch: Path) -> Iterator[tu
             for batch in table.select(used).collect_batches(chunk_size=_BATCH_ROWS):
                 for row in batch.iter_rows(named=True):
                     number += 1
-                    yield number, row
+                    yield number, {name: _as_written(cell) for name, cell in row.items()}
         except (polars.exceptions.PolarsError, polars.exceptions.PanicException) as error:
             raise file.error(0, f"is not a readable Parquet file ({one_line(error)}).") from None
+
+
+def _as_written(value: object) -> object:
+    """A column's objects all get each other's keys, as nulls; and pandas has NaN for a null."""
+    if isinstance(value, dict):
+        fields = ((key, _as_written(each)) for key, each in value.items())
+        return {key: each for key, each in fields if each is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return list(map(_as_written, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Tokenizes examples into one token set, counting what is cut off or left out."""
 
+import array
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .examples import Tokens
+from .overlap import write_identities
 from .reports import Json
 from .token_files import TokenWriter
 from .token_sets import Settings
@@ -32,9 +34,10 @@ class Tally(dict[str, list[int]]):
 
 class Part:
     def __init__(self, path: Path, settings: Settings) -> None:
-        self._name = path.name
+        self._path = path
+        self.identities = array.array("Q")
         self._settings = settings
-        self.writer = TokenWriter(path, settings.sequence_length, settings.overlap)
+        self.writer = TokenWriter(path, settings.text_length, settings.overlap)
         self.left_out = Tally()
         self._truncated = Tally()
         # Each with whether it starts its document and whether it ends it.
@@ -53,7 +56,7 @@ class Part:
 
     def add_row(self, row: Tokens, place: Place, from_ids: bool) -> None:
         self._flush()
-        length = self._settings.sequence_length
+        length = self._settings.row_length
         truncated = len(row.ids) > length
         if truncated:
             self._truncated.add("", place)
@@ -63,7 +66,8 @@ class Part:
             if self.writer.rows == 1:
                 self._first_row_is_ids = from_ids
         elif truncated:
-            reason = f"truncation to {length} tokens leaves none. Raise data.sequence_length."
+            reason = f"truncation to {length} tokens leaves none."
+            reason += " Raise data.sequence_length." if self._settings.sequence_length else ""
             self.left_out.add(reason, place)
         elif from_ids:
             self.left_out.add(
@@ -74,12 +78,13 @@ class Part:
 
     def finish(self) -> Json:
         self._flush()
+        write_identities(self._path, self.identities.tobytes())
         counts = {
             "truncated_rows": str(self._truncated.total()),
             "rows_without_targets": str(self.left_out.total()),
         }
         return {
-            "name": self._name,
+            "name": self._path.name,
             "set": self.writer.finish() | counts,
             "truncated": self._truncated,
             "left_out": self.left_out,

@@ -1,5 +1,6 @@
 """From a PlanRequest to a Plan."""
 
+from datetime import date
 from pathlib import Path
 
 from .cache import Cache
@@ -9,7 +10,7 @@ from .files import find_files
 from .reports import Json, Reporter
 from .sources import read_config, resolve_model, resolve_tokenizer
 from .templates import read_template
-from .token_sets import Settings, prepare
+from .token_sets import Settings, date_of, prepare
 from .tokenizer_source import TokenizerSource
 
 
@@ -31,15 +32,16 @@ def make_plan(request: Json, reporter: Reporter) -> Json:
     tokenizer = _choose_tokenizer(data, model, reporter)
     settings = _settings(data, model, tokenizer, template, columns)
     held_out = data.get("validation_fraction", 0)
-    train = prepare("data.train", train_files, held_out, settings, cache, reporter)
-    sets, warnings = train.sets, train.warnings
+    checked = []
     if validation_files:
-        validation = prepare("data.validation", validation_files, 0, settings, cache, reporter)
-        sets += validation.sets
-        warnings += validation.warnings
+        checked = [prepare("data.validation", validation_files, 0, settings, cache, reporter)]
+    apart_from = checked[0].sets[0] if checked else None
+    train = prepare("data.train", train_files, held_out, settings, cache, reporter, apart_from)
+    sets = [each for prepared in (train, *checked) for each in prepared.sets]
+    warnings = [each for prepared in (train, *checked) for each in prepared.warnings]
     return dict(zip(["train", "validation"], sets, strict=False)) | {
         "model": model,
-        "tokenizer_folder": tokenizer.publish(cache, train.used_tokenizer, train.used_template),
+        "tokenizer_folder": tokenizer.publish(cache, train.used_tokenizer, train.used_templates),
         "warnings": list(dict.fromkeys(warnings)),
         "sample": train.sample,
     }
@@ -68,7 +70,9 @@ def _with_new_validation(previous: Json, data: Json, cache: Cache, reporter: Rep
     template = None if template_is_saved else read_template(data.get("template", "auto"))
     columns = Columns(data.get("columns", {}))
     settings = _settings(data, previous["model"], tokenizer, template, columns)
-    validation = prepare("data.validation", files, 0, settings, cache, reporter)
+    settings.date = date_of(previous["train"]) or settings.date
+    # The training set stays as it is, so here it is the validation rows that give way.
+    validation = prepare("data.validation", files, 0, settings, cache, reporter, previous["train"])
     return plan | {"validation": validation.sets[0], "warnings": validation.warnings}
 
 
@@ -83,13 +87,26 @@ def _choose_tokenizer(data: Json, model: Json, reporter: Reporter) -> TokenizerS
 def _settings(
     data: Json, model: Json, tokenizer: TokenizerSource, template: str | None, columns: Columns
 ) -> Settings:
-    vocabulary = read_config(Path(model["folder"])).get("vocab_size")
-    return Settings(
+    config = read_config(Path(model["folder"]))
+
+    def size(*keys: str) -> int | None:
+        return next((n for key in keys if isinstance(n := config.get(key), int) and n > 1), None)
+
+    dated = "strftime_now" in template if template else tokenizer.reads_the_clock
+    settings = Settings(
         tokenizer=tokenizer,
         template=template,
         template_name=data.get("template", "auto"),
         columns=columns,
-        sequence_length=data["sequence_length"],
+        sequence_length=data.get("sequence_length"),
         overlap=data.get("overlap", 0),
-        vocabulary=vocabulary if isinstance(vocabulary, int) and vocabulary > 0 else None,
+        vocabulary=size("vocab_size"),
+        context=size("max_position_embeddings", "n_positions"),
+        date=date.today().isoformat() if dated else "",
     )
+    if settings.overlap >= settings.text_length:
+        raise InvalidInputError(
+            f"data.overlap must be less than the {settings.text_length} tokens that text is cut "
+            "into. Lower it, or set data.sequence_length."
+        )
+    return settings

@@ -1,17 +1,25 @@
-"""A Hugging Face tokenizer, through the official libraries."""
+"""A Hugging Face tokenizer, through the official libraries.
+
+tokenizer.json decides the tokens. transformers is asked only for the special tokens' names and the
+chat templates, since its classes build pipelines of their own in place of the file's.
+"""
 
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
 from .errors import BadRowError, InvalidInputError, one_line
 from .reports import Json
+from .templates import clock
 from .token_files import Ids
 from .tokenizer import Piece
 
@@ -24,9 +32,15 @@ _END_OF_WORD = re.compile(r"\w\b")
 _TRIES_PER_CUT = 64
 
 
-def load(field: str, folder: Path) -> Any:
+def _load(field: str, folder: Path) -> tuple[Any, Any]:
+    """transformers' tokenizer, and the one of the tokenizers library, if there is one."""
     try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False
+        )
+        if not (file := folder / "tokenizer.json").is_file():
+            return tokenizer, getattr(tokenizer, "backend_tokenizer", None)
+        return tokenizer, Tokenizer.from_file(str(file))
     except Exception as error:  # The libraries raise every kind, bare Exception among them.
         reason = one_line(error)
         if "custom code" in reason:
@@ -38,27 +52,63 @@ def load(field: str, folder: Path) -> Any:
 
 class PretrainedTokenizer:
     def __init__(self, field: str, folder: Path) -> None:
-        self._tokenizer = tokenizer = load(field, folder)
-        if not hasattr(tokenizer, "backend_tokenizer"):
+        tokenizer, backend = _load(field, folder)
+        if backend is None:
             raise InvalidInputError(
                 f"{field}: {type(tokenizer).__name__} cannot say where its tokens lie in the "
                 "text. Use a tokenizer that has a tokenizer.json, or give input_ids rows."
             )
-        bare, dressed = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
-        adds_bos = dressed[:1] != bare[:1] and dressed[0] == tokenizer.bos_token_id
+        self._tokenizer, self._backend = tokenizer, backend
+        config = folder / "tokenizer_config.json"
+        self._config: Json = json.loads(config.read_bytes()) if config.is_file() else {}
+        # Some models name their chat tokens only here, and every transformers adds those.
+        listed = self._config.get("added_tokens_decoder", {})
+        for number in sorted(map(int, listed)):
+            if number == backend.get_vocab_size():
+                backend.add_tokens([AddedToken(**listed[str(number)])])
+        backend.no_truncation()
+        backend.no_padding()
+        self._post_processor = backend.post_processor
+
+        def id_of(token: str | None) -> int | None:
+            return None if token is None else backend.token_to_id(token)
+
+        bare, dressed = (backend.encode("a", add_special_tokens=add).ids for add in (False, True))
+        adds_bos = dressed[:1] != bare[:1] and dressed[0] == id_of(tokenizer.bos_token)
         self.bos: int | None = dressed[0] if adds_bos else None
-        self.eos: int | None = tokenizer.eos_token_id
-        added = map(str, tokenizer.added_tokens_decoder.values())
+        self.eos: int | None = id_of(tokenizer.eos_token)
+        added = map(str, backend.get_added_tokens_decoder().values())
         self.markers = [text for text in added if text.strip()]
-        template = tokenizer.chat_template
-        self.chat_template: str | None = (
-            template.get("default") if isinstance(template, dict) else template
+        named = tokenizer.chat_template or {}
+        self.chat_templates: dict[str, str] = (
+            named if isinstance(named, dict) else {"default": named}
         )
-        self._backend = tokenizer.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
         # It would add special tokens, and trim the offsets of tokens that hold spaces.
-        self._backend.post_processor = None
+        backend.post_processor = None
+
+    def save(self, folder: Path, templates: dict[str, str]) -> None:
+        """Over the original files, so that transformers 4 and 5 take tokenizer.json as it is."""
+        whole = Tokenizer.from_str(self._backend.to_str())
+        whole.post_processor = self._post_processor
+        whole.save(str(folder / "tokenizer.json"))
+        special = {
+            name: token
+            for name, token in self._tokenizer.special_tokens_map.items()
+            if isinstance(token, str) and whole.token_to_id(token) is not None
+        }
+        kept = ("model_max_length", "padding_side", "truncation_side")
+        config = {key: self._config[key] for key in kept if key in self._config} | special
+        config |= {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        }
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
+        if templates.keys() == {"default"}:
+            (folder / "chat_template.jinja").write_text(templates["default"], "utf-8")
+        elif templates:
+            config["chat_template"] = [{"name": n, "template": t} for n, t in templates.items()]
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     def split(self, blocks: Iterable[str]) -> Iterator[Piece]:
         # Each piece repeats the end of the one before, so that whatever the tokenizer does
@@ -112,7 +162,12 @@ class PretrainedTokenizer:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def render(
-        self, template: str, messages: list[Json], tools: list[object] | None, prompt: bool
+        self,
+        template: str,
+        messages: list[Json],
+        tools: list[object] | None,
+        prompt: bool,
+        now: datetime | None,
     ) -> str:
         return str(
             self._tokenizer.apply_chat_template(
@@ -121,5 +176,6 @@ class PretrainedTokenizer:
                 chat_template=template,
                 add_generation_prompt=prompt,
                 tokenize=False,
+                **clock(now),
             )
         )

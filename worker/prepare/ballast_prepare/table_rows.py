@@ -37,12 +37,15 @@ class _Lines:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.room = MAX_ROW
+        # Of the row that is being read.
+        self.tabs_by_line: list[int] = []
 
     def __iter__(self) -> Iterator[str]:
         while line := self._stream.readline(self.room + 1):
             self.room -= len(line)
             if self.room < 0:
                 raise BadRowError(f"{ROW_TOO_LARGE} Is a quote left open?")
+            self.tabs_by_line.append(line.count("\t"))
             yield line
 
 
@@ -72,9 +75,20 @@ def read_table(
                             f"Put quotes around a cell that holds {header.delimiter!r} "
                             "or a line break."
                         )
+                    tabs = lines.tabs_by_line
+                    whole = sum(count >= len(names) - 1 for count in tabs)
+                    if (
+                        header.delimiter == "\t"
+                        and whole > 1
+                        and whole + tabs.count(0) == len(tabs)
+                    ):
+                        raise BadRowError(
+                            f"a quote here makes one row of {whole} lines that could each be "
+                            "a row. If the file does not quote its cells, save it as one that does."
+                        )
                     yield line, dict(zip(names, cells, strict=False))
                 line = header.line + reader.line_num + 1
-                lines.room = MAX_ROW
+                lines.room, lines.tabs_by_line = MAX_ROW, []
         except BadRowError as error:
             raise file.error(line, str(error)) from None
         except csv.Error as error:

@@ -1,6 +1,8 @@
 """Ballast's own chat templates, and data.template."""
 
 import functools
+import json
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -64,6 +66,11 @@ def read_template(choice: str) -> str | None:
     return source
 
 
+def clock(now: datetime | None) -> dict[str, object]:
+    """For a template's variables, in place of the real time."""
+    return {"strftime_now": now.strftime} if now else {}
+
+
 @functools.cache
 def compile_template(source: str) -> "jinja2.Template":
     """For `bytes`, which has no transformers tokenizer to apply a template for it."""
@@ -76,4 +83,6 @@ def compile_template(source: str) -> "jinja2.Template":
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
+    # As in transformers. Jinja's own sorts keys, and escapes for HTML.
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     return environment.from_string(source, globals={"raise_exception": raise_exception})

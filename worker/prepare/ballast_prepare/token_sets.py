@@ -12,7 +12,12 @@ from .tokenizer_source import TokenizerSource
 
 FORMAT_VERSION = 1
 # Raise it when the same input would give other tokens, so that old entries are not used.
-RULES_VERSION = 1
+RULES_VERSION = 2
+# What plain text is cut into, where the job does not say.
+_TEXT_LENGTH = 1024
+# The most that data.sequence_length may be.
+_LONGEST_ROW = 1 << 24
+_DATE = "date"
 
 
 @dataclass
@@ -24,17 +29,31 @@ class Settings:
     template: str | None
     template_name: str
     columns: Columns
-    sequence_length: int
+    sequence_length: int | None
     overlap: int
     vocabulary: int | None
+    # The model's, in tokens.
+    context: int | None
+    # What a template takes for today, in ISO form; empty if none asks.
+    date: str
+
+    @property
+    def row_length(self) -> int:
+        return self.sequence_length or min(self.context or _LONGEST_ROW, _LONGEST_ROW)
+
+    @property
+    def text_length(self) -> int:
+        return self.sequence_length or min(self.row_length, _TEXT_LENGTH)
 
     def fingerprint(self) -> str:
+        """Of what the job asks for. checkpoint.resume_from knows the same data by it, in the
+        checkpoints of every release, so its form must stay."""
         return digest(
             self.tokenizer.fingerprint,
             self.template,
             self.columns.renames,
-            [self.sequence_length, self.overlap, self.vocabulary],
-            [FORMAT_VERSION, RULES_VERSION],
+            [self.row_length, self.overlap, self.vocabulary],
+            [1, 1],
         )
 
 
@@ -45,8 +64,8 @@ class Prepared:
     warnings: list[str]
     sample: list[Json]
     used_tokenizer: bool
-    # The Jinja source that some row went through.
-    used_template: str | None
+    # By name, the Jinja sources to save with the tokenizer; empty if no row went through one.
+    used_templates: dict[str, str]
 
 
 def prepare(
@@ -56,22 +75,34 @@ def prepare(
     settings: Settings,
     cache: Cache,
     reporter: Reporter,
+    apart_from: Json | None = None,
 ) -> Prepared:
+    """With `apart_from`, another TokenSet, it leaves out the examples that are in that one."""
     fields = [field, "data.validation_fraction"]
-
-    def make(folder: Path) -> Json:
-        from .build import build  # A cache hit needs no numpy.
-
-        facts = build(folder, files, held_out, settings, reporter)
-        for file in files:
-            file.check_unchanged()
-        for name, part in zip(fields, facts["parts"], strict=False):
-            if part["set"]["rows"] == "0":
-                raise InvalidInputError(_why_empty(name, part, files, settings))
-        return facts
-
     contents = [file.fingerprint(reporter) for file in files]
-    entry, facts = cache.get(f"tokens-{digest(contents, held_out, settings.fingerprint())}", make)
+    name = f"tokens-{digest(contents, held_out, settings.fingerprint())}"
+
+    def get(excluded: list[int]) -> tuple[Path, Json]:
+        def make(folder: Path) -> Json:
+            from .build import Source, build  # A cache hit needs no numpy.
+
+            source = Source(files, [content[-1] for content in contents], held_out, {*excluded})
+            facts = build(folder, source, settings, reporter)
+            for file in files:
+                file.check_unchanged()
+            for each, part in zip(fields, facts["parts"], strict=False):
+                if part["set"]["rows"] == "0":
+                    raise InvalidInputError(_why_empty(each, part, facts, files, settings))
+            if settings.date:
+                (folder / _DATE).write_text(settings.date)
+            return facts
+
+        rules = [FORMAT_VERSION, RULES_VERSION, settings.text_length, settings.date, excluded]
+        return cache.get(f"{name}-{digest(rules)[:12]}", make)
+
+    entry, facts = get([])
+    if apart_from and (shared := _shared(entry / "tokens", Path(apart_from["path"]), cache)):
+        entry, facts = get(shared)
     if field == "data.train" and facts["unused_columns"]:
         known = facts["unused_columns"][0]
         raise InvalidInputError(
@@ -81,15 +112,52 @@ def prepare(
 
     # The entry knows files only by position, since the same content may have other names.
     warnings = facts["warnings"] + _summarize_notes(facts["notes"], files)
+    warnings += [f"{field}: {text}" for text in _counted(field, facts, files)]
+    if settings.date and facts["used_templates"]:
+        warnings.append(
+            f"The chat template writes today's date, which is fixed as {settings.date}."
+        )
     sets = []
-    for name, part in zip(fields, facts["parts"], strict=False):
-        warnings += [f"{name}: {text}" for text in _losses(part, files, settings)]
+    for each, part in zip(fields, facts["parts"], strict=False):
+        warnings += [f"{each}: {text}" for text in _losses(part, files, settings)]
         sets.append(
             part["set"] | {"path": str(entry / part["name"]), "format_version": FORMAT_VERSION}
         )
     return Prepared(
-        sets, warnings, facts["sample"], facts["used_tokenizer"], facts["used_template"]
+        sets, warnings, facts["sample"], facts["used_tokenizer"], facts["used_templates"]
     )
+
+
+def date_of(token_set: Json) -> str:
+    """The one that its template was given; empty for none."""
+    file = Path(token_set["path"]).with_name(_DATE)
+    return file.read_text() if file.is_file() else ""
+
+
+def _shared(ours: Path, theirs: Path, cache: Cache) -> list[int]:
+    def make(_folder: Path) -> Json:
+        from .overlap import shared_by
+
+        return {"identities": shared_by(str(ours), str(theirs))}
+
+    # Earlier releases did not record what went into a set.
+    if not Path(f"{theirs}.examples").is_file():
+        return []
+    names = [path.parent.name for path in (ours, theirs)]
+    identities: list[int] = cache.get(f"shared-{digest(names)}", make)[1]["identities"]
+    return identities
+
+
+def _counted(field: str, facts: Json, files: list[DataFile]) -> list[str]:
+    other = "validation" if field == "data.train" else "training"
+    return [
+        f"{_count(count, kind)} {'was' if count == 1 else 'were'} left out for being {other} data "
+        f"too, first {files[index].where(line)}."
+        for kind, (count, index, line) in facts["repeats"].items()
+    ] + [
+        f'"{column}" is empty in {_count(count, "row")}, first {files[index].where(line)}.'
+        for column, (count, index, line) in facts["empty_prompts"].items()
+    ]
 
 
 def _summarize_notes(notes: Json, files: list[DataFile]) -> list[str]:
@@ -102,10 +170,11 @@ def _summarize_notes(notes: Json, files: list[DataFile]) -> list[str]:
 
 def _losses(part: Json, files: list[DataFile], settings: Settings) -> list[str]:
     sentences = []
+    limit = "data.sequence_length" if settings.sequence_length else "the model's context"
     for count, index, line in part["truncated"].values():
         sentences.append(
             f"{_count(count, 'row')} {'was' if count == 1 else 'were'} truncated to "
-            f"data.sequence_length ({settings.sequence_length} tokens), "
+            f"{limit} ({settings.row_length} tokens), "
             f"first {files[index].where(line)}."
         )
     for reason, (count, index, line) in part["left_out"].items():
@@ -116,8 +185,10 @@ def _losses(part: Json, files: list[DataFile], settings: Settings) -> list[str]:
     return sentences
 
 
-def _why_empty(field: str, part: Json, files: list[DataFile], settings: Settings) -> str:
-    if losses := _losses(part | {"truncated": {}}, files, settings):
+def _why_empty(
+    field: str, part: Json, facts: Json, files: list[DataFile], settings: Settings
+) -> str:
+    if losses := _losses(part | {"truncated": {}}, files, settings) + _counted(field, facts, files):
         return f"{field}: no row is left. {' '.join(losses)}"
     names = str(files[0].path)
     if len(files) > 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Protocol
 
 import numpy as np
@@ -27,7 +28,8 @@ class Tokenizer(Protocol):
     eos: int | None
     # The text of each token that could end a turn.
     markers: list[str]
-    chat_template: str | None
+    # By name: "default", and "tool_use" for rows that have tools.
+    chat_templates: dict[str, str]
 
     def split(self, blocks: Iterable[str]) -> Iterator[Piece]:
         """Cuts a document into pieces of bounded size whose tokens, joined, are its own."""
@@ -40,7 +42,12 @@ class Tokenizer(Protocol):
     def decode(self, ids: list[int]) -> str: ...
 
     def render(
-        self, template: str, messages: list[Json], tools: list[object] | None, prompt: bool
+        self,
+        template: str,
+        messages: list[Json],
+        tools: list[object] | None,
+        prompt: bool,
+        now: datetime | None,
     ) -> str:
         """Applies a chat template; with `prompt`, up to where the assistant would speak."""
 
@@ -52,7 +59,7 @@ class ByteTokenizer:
         self.bos: int | None = None
         self.eos: int | None = None
         self.markers: list[str] = []
-        self.chat_template: str | None = None
+        self.chat_templates: dict[str, str] = {}
 
     def split(self, blocks: Iterable[str]) -> Iterator[Piece]:
         return (Piece(block) for block in blocks if block)
@@ -69,10 +76,20 @@ class ByteTokenizer:
         return bytes(ids).decode(errors="replace")
 
     def render(
-        self, template: str, messages: list[Json], tools: list[object] | None, prompt: bool
+        self,
+        template: str,
+        messages: list[Json],
+        tools: list[object] | None,
+        prompt: bool,
+        now: datetime | None,
     ) -> str:
-        from .templates import compile_template
+        from .templates import clock, compile_template
 
         return compile_template(template).render(
-            messages=messages, tools=tools, add_generation_prompt=prompt, bos_token="", eos_token=""
+            messages=messages,
+            tools=tools,
+            add_generation_prompt=prompt,
+            bos_token="",
+            eos_token="",
+            **clock(now),
         )

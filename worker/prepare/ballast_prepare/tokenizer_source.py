@@ -14,6 +14,9 @@ from .sources import TOKENIZER_FILES, VOCABULARY_FILES, read_config
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
 
+# Raise it when the same tokenizer would be saved as other files.
+_LAYOUT_VERSION = 2
+
 
 class TokenizerSource:
     def __init__(self, field: str, folder: Path | None) -> None:
@@ -52,8 +55,14 @@ class TokenizerSource:
 
         return PretrainedTokenizer(self._field, self._folder)
 
-    def publish(self, cache: Cache, used: bool, template: str | None) -> str:
-        """Returns Plan.tokenizer_folder. `template`, if any, replaces the tokenizer's own."""
+    @functools.cached_property
+    def reads_the_clock(self) -> bool:
+        """Whether one of its chat templates may."""
+        holders = (path for path in self._files if path.name.endswith((".jinja", "_config.json")))
+        return any(b"strftime_now" in path.read_bytes() for path in holders)
+
+    def publish(self, cache: Cache, used: bool, templates: dict[str, str]) -> str:
+        """Returns Plan.tokenizer_folder. `templates` are those that rows went through, by name."""
         source = self._folder
         if not source or not self._files:
             return ""
@@ -61,18 +70,19 @@ class TokenizerSource:
         def make(entry: Path) -> Json:
             folder = entry / "files"
             folder.mkdir()
-            if used:
-                from .pretrained import load
-
-                tokenizer = load(self._field, source)
-                tokenizer.chat_template = template or tokenizer.chat_template
-                tokenizer.save_pretrained(folder)
-            else:
-                for path in self._files:
+            for path in self._files:
+                if path.parent == source:
                     shutil.copyfile(path, folder / path.name)
+            if used:
+                from .pretrained import PretrainedTokenizer
+
+                tokenizer = self.tokenizer
+                assert isinstance(tokenizer, PretrainedTokenizer)
+                tokenizer.save(folder, templates or tokenizer.chat_templates)
             return {}
 
-        entry, _ = cache.get(f"tokenizer-{digest(self.fingerprint, used, template)}", make)
+        key = digest(self.fingerprint, used, templates, _LAYOUT_VERSION)
+        entry, _ = cache.get(f"tokenizer-{key}", make)
         return str(entry / "files")
 
     def _no_files(self) -> InvalidInputError:

@@ -23,8 +23,16 @@ v1::JobSpec WithoutPlaces(v1::JobSpec spec) {
   return spec;
 }
 
-// A token set's folder in the cache is named by its content.
-Path ContentName(const v1::TokenSet& set) { return Path(set.path()).parent_path().filename(); }
+// A token set's folder in the cache is named tokens-KEY-RULES. KEY stands for the files and the
+// settings; the first release had no RULES.
+std::string ContentName(const v1::TokenSet& set) {
+  const std::string name = Path(set.path()).parent_path().filename();
+  return name.substr(0, name.find('-', name.find('-') + 1));
+}
+
+auto CountsOf(const v1::TokenSet& set) {
+  return std::tuple(set.rows(), set.tokens(), set.target_tokens());
+}
 
 absl::Status Differs(std::string_view field, std::string_view what) {
   return Invalid(field, " cannot change with ", kField, ": ", what,
@@ -62,6 +70,9 @@ absl::Status CheckResumeSource(const v1::Manifest& source, const v1::PlanRequest
   }
   if (ContentName(source.plan().train()) != ContentName(plan.train())) {
     return Differs("data.train", "its files, tokenizer and template are not");
+  }
+  if (CountsOf(source.plan().train()) != CountsOf(plan.train())) {
+    return Differs("data.train", "the rows that this release and these validation files leave of it are not");
   }
   RETURN_IF_ERROR(CheckLength(request.spec(), plan.train().rows(), source.state()));
   if (IsFinished(request.spec(), plan.train().rows(), source.state())) {
