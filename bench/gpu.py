@@ -324,6 +324,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logging.disable_progress_bar()
     table = Table(options.seconds)
+    real = device == "cuda" and "SIMULATED_CARDS" not in os.environ
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if options.simulated:
@@ -338,13 +339,13 @@ def main() -> int:
                     why = " ".join(node["gpu_problems"]) or "--device cpu rehearses without one."
                     say(f"Ballast finds no GPU here. {why}")
                     return 2
-                hardware = f"{len(gpus)} x {gpus[0]['name']}"
+                hardware = f"{len(gpus)} x {'' if real else 'simulated '}{gpus[0]['name']}"
                 ranks, memory = min(len(gpus), 2), int(gpus[0]["memory_bytes"])
             _check(table, Checks(service, device, ranks, memory, options.text), parts)
         if {*_PEERS, "variants"} & {*parts}:
             with Service(folder / "speed") as service:
                 speeds = Speeds(service, _speed_workload(folder, options.text, device), memory)
-                _measure(table, speeds, parts, judged=device == "cuda")
+                _measure(table, speeds, parts, judged=real)
     versions = f"PyTorch {version('torch')}, transformers {version('transformers')}"
     print(f"{hardware}; {machine()}; {versions}.\n")
     print_table(["Check", "Kernels", "Result", "Detail", "Seconds"], table.rows)

@@ -90,7 +90,7 @@ def test_rungs_last_until_the_user_sets_the_field_again(ballast, spec):
 def test_a_late_long_batch_costs_no_more_than_its_own_step(ballast, rows_spec, llama):
     rows = reference.random_rows([16] * 48 + [256] * 8 + [16] * 8)
     spec = rows_spec(llama, rows, training={"steps": 8, "batch_size": 8, "micro_batch_size": 4})
-    job = ballast.train(limited(spec, 5))
+    job = ballast.train(limited(spec, 4))
     reference.assert_follows(job, reference.train(reference.load_model(llama), rows, 8, 8))
     assert job.causes() == ["OUT_OF_MEMORY", "COMPLETED"]
     assert "in step 7" in job.attempts("detail")[0]

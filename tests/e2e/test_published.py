@@ -71,7 +71,7 @@ def test_distilgpt2_gives_transformers_loss_on_text_and_its_export_generates(bal
     job = run_example(
         ballast,
         "distilgpt2.yaml",
-        f"data.train={text}",
+        f"data.train={ROOT / 'README.md'}",
         f"data.validation={text}",
         "data.validation_fraction=null",
         "training.steps=1",  # Its warm-up makes step 1's rate 0, so the weights stay the hub's.

@@ -119,7 +119,8 @@ def test_check_and_show_say_when_a_job_has_no_snapshots_and_what_a_crash_costs(
 
 
 def test_a_checkpoint_of_zeros_takes_no_room(simulated, wide_spec):
-    job = simulated("h100", dry=True).up().train(wide_spec(vocab_size=256))
+    spec = merged(wide_spec(vocab_size=256), {"optimizer": {"type": "adamw_8bit"}})
+    job = simulated("h100", dry=True).up().train(spec)
     last = job.checkpoints()[-1]
     shard = (Path(last["path"]) / last["files"][0]["path"]).stat()
-    assert shard.st_size > 2 * GIB > 20 * shard.st_blocks * 512
+    assert shard.st_size > GIB > 20 * shard.st_blocks * 512

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
@@ -14,7 +14,14 @@ def by_name(job, name, path, **options):
     model = {"path": name, "init": "random"}
     plan = job.plan(path, model=model, tokenizer=None, sequence_length=8192, **options)
     assert re.fullmatch("[0-9a-f]{40}", plan["model"]["revision"])
-    return job.read(plan["train"]), AutoTokenizer.from_pretrained(plan["model"]["folder"])
+    folder = plan["model"]["folder"]
+    # The model's own class would not split SmolLM2's digits, as its tokenizer.json does.
+    usual = AutoTokenizer.from_pretrained(folder)
+    return job.read(plan["train"]), PreTrainedTokenizerFast(
+        tokenizer_file=f"{folder}/tokenizer.json",
+        eos_token=usual.eos_token,
+        chat_template=usual.chat_template,
+    )
 
 
 def conversations(path):

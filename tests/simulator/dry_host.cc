@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr size_t kLargeWriteBytes = 512 << 10;
+constexpr size_t kLargeWriteBytes = 64 << 10;
 constexpr size_t kLargeMemoryBytes = 64 << 20;
 // Of a large slot, this much stays shared: its record and its header.
 constexpr size_t kSharedBytes = 4 << 20;

@@ -6,6 +6,7 @@
 #include <format>
 #include <list>
 #include <map>
+#include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -58,7 +59,9 @@ struct Order {
   std::map<int, CUstream_st> defaults;
   std::vector<CUstream_st*> used;
   Clock awaited;
-  std::map<const char*, History> histories;
+  // From a pool: small blocks between a program's large ones would keep malloc from reusing those.
+  std::pmr::unsynchronized_pool_resource pool;
+  std::pmr::map<const char*, History> histories{&pool};
   std::list<LateCopy> late;
   std::set<std::string> names;
 

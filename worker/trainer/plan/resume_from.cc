@@ -72,7 +72,8 @@ absl::Status CheckResumeSource(const v1::Manifest& source, const v1::PlanRequest
     return Differs("data.train", "its files, tokenizer and template are not");
   }
   if (CountsOf(source.plan().train()) != CountsOf(plan.train())) {
-    return Differs("data.train", "the rows that this release and these validation files leave of it are not");
+    return Differs("data.train",
+                   "the rows that this release and these validation files leave of it are not");
   }
   RETURN_IF_ERROR(CheckLength(request.spec(), plan.train().rows(), source.state()));
   if (IsFinished(request.spec(), plan.train().rows(), source.state())) {
