@@ -155,7 +155,8 @@ void Check(const v1::DataSpec& data, Rules& rules) {
   if (!data.template_().starts_with('/')) {
     rules.OneOf("data.template", data.template_(), {"auto", "none", "alpaca"});
   }
-  const int length = data.has_sequence_length() ? data.sequence_length() : 1 << 24;
+  // Unset, it is what plain text is cut into at most. Other rows have no overlap.
+  const int length = data.has_sequence_length() ? data.sequence_length() : 1024;
   rules.Between("data.sequence_length", length, 2, 1 << 24);
   rules.Between("data.overlap", data.overlap(), 0, length - 1.0);
 }
