@@ -106,9 +106,10 @@ def test_dropout_acts_in_training_as_much_as_in_transformers_and_not_in_evaluati
     folder = reference.save_model(tmp_path / "m", family, **SHARP, **settings | {setting: 0.4})
     rows = ROWS[:4]
     spec = rows_spec(folder, rows, training={"steps": 30}, optimizer={"learning_rate": 0})
-    spec["data"]["validation"] = spec["data"]["train"]
+    spec["data"]["validation"] = reference.write_rows(tmp_path / "v.jsonl", ROWS[4:])
     job = ballast.train(spec)
-    assert job.steps()[-1]["validation_loss"] == pytest.approx(expected_loss(folder), rel=1e-5)
+    expected = reference.batch_loss(reference.load_model(folder), ROWS[4:]).item()
+    assert job.steps()[-1]["validation_loss"] == pytest.approx(expected, rel=1e-5)
     # The same rows and weights at every step, so only the masks differ.
     ours = torch.tensor(job.column("grad_norm"))
     theirs = torch.tensor(reference.train(reference.load_model(folder), rows, 4, 30, 0))[:, 1]
