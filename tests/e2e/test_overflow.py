@@ -193,7 +193,8 @@ def test_activations_beyond_fp16_lose_no_batch(ballast, rows_spec, tmp_path, on_
     model = reference.save_model(tmp_path / "m")
     reference.edit_weights(model, amplify)
     rows = reference.random_rows([24] * 8)
-    validation = reference.write_rows(tmp_path / "validation.jsonl", rows[:2])
+    held_out = reference.random_rows([24] * 2, seed=1)
+    validation = reference.write_rows(tmp_path / "validation.jsonl", held_out)
     job = ballast.train(
         rows_spec(
             model,

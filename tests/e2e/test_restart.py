@@ -116,6 +116,7 @@ def test_resume_after_out_of_memory_into_a_step_where_a_rank_has_no_rows(ballast
     spec = rows_spec(
         llama,
         reference.random_rows([8, 8, 8, 8, 1000]),
+        data={"sequence_length": 1000},
         training={"steps": 9, "batch_size": 2, "micro_batch_size": 1, "precision": "fp16"},
         loss_scale={"initial": 2**19, "growth_interval": 3},
         checkpoint={"every_steps": 2},
