@@ -9,3 +9,4 @@ dependencies:
   - cuda-nvcc
   - cuda-cudart-dev
   - gxx_linux-64=14
+  - sysroot_linux-64=2.28

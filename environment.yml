@@ -17,6 +17,8 @@ dependencies:
   - cpp-httplib=0.43
   # Toolchain
   - gxx_linux-64=15
+  # The oldest glibc that the programs run on: RHEL 8's.
+  - sysroot_linux-64=2.28
   - clangxx=22
   - compiler-rt=22
   - cmake=4

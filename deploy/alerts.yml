@@ -77,11 +77,12 @@ groups:
           summary: "The agent of {{ $labels.node }} has vanished."
           description: Its jobs go on from their checkpoints, where there is room.
 
-      # Without this one, a dead server would silence all the others.
+      # Without this one, a dead server would silence all the others. A target that has left
+      # service discovery, as a deleted pod does, has no `up` at all.
       - alert: BallastServerDown
-        expr: up{job="ballast"} == 0
+        expr: up{job="ballast"} == 0 or absent(up{job="ballast"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "The server at {{ $labels.instance }} cannot be scraped."
+          summary: "The server{{ with $labels.instance }} at {{ . }}{{ end }} cannot be scraped."
           description: Running jobs train on, but none is started or restarted.

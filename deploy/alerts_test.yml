@@ -179,3 +179,17 @@ tests:
             exp_annotations:
               summary: The server at head:7471 cannot be scraped.
               description: Running jobs train on, but none is started or restarted.
+
+  - name: a server whose target has vanished
+    interval: 1m
+    input_series:
+      - {series: 'up{job="ballast",instance="head:7471"}', values: 1 1 stale}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: BallastServerDown, exp_alerts: []}
+      - eval_time: 5m
+        alertname: BallastServerDown
+        exp_alerts:
+          - exp_labels: {job: ballast, severity: critical}
+            exp_annotations:
+              summary: The server cannot be scraped.
+              description: Running jobs train on, but none is started or restarted.

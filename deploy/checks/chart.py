@@ -16,7 +16,7 @@ from deploy.checks.sandbox import ADDRESS, JOB, run, sandbox
 from tests.e2e.service import ROOT, merged
 
 CHART = ROOT / "deploy/helm/ballast"
-REQUIRED = ["--set=image.repository=ballast", "--set=storage.claim=shared"]
+REQUIRED = ["--set=image.repository=ballast", "--set=storage.claim=shared", "--set=agent.nodes=1"]
 MONITORING = [
     "--set=monitoring.enabled=true",
     f"--set-file=monitoring.alerts={ROOT}/deploy/alerts.yml",
@@ -91,7 +91,7 @@ def start_cluster(box):
 
 def check_objects():
     Path("other.json").write_text(json.dumps(OTHER_VALUES))
-    assert "storage.claim" in run("helm", "template", CHART, REQUIRED[0], status=1).stderr
+    assert "storage.claim" in run("helm", "template", CHART, *REQUIRED[::2], status=1).stderr
     for release, values in [("ballast", MONITORING), ("other", ["--values=other.json"])]:
         run("helm", "lint", "--strict", CHART, *REQUIRED, *values)
         # Helm lets an unknown field or a breach of the Pod Security level pass with a warning.
@@ -160,7 +160,7 @@ def check_pods(box):
     run(*curl, f"{url}/metrics", status=22)
     run(*curl, f"{url}/metrics", "-H", f"Authorization: Bearer {token.decode()}")
 
-    agent = Pod("daemonset/ballast-agent")
+    agent = Pod("deployment/ballast-agent")
     assert agent.container["resources"]["limits"] == {"nvidia.com/gpu": "8"}
     probe = [agent.localize(word) for word in agent.container["readinessProbe"]["exec"]["command"]]
     # In a container the agent is process 1.

@@ -19,7 +19,7 @@ requirements:
   build:
     # GCC brings the C++ library. Clang compiles, several times faster with LibTorch's headers.
     - gxx_linux-64 15.*
-    - sysroot_linux-64 2.34.*
+    - sysroot_linux-64 2.28.*
     - clangxx 22.*
     - cmake 4.*
     - ninja 1.*

@@ -37,6 +37,8 @@ agent:
   tokenSecret: ""
   # Holds the agents at a release while the server is upgraded. image.tag by default.
   imageTag: ""
+  # Required: how many nodes run an agent. Pods beyond the nodes that exist wait for more.
+  nodes: null
   # For each node.
   gpus: 8
   cpuSlots: 0
@@ -45,8 +47,11 @@ agent:
   flags: []
   # Such as HF_TOKEN, from a Secret, or NCCL's variables.
   env: []
-  # With a memory limit, snapshots take up to three quarters of it.
-  resources: {}
+  # A node that is short of memory first evicts the pods that use more than they request, so request
+  # what the jobs take. With a memory limit, snapshots take up to three quarters of it.
+  resources:
+    requests: {cpu: "2", memory: 12Gi}
+  priorityClassName: ""
   # Where the cluster mounts the NVIDIA driver's libraries in a pod, if the loader does not look
   # there. This default is GKE's.
   driverFolder: /usr/local/nvidia/lib64
@@ -70,7 +75,7 @@ agent:
   volumes: []
   volumeMounts: []
 
-# Ranks do not authenticate each other, so only agents' pods may reach agents' pods.
+# Traffic between ranks is not encrypted, so only agents' pods may reach agents' pods.
 networkPolicy: true
 
 # Needs the Prometheus Operator.

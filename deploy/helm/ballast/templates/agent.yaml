@@ -6,12 +6,17 @@
 {{- with $agent.rdma.resource }}
 {{- $resources = merge $resources (dict "limits" (dict . (int $agent.rdma.count))) }}
 {{- end -}}
+# Not a DaemonSet: `kubectl drain` passes over those, so their jobs would not be saved in time.
 apiVersion: apps/v1
-kind: DaemonSet
+kind: Deployment
 metadata:
   name: {{ .Release.Name }}-agent
   labels: {{- include "ballast.agentLabels" . | nindent 4 }}
 spec:
+  replicas: {{ required "Set agent.nodes to the number of nodes that are to run an agent." $agent.nodes | int }}
+  # A node has room for one, so the old pod goes first.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {{- include "ballast.agentLabels" . | nindent 6 }}
   template:
@@ -28,6 +33,15 @@ spec:
       {{- with $agent.runtimeClassName }}
       runtimeClassName: {{ . }}
       {{- end }}
+      {{- with $agent.priorityClassName }}
+      priorityClassName: {{ . }}
+      {{- end }}
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {{- include "ballast.agentLabels" . | nindent 18 }}
       nodeSelector: {{ toJson $agent.nodeSelector }}
       tolerations: {{ toJson $agent.tolerations }}
       containers:
