@@ -75,7 +75,11 @@ def _count_ballast(
         if problems := service.records("nodes")[0]["gpu_problems"]:
             raise RuntimeError(problems[0])
         # The first use of each snapshot slot also pins it.
-        counted = _count(job, counts, 4)
+        for step in range(4, 20):
+            counted = _count(job, counts, step)
+            # A busy host puts snapshots off, and a step without one would flatter Ballast.
+            if counted.total("bytes", "transfer") > 1e9:
+                break
         if len(job.attempts()) > 1 or not job.attempts()[0]["snapshots"]:
             raise RuntimeError(f"Ballast restarted, or took no snapshots: {job.attempts()}")
         return counted, int(job.check()["memory_per_rank_bytes"])

@@ -1,12 +1,14 @@
 """Drives a private Ballast service through the real `ballast` command."""
 
+import contextlib
 import itertools
 import json
 import os
+import signal
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -73,6 +75,15 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self._stop()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Meanwhile, neither the server nor the agent is started again."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def call(self, *words: object) -> str:
         """Runs `ballast WORDS` and returns its output. Any status but 0 is a RuntimeError."""

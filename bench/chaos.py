@@ -1,8 +1,12 @@
 """Kills ranks, the agent and the server at seeded random moments, and demands the same bytes.
 
+It also takes the storage away as a rank dies, kills the server and the agent together, and puts
+back an older copy of the database.
+
 The job is fp16 with a moving scale, dropout and many short epochs, and saves every few steps.
 Some kills wait for a save or a restore. Jobs follow one another until the faults are spent,
-and each must end with the undisturbed run's step rows, scaler, weights and moments.
+and none may restart from before a checkpoint that was complete. Each must end with the undisturbed
+run's step rows, scaler, weights and moments.
 """
 
 import argparse
@@ -21,7 +25,7 @@ from pathlib import Path
 from ._service import Record, Service, until
 
 _ROOT = Path(__file__).resolve().parents[1]
-_VICTIMS = {"rank": 6, "agent": 2, "server": 2}
+_VICTIMS = {"rank": 6, "agent": 2, "server": 2, "both": 1, "storage": 1, "database": 1}
 _MOMENTS = {"at random": 2, "in a save": 1, "in a restore": 1}
 _STOPPED = {"SUCCEEDED", "FAILED", "CANCELLED", "PAUSED"}
 
@@ -60,13 +64,25 @@ def _descends_from(pid: int, ancestor: int) -> bool:
     return pid == ancestor
 
 
+def _is_alive(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
 def _kill(pid: int) -> bool:
     with contextlib.suppress(OSError):
-        alive = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-        if alive and _descends_from(pid, os.getpid()):
+        if _is_alive(pid) and _descends_from(pid, os.getpid()):
             os.kill(pid, signal.SIGKILL)
             return True
     return False
+
+
+def _newest_save(attempt: Path) -> int:
+    with contextlib.suppress(OSError):
+        manifests = attempt.glob("step-*/manifest.json")
+        return max((int(path.parent.name.removeprefix("step-")) for path in manifests), default=0)
+    return 0
 
 
 def _is_saving(attempt: Path) -> bool:
@@ -89,6 +105,8 @@ class _Striker:
         self._service = service
         self._rng = rng
         self.dealt: Counter[tuple[str, str]] = Counter()
+        # By job and attempt: the newest checkpoint that was complete when it was struck.
+        self.saves: dict[tuple[str, int], int] = {}
 
     def strike(self, job_id: str) -> bool:
         """Deals a fault, or two if the second is to hit the restore. False once the job is over."""
@@ -105,24 +123,48 @@ class _Striker:
         if moment == "in a save":
             moment = moment if _watch_for(lambda: _is_saving(folder), 1) else "at random"
         elif moment == "in a restore":
-            self._deal("rank", "at random", pids[rank])
+            self.dealt["rank", "at random"] += _kill(pids[rank])
             following = folder.with_name(f"attempt-{attempt['number'] + 1}")
             moment = moment if _watch_for((following / "rank-1.log").exists, 1) else "at random"
             time.sleep(0.03 * delay)
             pids = self._ranks() or pids
         else:
             time.sleep(0.3 * delay)
-        endpoint = self._service.endpoint() or {}
-        self._deal(
-            victim,
-            moment,
-            pids[rank % len(pids)] if victim == "rank" else endpoint.get(f"{victim}_pid", 0),
-        )
+        saved = _newest_save(folder)
+        if self._hit(victim, pids[rank % len(pids)], folder):
+            self.dealt[victim, moment] += 1
+        self.saves[job_id, attempt["number"]] = saved
         return True
 
-    def _deal(self, victim: str, moment: str, pid: int) -> None:
-        if _kill(pid):
-            self.dealt[victim, moment] += 1
+    def _hit(self, victim: str, rank: int, attempt: Path) -> bool:
+        endpoint = self._service.endpoint() or {}
+        server, agent = endpoint.get("server_pid", 0), endpoint.get("agent_pid", 0)
+        if victim == "storage":
+            storage = attempt.parents[1]
+            aside = storage.rename(storage.with_name("away"))
+            _kill(rank)
+            time.sleep(0.3)
+            aside.rename(storage)
+            return True
+        if victim == "database":
+            return self._put_back_database(server, attempt)
+        victims = {"rank": [rank], "agent": [agent], "server": [server], "both": [server, agent]}
+        return any([_kill(pid) for pid in victims[victim]])  # noqa: C419 (all are to be killed)
+
+    def _put_back_database(self, server: int, attempt: Path) -> bool:
+        """One from before the attempt's next checkpoint."""
+        home, copy = self._service.home, self._service.folder / "older.db"
+        self._service.call("backup", copy)
+        before = _newest_save(attempt)
+        _watch_for(lambda: _newest_save(attempt) > before + 3, 1)
+        with self._service.paused():
+            if struck := _kill(server):
+                until(lambda: not _is_alive(server), "the server to die", 0.001)
+                for suffix in ("-wal", "-shm"):
+                    (home / f"ballast.db{suffix}").unlink(missing_ok=True)
+                copy.replace(home / "ballast.db")
+        copy.unlink(missing_ok=True)
+        return struck
 
     def _moving(self, job_id: str) -> Record | None:
         """The job, once it has got further than ever, so that back-offs stay short."""
@@ -156,7 +198,12 @@ def run(folder: Path, faults: int, seed: int, steps: int) -> Counter[tuple[str, 
                 raise AssertionError(
                     f"Seed {seed}: {job_id} differs.\n{service.call('show', job_id)}"
                 )
-            causes = Counter(attempt["cause"] for attempt in service.show(job_id)["attempts"])
+            attempts = service.show(job_id)["attempts"]
+            for attempt in attempts:
+                saved = striker.saves.get((job_id, attempt["number"] - 1), 0)
+                if attempt["ranks"][0]["pid"] and attempt["start_step"] < saved:
+                    raise AssertionError(f"Seed {seed}: {job_id} lost step {saved}: {attempt}")
+            causes = Counter(attempt["cause"] for attempt in attempts)
             print(
                 f"{striker.dealt.total()} faults; {job_id} is identical after {dict(causes)}",
                 file=sys.stderr,

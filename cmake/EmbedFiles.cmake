@@ -1,6 +1,6 @@
 # embed_files(FOLDER OUTPUT) writes `{"name", "content"},` for each file of FOLDER, to be included.
 function(embed_files folder output)
-  file(GLOB files CONFIGURE_DEPENDS ${folder}/*)
+  file(GLOB files LIST_DIRECTORIES false CONFIGURE_DEPENDS ${folder}/*)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
   set(entries "")
   foreach(path IN LISTS files)

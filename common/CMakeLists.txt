@@ -1,5 +1,5 @@
 add_library(ballast_common STATIC
-  command_job.cc rank_log.cc script_checkpoint.cc
+  command_job.cc environment.cc fence.cc finite.cc job_folder.cc rank_log.cc script_checkpoint.cc
   checksum.cc descriptors.cc files.cc gpus.cc journal.cc line_channel.cc machine.cc manifest.cc process.cc
   proto_json.cc retention.cc shared_memory.cc snapshot_slot.cc spec.cc suggest.cc units.cc version.cc)
 set_property(SOURCE version.cc PROPERTY COMPILE_DEFINITIONS BALLAST_VERSION="${PROJECT_VERSION}")

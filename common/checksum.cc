@@ -21,7 +21,7 @@ std::string Checksummer::Finish() const {
 }
 
 absl::StatusOr<RecordingWriter> RecordingWriter::Create(const Path& path) {
-  RETURN_IF_ERROR(MakeFolders(path.parent_path()));
+  RETURN_IF_ERROR(MakeFolder(path.parent_path()));
   ASSIGN_OR_RETURN(File file, File::Open(path, O_WRONLY | O_CREAT | O_EXCL));
   return RecordingWriter(std::move(file));
 }
@@ -84,7 +84,12 @@ absl::StatusOr<v1::FileRecord> RecordFile(const Path& folder, const std::string&
 absl::Status VerifyFile(const Path& folder, const v1::FileRecord& record) {
   const std::string path = folder / record.path();
   const absl::StatusOr<v1::FileRecord> found = RecordFile(folder, record.path());
-  if (absl::IsNotFound(found.status())) return absl::DataLossError(path + " is missing.");
+  if (absl::IsNotFound(found.status())) {
+    const absl::Status missing = Missing(path);
+    // A script's subfolder may have gone with it.
+    const absl::Status top = Missing(folder / *Path(record.path()).begin());
+    return absl::IsDataLoss(top) ? top : missing;
+  }
   RETURN_IF_ERROR(found.status());
   if (found->bytes() != record.bytes()) {
     return absl::DataLossError(

@@ -26,7 +26,7 @@ class Checksummer {
 // Writes a file, and makes its record on the way.
 class RecordingWriter {
  public:
-  // The file must not exist. Its folder is made if need be.
+  // The file must not exist. Its folder is made if need be, but not that one's parent.
   static absl::StatusOr<RecordingWriter> Create(const Path& path);
 
   int64_t bytes() const { return bytes_; }
@@ -54,7 +54,7 @@ uint64_t StableHash(std::string_view data, uint64_t seed);
 
 // Reads `folder`/`name` whole.
 absl::StatusOr<v1::FileRecord> RecordFile(const Path& folder, const std::string& name);
-// DATA_LOSS if the file is missing or differs from its record.
+// DATA_LOSS if the file differs from its record, or the folder is there without it.
 absl::Status VerifyFile(const Path& folder, const v1::FileRecord& record);
 
 }  // namespace ballast

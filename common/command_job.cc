@@ -3,9 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
+#include <regex>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 
 namespace ballast {
@@ -15,7 +16,7 @@ namespace {
 std::string WhyItCannotRun(const Path& program) {
   std::error_code ignored;
   if (std::filesystem::is_directory(program, ignored)) return "it is a folder";
-  return access(program.c_str(), X_OK) == 0 ? "" : strerrordesc_np(errno);
+  return access(program.c_str(), X_OK) == 0 ? "" : std::strerror(errno);
 }
 
 }  // namespace
@@ -31,13 +32,25 @@ bool IsSetByBallast(std::string_view variable) {
   return std::ranges::count(names, variable) > 0;
 }
 
+std::string LauncherIn(const v1::JobSpec& spec) {
+  // At the start of the command or of one in a shell's line, or after what runs another program.
+  static const std::regex kLauncher(
+      R"((?:^|[;&|] ?|-l?c |exec |env |run |-m )(?:\w+=\S* )*(?:\S*/)?)"
+      R"((torchrun|deepspeed|mpirun|mpiexec|accelerate[ -]launch|accelerate\.commands\.launch|)"
+      R"(torch\.distributed\.(?:run|launch))(?: |$))");
+  const std::string line = absl::StrJoin(spec.command(), " ").substr(0, 1024);
+  std::smatch found;
+  return std::regex_search(line, found, kLauncher) ? found.str(1) : "";
+}
+
 void HideEnv(v1::JobSpec& spec) {
   for (auto& [name, value] : *spec.mutable_env()) value = "(hidden)";
 }
 
-absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir) {
+absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir,
+                                 const Environment& inherited) {
   if (access((workdir / ".").c_str(), X_OK) != 0) {
-    return Invalid("workdir: cannot enter ", workdir.native(), ": ", strerrordesc_np(errno), ".");
+    return Invalid("workdir: cannot enter ", workdir.native(), ": ", std::strerror(errno), ".");
   }
   const std::string& name = spec.command(0);
   const std::string_view advice =
@@ -51,8 +64,7 @@ absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir) {
     return Invalid("command: cannot run ", program.lexically_normal().native(), ": ", why, ".",
                    advice);
   }
-  const char* inherited = std::getenv("PATH");
-  std::string path = inherited != nullptr ? inherited : "/usr/bin:/bin";
+  std::string path = inherited.contains("PATH") ? inherited.at("PATH") : "/usr/bin:/bin";
   if (spec.env().contains("PATH")) path = spec.env().at("PATH");
   for (const std::string_view folder : absl::StrSplit(path, ':')) {
     if (Path program = workdir / folder / name; WhyItCannotRun(program).empty()) {

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "ballast/v1/records.pb.h"
+#include "common/environment.h"
 #include "common/files.h"
 
 namespace ballast {
@@ -25,11 +26,15 @@ inline Path WorkdirOf(const v1::JobSpec& spec, const Path& job_folder) {
 // Whether `env` may not set this variable.
 bool IsSetByBallast(std::string_view variable);
 
+// The program in the command that would start ranks of its own, such as torchrun; else empty.
+std::string LauncherIn(const v1::JobSpec& spec);
+
 // Keeps env's names, and replaces its values, which may be secrets.
 void HideEnv(v1::JobSpec& spec);
 
 // The file that the command runs when it starts in `workdir`. A bare name is looked for on env's
-// PATH, else on this process's. INVALID_ARGUMENT names the folder or program that is missing.
-absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir);
+// PATH, else on that of `inherited`. INVALID_ARGUMENT names the folder or program that is missing.
+absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir,
+                                 const Environment& inherited);
 
 }  // namespace ballast

@@ -18,8 +18,8 @@ namespace ballast {
 absl::Status Errno(std::string_view subject) {
   const int error = errno;
   const absl::Status status = absl::ErrnoToStatus(error, subject);
-  // A bad sector is damage, like a bad checksum: trying again will not mend it.
-  return error == EIO ? absl::DataLossError(status.message()) : status;
+  const bool away = error == EIO || error == ESTALE || error == ETIMEDOUT;
+  return away ? absl::UnavailableError(status.message()) : status;
 }
 
 Fd::~Fd() {
@@ -90,12 +90,33 @@ absl::Status MakeFolders(const Path& path) {
   std::error_code ignored;
   if (path.empty() || std::filesystem::is_directory(path, ignored)) return absl::OkStatus();
   RETURN_IF_ERROR(MakeFolders(path.parent_path()));
-  // Another rank may have made it meanwhile.
-  if (mkdir(path.c_str(), 0777) != 0 &&
-      (errno != EEXIST || !std::filesystem::is_directory(path, ignored))) {
-    return Errno(path.native());
+  return MakeFolder(path);
+}
+
+absl::Status MakeFolder(const Path& path, mode_t mode) {
+  if (mkdir(path.c_str(), mode) == 0) return SyncFolder(path.parent_path());
+  if (errno == ENOENT) return absl::UnavailableError(Errno(path.parent_path().native()).message());
+  const absl::Status refusal = Errno(path.native());
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored) ? absl::OkStatus() : refusal;
+}
+
+void Restrict(const Path& path, mode_t mode) {
+  struct stat info{};
+  // The sticky bit marks a folder that is everybody's, such as /tmp.
+  if (stat(path.c_str(), &info) == 0 && info.st_uid == geteuid() && (info.st_mode & S_ISVTX) == 0) {
+    chmod(path.c_str(), info.st_mode & (mode | S_ISGID));
   }
-  return SyncFolder(path.parent_path());
+}
+
+absl::Status Missing(const Path& file) {
+  // Through one descriptor, since the folder may come and go between two looks.
+  const Fd folder(open(file.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder.valid()) return absl::UnavailableError(Errno(file.parent_path().native()).message());
+  const bool gone =
+      faccessat(folder.get(), file.filename().c_str(), F_OK, 0) != 0 && errno == ENOENT;
+  return gone ? absl::DataLossError(file.native() + " is missing.")
+              : absl::UnavailableError(file.native() + " could not be opened.");
 }
 
 absl::Status SyncFolder(const Path& path) {

@@ -15,7 +15,8 @@ namespace ballast {
 
 using Path = std::filesystem::path;
 
-// The status for errno, as "`subject`: No such file or directory".
+// The status for errno, as "`subject`: No such file or directory". Storage that fails to answer is
+// UNAVAILABLE: that says nothing about what it holds.
 absl::Status Errno(std::string_view subject);
 
 // Owns a descriptor.
@@ -69,6 +70,12 @@ absl::StatusOr<std::string> ReadFile(const Path& path, int64_t limit);
 absl::Status PublishFile(const Path& path, std::string_view content, mode_t mode = 0666);
 // Makes a folder and its parents, durably.
 absl::Status MakeFolders(const Path& path);
+// UNAVAILABLE if its parent is missing. Making that anew would write beside storage that is away.
+absl::Status MakeFolder(const Path& path, mode_t mode = 0777);
+// Takes away what `mode` does not allow of its permissions, if it is ours.
+void Restrict(const Path& path, mode_t mode);
+// Why a file was not found: DATA_LOSS if its folder is there without it, and else UNAVAILABLE.
+absl::Status Missing(const Path& file);
 absl::Status SyncFolder(const Path& path);
 bool Exists(const Path& path);
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "ballast/v1/plan.pb.h"
 #include "common/files.h"
 
 namespace ballast {
@@ -14,11 +15,29 @@ inline constexpr std::string_view kAttemptPrefix = "attempt-";
 inline constexpr std::string_view kTaskPrefix = "task-";
 inline constexpr std::string_view kCheckpointPrefix = "step-";
 
+inline constexpr char kDefaultCacheSize[] = "50GiB";
+
 // Prepared data, shared by the jobs of one storage folder.
 inline Path CacheFolder(const Path& storage) { return storage / "cache"; }
 
 // Holds a random id, by which an agent knows that it sees the server's storage folder.
 inline Path StorageMarker(const Path& storage) { return storage / ".ballast-storage"; }
+
+absl::StatusOr<std::string> ReadStorageId(const Path& storage);
+
+// For the folders in it: their owner's alone, unless its set-group-ID bit shares them with a group.
+mode_t ModeOfFoldersIn(const Path& storage);
+
+// The job's own links to prepared data, which the cache may drop.
+inline Path InputsFolder(const Path& job_folder) { return job_folder / "inputs"; }
+
+// Points the plan at `storage`, for each of its paths that has moved there with the storage folder.
+void FollowStorage(const Path& storage, v1::Plan& plan);
+// By content, wherever they lie.
+bool HaveSameValidation(const v1::Plan& a, const v1::Plan& b);
+
+inline Path PreparationLog(const Path& job_folder) { return job_folder / "prepare.log"; }
+inline Path RescueLog(const Path& job_folder) { return job_folder / "rescue.log"; }
 
 inline Path AttemptFolder(const Path& job_folder, int attempt) {
   return job_folder / absl::StrCat(kAttemptPrefix, attempt);

@@ -7,6 +7,7 @@
 
 #include "absl/time/clock.h"
 #include "common/checksum.h"
+#include "common/job_folder.h"
 #include "common/proto_json.h"
 #include "common/units.h"
 
@@ -58,7 +59,7 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string text) {
 absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder) {
   const Path path = folder / kManifestName;
   const absl::StatusOr<std::string> text = ReadFile(path, kMaxManifestBytes);
-  if (absl::IsNotFound(text.status())) return absl::DataLossError(path.native() + " is missing.");
+  if (absl::IsNotFound(text.status())) return Missing(path);
   RETURN_IF_ERROR(text.status());
   absl::StatusOr<v1::Manifest> manifest = DecodeManifest(*text);
   RETURN_IF_ERROR(Within(path.native(), manifest.status()));
@@ -85,7 +86,7 @@ v1::TrainState StateToResume(const v1::Manifest& saved, const v1::JobSpec& spec,
       saved.spec().loss_scale().initial() != spec.loss_scale().initial()) {
     state.clear_scaler();
   }
-  if (saved.plan().validation().path() != plan.validation().path()) state.clear_best_losses();
+  if (!HaveSameValidation(saved.plan(), plan)) state.clear_best_losses();
   return state;
 }
 
@@ -94,7 +95,7 @@ absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest
   for (const v1::FileRecord& file : manifest.files()) {
     const Path source = from / file.path();
     const Path target = to / file.path();
-    if (!Exists(source)) return absl::DataLossError(source.native() + " is missing.");
+    if (!Exists(source)) return Missing(source);
     RETURN_IF_ERROR(MakeFolders(target.parent_path()));
     // Shards never change, so a link is as good as a copy. It fails across filesystems.
     if (linkat(AT_FDCWD, source.c_str(), AT_FDCWD, target.c_str(), AT_SYMLINK_FOLLOW) != 0) {
@@ -112,6 +113,14 @@ absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest
     }
   }
   return PublishFile(to / kManifestName, EncodeManifest(manifest));
+}
+
+absl::Status RemoveCheckpoint(const Path& folder) {
+  // First, so that what is left of an interrupted removal is no checkpoint.
+  unlink((folder / kManifestName).c_str());
+  std::error_code error;
+  std::filesystem::remove_all(folder, error);
+  return absl::ErrnoToStatus(error.value(), folder.native());
 }
 
 v1::SavedCheckpoint DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder) {

@@ -16,7 +16,7 @@ inline constexpr char kManifestName[] = "manifest.json";
 std::string EncodeManifest(v1::Manifest manifest);
 // DATA_LOSS if any byte has changed; INVALID_ARGUMENT if a later release wrote it.
 absl::StatusOr<v1::Manifest> DecodeManifest(std::string text);
-// A missing one is DATA_LOSS too.
+// A folder without one is DATA_LOSS too.
 absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder);
 
 // The manifest for a checkpoint of `snapshot`, less its files.
@@ -27,6 +27,8 @@ v1::TrainState StateToResume(const v1::Manifest& saved, const v1::JobSpec& spec,
 
 // Links or copies the shards that `manifest` lists, verifies them, and publishes it in `to`.
 absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest& manifest);
+
+absl::Status RemoveCheckpoint(const Path& folder);
 
 // What the server is told of the checkpoint in `folder`.
 v1::SavedCheckpoint DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder);

@@ -4,11 +4,14 @@
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
+
+#include "absl/strings/str_split.h"
 
 namespace ballast {
 namespace {
@@ -22,6 +25,13 @@ std::vector<char*> Pointers(const std::vector<std::string>& words) {
 }
 
 }  // namespace
+
+void CloseFrom(int first) {
+  // close_range, which glibc 2.28 and kernels before 5.9 lack.
+  constexpr int kCloseRange = 436;
+  if (syscall(kCloseRange, first, ~0U, 0) == 0) return;
+  for (int fd = first, limit = getdtablesize(); fd < limit; ++fd) close(fd);
+}
 
 absl::StatusOr<pid_t> Spawn(const Command& command) {
   // Everything is allocated before the fork: another thread may hold malloc's lock.
@@ -53,10 +63,11 @@ absl::StatusOr<pid_t> Spawn(const Command& command) {
   sigprocmask(SIG_SETMASK, &none, nullptr);
   for (const auto& [target, source] : moves) dup2(source.get(), target);
   // What we were handed ourselves, a caller's pipe for one, must not stay open in a daemon.
-  closefrom(first_unused);
+  CloseFrom(first_unused);
   if (command.before_exec) command.before_exec();
   execve(program, arguments.data(), command.environment ? environment.data() : environ);
-  for (const char* part : {"Cannot run ", program, ": ", strerrordesc_np(errno), "\n"}) {
+  for (const char* part :
+       {"Cannot run ", program, ": ", static_cast<const char*>(std::strerror(errno)), "\n"}) {
     std::ignore = write(STDERR_FILENO, part, std::strlen(part));
   }
   _exit(127);
@@ -70,9 +81,14 @@ int WaitFor(pid_t pid) {
 
 std::string DescribeExit(int exit_code, int signal) {
   if (signal == 0) return absl::StrCat("exited with status ", exit_code);
-  const char* name = sigabbrev_np(signal);
-  return name != nullptr ? absl::StrCat("was killed by SIG", name)
-                         : absl::StrCat("was killed by signal ", signal);
+  // By their numbers on Linux.
+  const std::vector<std::string_view> names = absl::StrSplit(
+      "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
+      "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH POLL PWR SYS",
+      ' ');
+  return signal > 0 && signal <= std::ssize(names)
+             ? absl::StrCat("was killed by SIG", names[signal - 1])
+             : absl::StrCat("was killed by signal ", signal);
 }
 
 std::string DescribeExit(int wait_status) {

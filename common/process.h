@@ -36,6 +36,8 @@ struct Command {
 // The child starts with no signal blocked. If the program cannot be run, the
 // child says so on its standard error and exits with 127.
 absl::StatusOr<pid_t> Spawn(const Command& command);
+// Closes that descriptor and all above it. It may be called between fork and exec.
+void CloseFrom(int first);
 // Returns waitpid's status.
 int WaitFor(pid_t pid);
 // "exited with status 3", "was killed by SIGKILL".

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/checksum.h"
+#include "common/finite.h"
 #include "common/shared_memory.h"
 #include "common/units.h"
 
@@ -76,6 +77,7 @@ absl::Status SnapshotSlot::Map() {
 }
 
 absl::StatusOr<v1::FileRecord> SnapshotSlot::WriteShard(const Path& path) const {
+  RETURN_IF_ERROR(CheckShardIsFinite(shard()));
   ASSIGN_OR_RETURN(RecordingWriter writer, RecordingWriter::Create(path));
   RETURN_IF_ERROR(writer.AppendDirectly({shard().data(), shard().size()}));
   return writer.Finish();

@@ -48,7 +48,7 @@ constexpr char kDefaults[] = R"pb(
     tolerance: 0
     on_overflow: "replay"
   }
-  checkpoint { every: "10m" keep: 2 keep_best: 0 snapshots: true }
+  checkpoint { every: "10m" keep: 2 keep_best: 1 snapshots: true }
   recovery { max_restarts: 5 on_divergence: "fail" rollback_steps: 100 }
 )pb";
 
@@ -256,6 +256,8 @@ void Check(const v1::RecoverySpec& recovery, Rules& rules) {
 void CheckTrainerJob(const v1::JobSpec& spec, Rules& rules) {
   rules.Require(spec.env().empty(), "env applies only to a job that has a command.");
   rules.Require(!spec.has_workdir(), "workdir applies only to a job that has a command.");
+  rules.Require(!spec.recovery().has_resumable(),
+                "recovery.resumable applies only to a job that has a command.");
   Check(spec.model(), rules);
   Check(spec.data(), rules);
   rules.Require(spec.training().has_steps() || spec.training().has_epochs(),
@@ -265,7 +267,7 @@ void CheckTrainerJob(const v1::JobSpec& spec, Rules& rules) {
       " needs data.validation or data.validation_fraction.";
   rules.Require(HasValidation(spec) || !spec.training().has_evaluate_every(),
                 "training.evaluate_every", kNeedsValidation);
-  rules.Require(HasValidation(spec) || spec.checkpoint().keep_best() == 0, "checkpoint.keep_best",
+  rules.Require(HasValidation(spec) || spec.checkpoint().keep_best() <= 1, "checkpoint.keep_best",
                 kNeedsValidation);
 }
 
@@ -286,9 +288,10 @@ void CheckCommandJob(const v1::JobSpec& spec, Rules& rules) {
                   FormatBytes(kMaxWordBytes), ".");
   };
   rules.Require(!spec.command(0).empty(), "command must begin with a program.");
-  rules.Require(Path(spec.command(0)).filename() != "torchrun" || spec.resources().ranks() == 1,
-                "command runs once for each rank, so it takes torchrun's place. Write it as "
-                "[python, train.py].");
+  const std::string launcher = LauncherIn(spec);
+  rules.Require(launcher.empty() || spec.resources().ranks() == 1,
+                "command runs once for each rank, so it takes ", launcher,
+                "'s place. Write it as [python, train.py].");
   for (const std::string& word : spec.command()) passes("command", word);
   for (const auto& [name, value] : spec.env()) {
     rules.Require(!name.empty() && name.find('=') == std::string::npos,

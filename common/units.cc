@@ -59,6 +59,10 @@ std::string Count(int64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, noun.ends_with("ch") ? "es" : "s");
 }
 
+absl::Time SteadyNow() {
+  return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+}
+
 google::protobuf::Timestamp ToProto(absl::Time time) {
   const timespec parts = absl::ToTimespec(time);
   google::protobuf::Timestamp proto;

@@ -24,6 +24,9 @@ std::string Count(int64_t count, std::string_view noun);
 google::protobuf::Timestamp ToProto(absl::Time time);
 absl::Time FromProto(const google::protobuf::Timestamp& time);
 
+// For deadlines and durations: unlike absl::Now, it does not step when the clock is set.
+absl::Time SteadyNow();
+
 constexpr int64_t CeilDiv(int64_t dividend, int64_t divisor) {
   return (dividend + divisor - 1) / divisor;
 }

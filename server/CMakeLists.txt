@@ -6,9 +6,9 @@ include(EmbedFiles)
 
 # The logic, which tests drive with a clock of their own.
 add_library(ballast_server_logic STATIC
-  core/cluster.cc core/core.cc core/endings.cc core/lifecycle.cc core/nodes.cc core/parts.cc
-  core/queue.cc core/readers.cc core/reports.cc core/requests.cc core/sweep.cc core/tasks.cc
-  core/watchers.cc
+  core/cluster.cc core/core.cc core/endings.cc core/janitor.cc core/lifecycle.cc core/nodes.cc
+  core/parts.cc core/queue.cc core/readers.cc core/reconcile.cc core/reports.cc core/requests.cc
+  core/search.cc core/sweep.cc core/tasks.cc core/watchers.cc
   metrics/job_series.cc metrics/metrics.cc
   recovery/command_diagnosis.cc recovery/diagnosis.cc recovery/memory_rungs.cc recovery/policy.cc
   scheduler/packing.cc scheduler/scheduler.cc

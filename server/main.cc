@@ -4,6 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/command_line.h"
+#include "common/job_folder.h"
 #include "common/line_channel.h"
 #include "common/log.h"
 #include "common/process.h"
@@ -29,6 +30,7 @@ struct Flags {
   Transport transport;
   std::string node_timeout = FormatSpan(ClusterOptions().node_timeout);
   int max_queued_jobs = ClusterOptions().max_queued_jobs;
+  std::string cache_size = kDefaultCacheSize;
   int ready_fd = -1;
 };
 
@@ -42,10 +44,12 @@ absl::StatusOr<ClusterOptions> OptionsOf(const Flags& flags) {
   RETURN_IF_ERROR(Within("--node-timeout", timeout.status()));
   if (*timeout < absl::Seconds(3))
     return Invalid("--node-timeout must be at least 3s: agents speak once a second.");
-  return ClusterOptions{
-      .storage = {.folder = std::filesystem::absolute(flags.storage).lexically_normal()},
-      .node_timeout = *timeout,
-      .max_queued_jobs = flags.max_queued_jobs};
+  const absl::StatusOr<int64_t> cache_bytes = ParseBytes(flags.cache_size);
+  RETURN_IF_ERROR(Within("--cache-size", cache_bytes.status()));
+  const Path storage = (std::filesystem::absolute(flags.storage) / "").lexically_normal();
+  return ClusterOptions{.storage = {.folder = storage.parent_path(), .cache_bytes = *cache_bytes},
+                        .node_timeout = *timeout,
+                        .max_queued_jobs = flags.max_queued_jobs};
 }
 
 absl::Status Serve(const Flags& flags, const Signals& signals) {
@@ -120,6 +124,8 @@ int Main(int argc, char** argv) {
       ->capture_default_str();
   app.add_option("--max-queued-jobs", flags.max_queued_jobs, "Of unfinished jobs; more are refused")
       ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  app.add_option("--cache-size", flags.cache_size, "Prepared data that is kept for later jobs")
       ->capture_default_str();
   app.add_option("--ready-fd", flags.ready_fd, "A socket to send the addresses on, once listening");
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });

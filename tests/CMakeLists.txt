@@ -15,6 +15,10 @@ target_precompile_headers(ballast-unit-tests PRIVATE
   <gmock/gmock.h> <absl/status/statusor.h> <google/protobuf/text_format.h>
   <google/protobuf/map_field.h>)
 
+# For LD_PRELOAD: faults of the machine that a test cannot otherwise bring about.
+add_library(faults MODULE e2e/faults.cc)
+set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
 # The readers are compiled again, with coverage and sanitizers.
 add_executable(ballast-fuzz EXCLUDE_FROM_ALL
   fuzz/readers_fuzzer.cc ../common/files.cc ../common/manifest.cc

@@ -1,13 +1,38 @@
 // The commands for operators that change something: nodes, backups, tokens, deletion.
+#include <unistd.h>
+
+#include <iostream>
+
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "common/proto_json.h"
+#include "common/records.h"
 #include "common/units.h"
 
 namespace ballast {
+namespace {
 
 using Stub = Client::Stub;
+
+absl::Status ConfirmDeletion(Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
+  if (!IsStopped(job.state())) return absl::OkStatus();  // The server will say why not.
+  ASSIGN_OR_RETURN(const auto checkpoints, FetchCheckpoints(client, job.id()));
+  WriteLine(stderr,
+            absl::StrCat("This deletes ", job.folder(), ", with ",
+                         Count(std::ssize(checkpoints), "checkpoint"), " (",
+                         FormatBytes(job.stored_bytes()), ") and all other files of \"", job.name(),
+                         "\"", arguments.files_only ? "." : ", and its history."));
+  std::fputs("Delete? [y/N] ", stderr);
+  std::string answer;
+  std::getline(std::cin, answer);
+  answer = absl::AsciiStrToLower(absl::StripAsciiWhitespace(answer));
+  return answer == "y" || answer == "yes" ? absl::OkStatus()
+                                          : absl::AbortedError("Nothing was deleted.");
+}
+
+}  // namespace
 
 absl::Status DrainNode(Client& client, const Arguments& arguments) {
   v1::DrainNodeRequest request;
@@ -31,6 +56,14 @@ absl::Status UndrainNode(Client& client, const Arguments& arguments) {
   return absl::OkStatus();
 }
 
+absl::Status ForgetNode(Client& client, const Arguments& arguments) {
+  v1::ForgetNodeRequest request;
+  request.set_name(arguments.node);
+  RETURN_IF_ERROR(client.Call(&Stub::ForgetNode, request).status());
+  Print("Forgot ", arguments.node, ".");
+  return absl::OkStatus();
+}
+
 absl::Status BackUp(Client& client, const Arguments& arguments) {
   RETURN_IF_ERROR(client.Backup(arguments.file));
   Print("Wrote ", arguments.file,
@@ -39,6 +72,9 @@ absl::Status BackUp(Client& client, const Arguments& arguments) {
 }
 
 absl::Status DeleteJob(Client& client, const Arguments& arguments) {
+  if (!arguments.yes && isatty(STDIN_FILENO) != 0) {
+    RETURN_IF_ERROR(ConfirmDeletion(client, arguments));
+  }
   v1::DeleteJobRequest request;
   request.set_id(arguments.id);
   request.set_files_only(arguments.files_only);

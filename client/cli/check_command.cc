@@ -70,7 +70,8 @@ void PrintResult(const v1::CheckResult& result) {
 
 // Only the command itself knows what it would do, so this is whether it could start here.
 absl::Status CheckCommand(const v1::JobSpec& spec, bool json) {
-  ASSIGN_OR_RETURN(const Path program, FindProgram(spec, spec.workdir()));
+  ASSIGN_OR_RETURN(const Path program,
+                   FindProgram(spec, spec.workdir(), WithoutDev(OwnEnvironment())));
   if (spec.checkpoint().has_resume_from()) RETURN_IF_ERROR(OpenScriptSource(spec).status());
   v1::CheckResult result;
   *result.mutable_spec() = spec;
@@ -87,6 +88,7 @@ absl::Status CheckJob(Client& /*client*/, const Arguments& arguments) {
   ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
   if (IsCommand(request.spec())) return CheckCommand(request.spec(), arguments.json);
   // The local server's cache, so that a run after the check finds its data ready.
+  RETURN_IF_ERROR(Home::Find().Make());
   request.set_cache_folder(CacheFolder(Home::Find().storage()));
   request.set_check_only(true);
   ASSIGN_OR_RETURN(const v1::CheckResult result, Plan(request));

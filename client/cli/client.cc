@@ -9,6 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "common/process.h"
+#include "common/units.h"
 
 namespace ballast {
 namespace {
@@ -20,7 +21,7 @@ constexpr absl::Duration kPatience = absl::Seconds(30);
 constexpr absl::Duration kStartPatience = absl::Minutes(2);
 
 absl::StatusOr<pid_t> StartDetached(const Home& home) {
-  RETURN_IF_ERROR(MakeFolders(home.folder));
+  RETURN_IF_ERROR(home.Make());
   ASSIGN_OR_RETURN(const File log, File::Open(home.log(), O_WRONLY | O_CREAT | O_APPEND));
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
   return Spawn({.arguments = {SiblingProgram("ballast"), "up", "--idle-timeout", "10m"},
@@ -34,7 +35,7 @@ absl::StatusOr<pid_t> StartDetached(const Home& home) {
 // Waits until Ballast is up in `home`, and returns its gRPC address.
 absl::StatusOr<std::string> AwaitEndpoint(const Home& home, bool may_start) {
   pid_t started = 0;
-  for (const absl::Time limit = absl::Now() + kStartPatience; absl::Now() < limit;) {
+  for (const absl::Time limit = SteadyNow() + kStartPatience; SteadyNow() < limit;) {
     const bool ours_ended = started != 0 && waitpid(started, nullptr, WNOHANG) != 0;
     if (IsLocked(home.lock())) {
       const auto endpoint =
@@ -81,12 +82,12 @@ absl::Status Client::Retry(const std::function<grpc::Status(grpc::ClientContext&
     // A server that shuts down cancels its streams.
     if (!absl::IsUnavailable(status) && !absl::IsCancelled(status) &&
         !absl::IsDeadlineExceeded(status)) {
-      heard_ = absl::Now();
+      heard_ = SteadyNow();
       return status;
     }
-    if (heard_ >= failing_since) failing_since = absl::Now();
+    if (heard_ >= failing_since) failing_since = SteadyNow();
     const bool expected = home_ || heard_ != absl::InfinitePast();
-    if (absl::Now() - failing_since > (expected ? kPatience : kFirstPatience)) {
+    if (SteadyNow() - failing_since > (expected ? kPatience : kFirstPatience)) {
       return absl::UnavailableError(
           absl::StrCat("No answer from the server at ", address_, ": ", status.message(),
                        home_ ? ""
@@ -112,7 +113,7 @@ absl::StatusOr<v1::Job> Client::Watch(
   RETURN_IF_ERROR(Retry([&](grpc::ClientContext& context) {
     const auto stream = stub_->WatchJob(&context, request);
     for (v1::WatchJobResponse update; stream->Read(&update);) {
-      heard_ = absl::Now();
+      heard_ = SteadyNow();
       if (!update.events().empty()) request.set_after_event(update.events().rbegin()->number());
       job = update.job();
       take(update);
@@ -129,7 +130,8 @@ absl::Status Client::Backup(const Path& file) {
   absl::Status written;
   RETURN_IF_ERROR(Retry([&](grpc::ClientContext& context) {
     // It holds every job's spec and the tokens' hashes.
-    absl::StatusOr<File> copy = File::Open(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    unlink(draft.c_str());
+    absl::StatusOr<File> copy = File::Open(draft, O_WRONLY | O_CREAT | O_EXCL, 0600);
     if (written = copy.status(); !written.ok()) return grpc::Status::OK;
     const auto stream = stub_->Backup(&context, {});
     for (v1::BackupResponse piece; stream->Read(&piece);) written.Update(copy->Write(piece.data()));

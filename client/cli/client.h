@@ -44,6 +44,8 @@ class Client {
     return absl::OkStatus();
   }
 
+  // Only then is this process's environment one that a job could run in.
+  bool is_local() const { return home_.has_value(); }
   // Known after the first call.
   const std::string& address() const { return address_; }
 

@@ -28,7 +28,8 @@ struct Arguments {
   bool csv = false;
   // delete
   bool files_only = false;
-  // drain, undrain
+  bool yes = false;
+  // drain, undrain, forget
   std::string node;
   bool now = false;
   // token create
@@ -54,7 +55,7 @@ CommandFunction RunJob, SubmitJob, WaitForJob, WatchJob, PauseJob, ResumeJob, Ca
 // list_commands.cc
 CommandFunction ListJobs, ListSteps, ListEvents, ListCheckpoints, ListNodes, ListUsage, ListTokens;
 // admin_commands.cc
-CommandFunction DrainNode, UndrainNode, BackUp, DeleteJob, CreateToken, RevokeToken;
+CommandFunction DrainNode, UndrainNode, ForgetNode, BackUp, DeleteJob, CreateToken, RevokeToken;
 // A file each.
 CommandFunction ShowJob, PrintLogs, CheckJob, ExportModel;
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
@@ -30,6 +31,27 @@ absl::StatusOr<v1::Checkpoint> Choose(std::vector<v1::Checkpoint> all, const Arg
       ".");
 }
 
+// A step that was better may not have been kept.
+absl::Status CheckIsBest(Client& client, const v1::Job& job, const v1::Checkpoint& chosen) {
+  v1::ListRecordsRequest request;
+  request.set_job_id(job.id());
+  v1::Step best;
+  best.set_validation_loss(chosen.validation_loss());
+  RETURN_IF_ERROR(client.List(&Client::Stub::ListSteps, request, [&](const auto& page) {
+    for (const v1::Step& row : page.steps()) {
+      const bool counts = row.has_validation_loss() && row.step() > job.validation_changed_step();
+      if (counts && row.validation_loss() < best.validation_loss()) best = row;
+    }
+    return true;
+  }));
+  if (best.step() == 0) return absl::OkStatus();
+  return Invalid(absl::StrFormat(
+      "--best: step %d had the lowest validation loss, %.4f, and has no checkpoint "
+      "(checkpoint.keep_best is %d). The best that has one is --step %d, with %.4f.",
+      best.step(), best.validation_loss(), job.spec().checkpoint().keep_best(), chosen.step(),
+      chosen.validation_loss()));
+}
+
 }  // namespace
 
 absl::Status ExportModel(Client& client, const Arguments& arguments) {
@@ -45,9 +67,11 @@ absl::Status ExportModel(Client& client, const Arguments& arguments) {
   }
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, FetchCheckpoints(client, job.id()));
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, Choose(all, arguments));
+  if (arguments.best) RETURN_IF_ERROR(CheckIsBest(client, job, checkpoint));
   if (!Exists(checkpoint.path())) {
     return Invalid(checkpoint.path(),
-                   " is not here. Export on a machine that sees the job's folder.");
+                   " cannot be read here. Export as the server's user, on a machine that sees the "
+                   "job's folder.");
   }
   ASSIGN_OR_RETURN(
       const pid_t pid,

@@ -20,6 +20,13 @@ struct Home {
                                                      : chosen)};
   }
 
+  // It holds secrets, so it is its owner's alone.
+  absl::Status Make() const {
+    RETURN_IF_ERROR(MakeFolders(folder));
+    Restrict(folder, 0700);
+    return absl::OkStatus();
+  }
+
   // `ballast up` holds it, and keeps its process id in it.
   Path lock() const { return folder / "up.lock"; }
   Path endpoint() const { return folder / "endpoint.json"; }

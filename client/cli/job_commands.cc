@@ -24,6 +24,7 @@ absl::StatusOr<Job> Submit(Client& client, const Arguments& arguments) {
   v1::CreateJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
   request.set_request_id(RandomHex(16));  // A retry cannot make a second job.
+  if (client.is_local()) *request.mutable_environment() = ToProto(OwnEnvironment());
   return client.Call(&Stub::CreateJob, request);
 }
 
@@ -149,6 +150,7 @@ absl::Status PauseJob(Client& client, const Arguments& arguments) {
 absl::Status ResumeJob(Client& client, const Arguments& arguments) {
   v1::ResumeJobRequest request;
   request.set_id(arguments.id);
+  if (client.is_local()) *request.mutable_environment() = ToProto(OwnEnvironment());
   if (!arguments.overrides.empty()) {
     ASSIGN_OR_RETURN(const Job before, client.GetJob(arguments.id));
     ASSIGN_OR_RETURN(*request.mutable_spec(), ChangeSpec(before.spec(), arguments.overrides));

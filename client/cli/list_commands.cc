@@ -53,7 +53,7 @@ Cells Row(const v1::Event& event) {
 Cells Row(const v1::Checkpoint& checkpoint) {
   return {absl::StrCat(checkpoint.step()),
           absl::StrCat(checkpoint.attempt()),
-          v1::Checkpoint::State_Name(checkpoint.state()),
+          v1::Checkpoint::State_Name(checkpoint.state()) + (checkpoint.pinned() ? ", pinned" : ""),
           absl::StrCat(checkpoint.rank_count()),
           FormatBytes(BytesOf(checkpoint)),
           ValidationLoss(checkpoint),

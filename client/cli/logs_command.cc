@@ -1,7 +1,8 @@
-// `ballast logs`: what the ranks wrote, read through the server.
+// `ballast logs`: what a job's processes wrote, read through the server.
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
@@ -12,11 +13,15 @@
 namespace ballast {
 namespace {
 
-// How far one rank's log has been printed.
+// How far one log has been printed.
 class LogCursor {
  public:
-  LogCursor(const Arguments& arguments, int attempt, int rank) : arguments_(arguments) {
+  LogCursor(const Arguments& arguments, v1::ReadLogRequest::Source source) : arguments_(arguments) {
     request_.set_job_id(arguments.id);
+    request_.set_source(source);
+  }
+  LogCursor(const Arguments& arguments, int attempt, int rank)
+      : LogCursor(arguments, v1::ReadLogRequest::SOURCE_UNSPECIFIED) {
     request_.set_attempt(attempt);
     request_.set_rank(rank);
   }
@@ -57,7 +62,12 @@ class LogCursor {
 
   void PrintLine() {
     const std::string line = std::exchange(line_, {});
-    if (arguments_.json) {
+    if (request_.source() != v1::ReadLogRequest::SOURCE_UNSPECIFIED) {
+      const std::string source =
+          absl::AsciiStrToLower(v1::ReadLogRequest::Source_Name(request_.source()));
+      arguments_.json ? Print(nlohmann::json{{"source", source}, {"line", AsUtf8(line)}}.dump())
+                      : Print("[", source, "] ", line);
+    } else if (arguments_.json) {
       Print(nlohmann::json{
           {"attempt", request_.attempt()}, {"rank", request_.rank()}, {"line", AsUtf8(line)}}
                 .dump());
@@ -79,9 +89,13 @@ class LogCursor {
 
 absl::Status PrintLogs(Client& client, const Arguments& arguments) {
   std::map<std::pair<int, int>, LogCursor> cursors;
+  LogCursor preparation(arguments, v1::ReadLogRequest::PREPARATION);
+  LogCursor rescue(arguments, v1::ReadLogRequest::RESCUE);
+  const bool all = !arguments.attempt && !arguments.rank;
   while (true) {
     ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
     const bool last = !arguments.follow || IsStopped(job.state());
+    if (all) RETURN_IF_ERROR(preparation.CatchUp(client, last));
     for (const v1::Attempt& attempt : job.attempts()) {
       for (int rank = 0; rank < attempt.ranks_size(); ++rank) {
         const int number = attempt.number();
@@ -92,7 +106,8 @@ absl::Status PrintLogs(Client& client, const Arguments& arguments) {
         RETURN_IF_ERROR(cursor.CatchUp(client, last || attempt.has_end_time()));
       }
     }
-    if (last && cursors.empty() && (arguments.attempt || arguments.rank)) {
+    if (all) RETURN_IF_ERROR(rescue.CatchUp(client, last));
+    if (last && cursors.empty() && !all) {
       return Invalid(job.id(), " has no such attempt or rank. `ballast show` lists them.");
     }
     if (last) return absl::OkStatus();

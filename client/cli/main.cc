@@ -135,8 +135,9 @@ class CommandLine {
     Add("pause", "Save a job and free its slots", PauseJob, kId);
     Add("resume", "Continue a stopped job from its newest checkpoint", ResumeJob, kId | kSet);
     Add("cancel", "End a job now, and save its newest snapshot", CancelJob, kId);
-    Add("delete", "Delete a stopped job's files and history", DeleteJob, kId)
-        .add_flag("--files-only", arguments_.files_only, "Free the disk and keep the history");
+    CLI::App& deleting = Add("delete", "Delete a stopped job's files and history", DeleteJob, kId);
+    deleting.add_flag("--files-only", arguments_.files_only, "Free the disk and keep the history");
+    deleting.add_flag("-y,--yes", arguments_.yes, "Do not ask first");
     CLI::App& exporting =
         Add("export", "Write a folder that transformers or PEFT loads", ExportModel, kId);
     exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
@@ -164,7 +165,7 @@ class CommandLine {
         ->excludes("--json");
     Add("events", "List what happened to a job", ListEvents, kId | kJson);
     Add("checkpoints", "List a job's checkpoints", ListCheckpoints, kId | kJson);
-    CLI::App& logs = Add("logs", "Print what a job's ranks wrote", PrintLogs, kId | kJson);
+    CLI::App& logs = Add("logs", "Print what a job's processes wrote", PrintLogs, kId | kJson);
     logs.add_option("--rank", arguments_.rank, "Only this rank's");
     logs.add_option("--attempt", arguments_.attempt, "Only this attempt's");
     logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job ends or pauses");
@@ -176,6 +177,9 @@ class CommandLine {
     drain.add_option("NODE", arguments_.node, "Its name")->required();
     drain.add_flag("--now", arguments_.now, "Also preempt the jobs that run there");
     Add("undrain", "Give work again to a node that was drained or set aside", UndrainNode, 0)
+        .add_option("NODE", arguments_.node, "Its name")
+        ->required();
+    Add("forget", "Remove a node that is gone from the list", ForgetNode, 0)
         .add_option("NODE", arguments_.node, "Its name")
         ->required();
     Add("usage", "List GPU hours and stored bytes by user", ListUsage, kJson)
@@ -212,6 +216,8 @@ class CommandLine {
         ->type_name("DIR");
     up.add_option("--snapshot-memory", up_.snapshot_memory,
                   "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory");
+    up.add_option("--cache-size", up_.cache_size, "Prepared data that is kept for later jobs")
+        ->capture_default_str();
     up.add_option("--idle-timeout", up_.idle_timeout, "Leave after this long with nothing to do");
     Add("down", "Save all jobs and stop the local server and agent", [this] {
       return server_.empty() ? Down(Home::Find())

@@ -40,7 +40,7 @@ std::string DescribeStep(const Job& job, const v1::Step& step, const v1::Step& e
 
 }  // namespace
 
-Progress::Progress() : on_terminal_(isatty(STDOUT_FILENO) != 0), began_(absl::Now()) {}
+Progress::Progress() : on_terminal_(isatty(STDOUT_FILENO) != 0), began_(SteadyNow()) {}
 
 void Progress::Show(const v1::WatchJobResponse& update) {
   EraseBar();
@@ -62,7 +62,7 @@ void Progress::Show(const v1::WatchJobResponse& update) {
     return;
   }
   // Lines thin out as the run goes on, so that a week's log stays readable.
-  const absl::Time now = absl::Now();
+  const absl::Time now = SteadyNow();
   const absl::Duration gap = std::clamp((now - began_) / 10, absl::Seconds(2), absl::Minutes(5));
   const bool due =
       now - last_line_ >= gap || job.state() == Job::QUEUED || job.state() == Job::SUCCEEDED;

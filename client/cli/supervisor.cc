@@ -89,11 +89,12 @@ class Supervisor {
   absl::Status StartServer() {
     ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
     RETURN_IF_ERROR(Start(
-        server_, {.arguments = {SiblingProgram("ballast-server"), "--database", home_.database(),
-                                "--storage", storage_, "--listen", addresses_.grpc_address(),
-                                "--http", addresses_.http_address(), "--token-file", home_.token(),
-                                "--ready-fd", absl::StrCat(kChannelFd)},
-                  .descriptors = {{kChannelFd, ends.second.get()}}}));
+        server_,
+        {.arguments = {SiblingProgram("ballast-server"), "--database", home_.database(),
+                       "--storage", storage_, "--listen", addresses_.grpc_address(), "--http",
+                       addresses_.http_address(), "--token-file", home_.token(), "--cache-size",
+                       options_.cache_size, "--ready-fd", absl::StrCat(kChannelFd)},
+         .descriptors = {{kChannelFd, ends.second.get()}}}));
     ends.second = Fd();
     v1::Server ready;
     ASSIGN_OR_RETURN(const LineChannel::Got got, ends.first.Receive(ready));
@@ -109,7 +110,7 @@ class Supervisor {
   absl::Status Start(Child& child, Command command) {
     // Ctrl-C must reach us alone, so that the server outlasts the agent's last report.
     command.own_session = true;
-    child.started = absl::Now();
+    child.started = SteadyNow();
     published_ = false;
     ASSIGN_OR_RETURN(child.pid, Spawn(command));
     return absl::OkStatus();
@@ -117,7 +118,7 @@ class Supervisor {
 
   absl::Status Revive() {
     const auto due = [](const Child& child) {
-      return child.pid == 0 && absl::Now() - child.started >= kRestartInterval;
+      return child.pid == 0 && SteadyNow() - child.started >= kRestartInterval;
     };
     if (due(server_)) {
       if (const absl::Status status = StartServer(); !status.ok()) Log(status.message());
@@ -191,7 +192,7 @@ absl::Status Up(const Home& home, const UpOptions& options) {
     ASSIGN_OR_RETURN(idle_timeout, ParseSpan(options.idle_timeout));
   }
   Supervisor supervisor(home, options, idle_timeout);
-  RETURN_IF_ERROR(MakeFolders(home.folder));
+  RETURN_IF_ERROR(home.Make());
   absl::StatusOr<File> lock = LockFile(home.lock());
   if (absl::IsAlreadyExists(lock.status())) {
     return Invalid("Ballast is already up in ", home.folder.native(), ". `ballast down` stops it.");

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "client/cli/home.h"
+#include "common/job_folder.h"
 
 namespace ballast {
 
@@ -15,6 +16,7 @@ struct UpOptions {
   std::optional<int> cpu_slots;
   std::string storage;
   std::string snapshot_memory;
+  std::string cache_size = kDefaultCacheSize;
   // Empty to stay for good.
   std::string idle_timeout;
 };

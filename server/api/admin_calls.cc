@@ -37,6 +37,15 @@ grpc::Status CoordinatorService::UndrainNode(Context* context,
   });
 }
 
+grpc::Status CoordinatorService::ForgetNode(Context* context, const v1::ForgetNodeRequest* request,
+                                            google::protobuf::Empty* /*response*/) {
+  return Serve(*context, Right::kAdminister, [&](const v1::Token&) -> absl::Status {
+    core_.NoteClientCall();
+    return core_.Write(
+        [&](Cluster& cluster, absl::Time /*now*/) { return cluster.ForgetNode(request->name()); });
+  });
+}
+
 grpc::Status CoordinatorService::Backup(Context* context, const v1::BackupRequest* /*request*/,
                                         grpc::ServerWriter<v1::BackupResponse>* stream) {
   return Serve(*context, Right::kAdminister, [&](const v1::Token&) -> absl::Status {

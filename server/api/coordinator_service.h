@@ -61,6 +61,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
                          v1::Node* response) override;
   grpc::Status UndrainNode(Context* context, const v1::UndrainNodeRequest* request,
                            v1::Node* response) override;
+  grpc::Status ForgetNode(Context* context, const v1::ForgetNodeRequest* request,
+                          google::protobuf::Empty* response) override;
   grpc::Status Backup(Context* context, const v1::BackupRequest* request,
                       grpc::ServerWriter<v1::BackupResponse>* stream) override;
   grpc::Status CreateToken(Context* context, const v1::CreateTokenRequest* request,

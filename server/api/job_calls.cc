@@ -1,9 +1,16 @@
 // CoordinatorService: the calls that make, change and delete jobs.
 #include "server/api/coordinator_service.h"
 #include "server/api/pages.h"
-#include "server/core/sweep.h"
 
 namespace ballast {
+namespace {
+
+absl::Status CheckEnvironment(const v1::Environment& environment) {
+  if (environment.ByteSizeLong() <= 1 << 20) return absl::OkStatus();
+  return Invalid("The environment is larger than the limit of 1 MiB.");
+}
+
+}  // namespace
 
 absl::Status CoordinatorService::Change(const v1::Token& caller, const std::string& id,
                                         v1::Job* job,
@@ -24,6 +31,7 @@ grpc::Status CoordinatorService::CreateJob(Context* context, const v1::CreateJob
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
     core_.NoteClientCall();
     RETURN_IF_ERROR(CheckLimits(caller, request->spec()));
+    RETURN_IF_ERROR(CheckEnvironment(request->environment()));
     const auto new_id = [] { return "job-" + RandomHex(4); };
     return core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
       ASSIGN_OR_RETURN(*response, cluster.Create(*request, caller, new_id, now));
@@ -42,10 +50,11 @@ grpc::Status CoordinatorService::PauseJob(Context* context, const v1::PauseJobRe
 grpc::Status CoordinatorService::ResumeJob(Context* context, const v1::ResumeJobRequest* request,
                                            v1::Job* response) {
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    // Outside the transaction, since shared storage may be slow.
+    RETURN_IF_ERROR(CheckEnvironment(request->environment()));
     ASSIGN_OR_RETURN(const v1::JobRecord before, ReadRecord(core_, request->id()));
-    if (IsStopped(before.job().state()) && FolderIsAhead(before)) {
-      return absl::FailedPreconditionError(OutdatedReason(before.job()));
+    RETURN_IF_ERROR(CheckOwner(caller, before.job()));
+    if (IsStopped(before.job().state())) {
+      RETURN_IF_ERROR(core_.Write(core_.SearchFolder(request->id())));
     }
     return Change(caller, request->id(), response, [&](Lifecycle& life) {
       RETURN_IF_ERROR(

@@ -3,6 +3,22 @@
 #include "common/job_folder.h"
 
 namespace ballast {
+namespace {
+
+absl::StatusOr<Path> LogOf(const v1::Job& job, const v1::ReadLogRequest& request) {
+  if (request.source() == v1::ReadLogRequest::PREPARATION) return PreparationLog(job.folder());
+  if (request.source() == v1::ReadLogRequest::RESCUE) return RescueLog(job.folder());
+  if (request.attempt() < 1 || request.attempt() > job.attempts_size()) {
+    return absl::NotFoundError(absl::StrCat(job.id(), " has no attempt ", request.attempt(), "."));
+  }
+  if (request.rank() < 0 || request.rank() >= job.attempts(request.attempt() - 1).ranks_size()) {
+    return absl::NotFoundError(
+        absl::StrCat("Attempt ", request.attempt(), " has no rank ", request.rank(), "."));
+  }
+  return RankLog(AttemptFolder(job.folder(), request.attempt()), request.rank());
+}
+
+}  // namespace
 
 absl::Status ReadJob(Core& core, const std::string& id,
                      const std::function<absl::Status(Store&, const v1::JobRecord&)>& query) {
@@ -59,7 +75,7 @@ absl::Status PageOfCheckpoints(Core& core, const v1::ListRecordsRequest& request
 absl::Status PageOfNodes(Core& core, const v1::ListNodesRequest& request,
                          v1::ListNodesResponse& response) {
   core.NoteClientCall();
-  // Nodes are never forgotten, so a position serves as the key.
+  // Nodes are seldom forgotten, so a position serves as the key.
   int64_t position = 0;
   return FillPage(
       request, response,
@@ -78,15 +94,8 @@ absl::StatusOr<LogPiece> PieceOfLog(Core& core, const v1::ReadLogRequest& reques
   ASSIGN_OR_RETURN(const v1::JobRecord record, ReadRecord(core, request.job_id()));
   const v1::Job& job = record.job();
   if (request.offset() < 0) return Invalid("offset is negative.");
-  if (request.attempt() < 1 || request.attempt() > job.attempts_size()) {
-    return absl::NotFoundError(absl::StrCat(job.id(), " has no attempt ", request.attempt(), "."));
-  }
-  if (request.rank() < 0 || request.rank() >= job.attempts(request.attempt() - 1).ranks_size()) {
-    return absl::NotFoundError(
-        absl::StrCat("Attempt ", request.attempt(), " has no rank ", request.rank(), "."));
-  }
-  return ReadLogPiece(RankLog(AttemptFolder(job.folder(), request.attempt()), request.rank()),
-                      tail ? std::nullopt : std::optional(request.offset()), kMaxLogBytes);
+  ASSIGN_OR_RETURN(const Path log, LogOf(job, request));
+  return ReadLogPiece(log, tail ? std::nullopt : std::optional(request.offset()), kMaxLogBytes);
 }
 
 }  // namespace ballast

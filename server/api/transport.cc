@@ -84,6 +84,7 @@ absl::Status Listen(const Address& address, const Transport& transport, const To
       // A client that has vanished is dropped within a minute.
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000)
+      .AddChannelArgument(kPingTimeoutArgument, 20'000)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1)
       .AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000)
       .SetMaxReceiveMessageSize(kMaxRequestBytes)

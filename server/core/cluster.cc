@@ -37,7 +37,11 @@ void Cluster::Load(absl::Time now) {
   for (v1::JobRecord& record : jobs) {
     const std::string id = record.job().id();
     effects_.untidy_jobs.insert(id);
-    active_jobs_ += IsStopped(record.job().state()) ? 0 : 1;
+    const bool active = !IsStopped(record.job().state());
+    active_jobs_ += active ? 1 : 0;
+    // This database may be an older copy. For a task that runs, its agent will say.
+    if (active && !record.has_running()) record.set_unsearched(true);
+    if (WantsSearch(record)) effects_.unsearched_jobs.insert(id);
     jobs_[id] = std::move(record);
   }
   // Agents attach again, and replay what the database lacks.
@@ -84,6 +88,7 @@ absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request, con
   record.set_max_slots(owner.max_slots());
   job.set_folder(options_.storage.folder / id);
   *job.mutable_spec() = std::move(spec);
+  if (request.has_environment()) Open(record, now).TakeEnvironment(request.environment());
   Open(record, now).Submit();
   store_.InsertJob(record, request.request_id());
   wants_schedule_ = true;
@@ -111,6 +116,35 @@ void Cluster::Forget(const std::string& id) {
   effects_.changed_jobs.insert(id);
 }
 
+void Cluster::Reconcile(const std::string& id, const Findings& findings, absl::Time now) {
+  // A server that started while its storage was not mounted has marked the empty mount point.
+  if (!findings.storage_id.empty() && findings.storage_id != options_.storage.id) {
+    options_.storage.id = findings.storage_id;
+    for (const auto& [name, node] : nodes_) effects_.nodes_with_new_orders.insert(name);
+  }
+  // Waiting costs no write, and the next search comes with the next tick.
+  const auto job = jobs_.find(id);
+  if (!findings.readable.ok() && job != jobs_.end() && job->second.awaits_storage()) return;
+  Change(id, now, [&](Lifecycle& life) {
+    life.Reconcile(findings);
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+void Cluster::ShiftDeadlines(absl::Duration step) {
+  const auto shift = [&](google::protobuf::Timestamp& time) {
+    time = ToProto(FromProto(time) + step);
+  };
+  last_tick_ += step;
+  for (auto& [name, node] : nodes_) node.last_heard += step;
+  for (auto& [id, record] : jobs_) {
+    if (record.has_not_before()) shift(*record.mutable_not_before());
+    if (record.running().has_no_yield_before()) {
+      shift(*record.mutable_running()->mutable_no_yield_before());
+    }
+  }
+}
+
 void Cluster::Edit(v1::JobRecord& record, absl::Time now,
                    const std::function<void(Lifecycle&)>& edit) {
   Lifecycle lifecycle = Open(record, now);
@@ -128,12 +162,18 @@ void Cluster::Tick(absl::Time now) {
     node.session = 0;
     node.last_heard = absl::InfiniteFuture();
     effects_.heard_nodes.insert(name);  // So that its stream is closed.
-    LoseTasksOf(name, absl::StrCat(name, " was silent for ", FormatSpan(timeout), "."), now);
+    LoseTasksOf(name, absl::StrCat(name, " was silent for ", FormatSpan(timeout), "."),
+                /*cut_off=*/true, now);
   }
   std::erase_if(jobs_, [&](const auto& entry) {
-    const v1::Job& job = entry.second.job();
-    return job.has_end_time() && now - FromProto(job.end_time()) >= kLinger;
+    const v1::JobRecord& record = entry.second;
+    const v1::Job& job = record.job();
+    const auto& stopped = job.has_end_time() ? job.end_time() : record.stop_time();
+    return IsStopped(job.state()) && now - FromProto(stopped) >= kLinger;
   });
+  for (const auto& [id, record] : jobs_) {
+    if (WantsSearch(record)) effects_.unsearched_jobs.insert(id);
+  }
   wants_schedule_ = true;  // Back-offs end, and the like.
 }
 

@@ -12,7 +12,7 @@
 
 namespace ballast {
 
-// How long an ended job stays in memory, and so in the metrics.
+// How long a stopped job stays in memory, and so in the metrics.
 inline constexpr absl::Duration kLinger = absl::Minutes(5);
 
 struct ClusterOptions {
@@ -48,9 +48,14 @@ class Cluster {
                                  const std::function<absl::Status(Lifecycle&)>& change);
   // Erases a job whose files have been dropped.
   void Forget(const std::string& id);
+  // Takes in a search of the job's folder.
+  void Reconcile(const std::string& id, const Findings& findings, absl::Time now);
   // Call a few times a second.
   void Tick(absl::Time now);
-  // Those that have not ended, or did so lately.
+  // The clock has been set forward by `step`, which must bring no deadline nearer or put it off.
+  void ShiftDeadlines(absl::Duration step);
+  const Storage& storage() const { return options_.storage; }
+  // Those that have not stopped, or did so lately.
   const std::map<std::string, v1::JobRecord>& jobs() const { return jobs_; }
 
   // Nodes (nodes.cc). Attach returns the new stream's session.
@@ -61,6 +66,7 @@ class Cluster {
   void Detach(const std::string& node, int64_t session);
   absl::Status Drain(const v1::DrainNodeRequest& request, const std::string& user);
   absl::Status Undrain(const std::string& node);
+  absl::Status ForgetNode(const std::string& node);
   v1::Orders OrdersFor(const std::string& node) const;
   // By name, with their states and use filled in.
   std::vector<v1::Node> Nodes(int64_t skip = 0,
@@ -76,7 +82,8 @@ class Cluster {
   // Opens the job, edits it and saves it.
   void Edit(v1::JobRecord& record, absl::Time now, const std::function<void(Lifecycle&)>& edit);
 
-  void LoseTasksOf(const std::string& node, const std::string& detail, absl::Time now);
+  void LoseTasksOf(const std::string& node, const std::string& detail, bool cut_off,
+                   absl::Time now);
   // Counts the faults that the job has just blamed on nodes.
   void CountFaults(v1::JobRecord& record, absl::Time now);
   void SetAside(NodeState& node, const std::string& reason, v1::JobRecord& witness, absl::Time now);

@@ -15,27 +15,34 @@ constexpr absl::Duration kTickInterval = absl::Milliseconds(200);
 // After a pass of the scheduler, this many times as long is left to other work.
 constexpr int kScheduleRest = 9;
 
+// A smaller difference between the two clocks is drift.
+constexpr absl::Duration kClockStep = absl::Seconds(1);
+
 absl::StatusOr<std::string> MarkStorage(const Path& folder) {
   RETURN_IF_ERROR(MakeFolders(folder));
   if (!Exists(StorageMarker(folder)))
     RETURN_IF_ERROR(PublishFile(StorageMarker(folder), RandomHex(16)));
-  return ReadFile(StorageMarker(folder), 1024);
+  RETURN_IF_ERROR(MakeFolder(CacheFolder(folder), ModeOfFoldersIn(folder)));
+  return ReadStorageId(folder);
 }
 
-// What ran when a backup was taken has gone on since, where the database cannot follow.
-absl::Status CloseOutdatedJobs(Cluster& cluster, absl::Time now) {
-  if (!cluster.store().TakeBackupFlag()) return absl::OkStatus();
-  for (const auto& [id, record] : cluster.jobs()) {
-    const bool ran = record.has_running() && !record.job().attempts().empty();
-    if (record.job().has_end_time() || !(ran || record.has_snapshot() || FolderIsAhead(record)))
-      continue;
-    cluster
-        .Change(id, now,
-                [](Lifecycle& life) {
-                  life.CloseAsOutdated();
-                  return absl::OkStatus();
-                })
-        .IgnoreError();
+// At the first start on a storage folder, whether it is new or has moved.
+absl::Status FollowJobs(Cluster& cluster, absl::Time now) {
+  const Path& storage = cluster.storage().folder;
+  if (!cluster.store().SetStorageFolder(storage)) return absl::OkStatus();
+  Restrict(CacheFolder(storage), ModeOfFoldersIn(storage));
+  for (const std::string& id : cluster.store().JobIds()) {
+    const v1::JobRecord record = cluster.store().FindJob(id).value_or(v1::JobRecord());
+    const Path folder = FindJobFolder(record, storage);
+    Restrict(folder, ModeOfFoldersIn(folder.parent_path()));
+    if (folder == record.job().folder()) continue;
+    RETURN_IF_ERROR(cluster
+                        .Change(id, now,
+                                [&](Lifecycle& life) {
+                                  life.MoveTo(folder);
+                                  return absl::OkStatus();
+                                })
+                        .status());
   }
   return absl::OkStatus();
 }
@@ -43,6 +50,7 @@ absl::Status CloseOutdatedJobs(Cluster& cluster, absl::Time now) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Core>> Core::Open(const Path& database, ClusterOptions options) {
+  RETURN_IF_ERROR(CheckIsLocal(database));
   RETURN_IF_ERROR(MakeFolders(database.parent_path()));
   absl::StatusOr<File> lock = LockFile(absl::StrCat(database.native(), ".lock"));
   if (absl::IsAlreadyExists(lock.status())) {
@@ -53,18 +61,18 @@ absl::StatusOr<std::unique_ptr<Core>> Core::Open(const Path& database, ClusterOp
   ASSIGN_OR_RETURN(auto writer, OpenWriter(database));
   std::unique_ptr<Core> core(
       new Core(*std::move(lock), database, Store(std::move(writer)), std::move(options)));
-  // Before any thread, so that nothing is scheduled or swept first.
-  std::vector<Work> first = {{.change = CloseOutdatedJobs, .done = {}, .status = {}}};
+  // Before its thread, so that nothing is scheduled first.
+  std::vector<Work> first = {{.change = FollowJobs, .done = {}, .status = {}}};
   core->Transact(first);
   RETURN_IF_ERROR(first.front().status);
   core->thread_ = std::thread(&Core::Run, core.get());
-  core->janitor_ = std::thread(&Core::KeepTidy, core.get());
   return core;
 }
 
 Core::Core(File lock, const Path& database, Store writer, ClusterOptions options)
     : lock_(std::move(lock)),
       database_(database),
+      storage_(options.storage.folder),
       readers_(database),
       writer_(std::move(writer)),
       cluster_(writer_, std::move(options)) {
@@ -77,9 +85,7 @@ Core::~Core() {
     stopping_ = true;
   }
   work_came_.notify_all();
-  mess_came_.notify_all();
   if (thread_.joinable()) thread_.join();
-  if (janitor_.joinable()) janitor_.join();
 }
 
 void Core::Post(Change change, Done done) {
@@ -115,7 +121,7 @@ void Core::Run() {
           cluster_.wants_schedule() && !stale_ ? std::min(next_tick_, next_schedule_) : next_tick_;
       work_came_.wait_for(lock,
                           absl::ToChronoMicroseconds(
-                              std::clamp(due - absl::Now(), absl::ZeroDuration(), kTickInterval)),
+                              std::clamp(due - SteadyNow(), absl::ZeroDuration(), kTickInterval)),
                           [&] { return stopping_ || !queue_.empty(); });
       if (stopping_ && queue_.empty()) return;
       batch.swap(queue_);
@@ -130,19 +136,24 @@ void Core::Run() {
 void Core::Transact(std::vector<Work>& batch) {
   const std::scoped_lock lock(cluster_mutex_);
   const absl::Time now = absl::Now();
-  const bool tick = now >= next_tick_ || next_tick_ - now > kTickInterval;
-  if (tick) next_tick_ = now + kTickInterval;
+  const absl::Time steady = SteadyNow();
+  if (const absl::Duration step = now - steady - clock_offset_;
+      absl::AbsDuration(step) > kClockStep) {
+    cluster_.ShiftDeadlines(step);
+  }
+  clock_offset_ = now - steady;
+  const bool tick = steady >= next_tick_;
+  if (tick) next_tick_ = steady + kTickInterval;
   try {
     SQLite::Transaction transaction(writer_.database());
     if (std::exchange(stale_, true)) cluster_.Load(now);
     for (Work& work : batch) work.status = work.change(cluster_, now);
     if (tick) KeepTime(now);
-    if (cluster_.wants_schedule() &&
-        (now >= next_schedule_ || next_schedule_ - now > absl::Minutes(1))) {
-      const absl::Time began = absl::Now();
+    if (cluster_.wants_schedule() && steady >= next_schedule_) {
+      const absl::Time began = SteadyNow();
       cluster_.Schedule(now);
       next_schedule_ =
-          absl::Now() + std::min(absl::Seconds(1), kScheduleRest * (absl::Now() - began));
+          SteadyNow() + std::min(absl::Seconds(1), kScheduleRest * (SteadyNow() - began));
     }
     transaction.commit();
     stale_ = false;
@@ -159,7 +170,7 @@ void Core::Transact(std::vector<Work>& batch) {
 
 void Core::KeepTime(absl::Time now) {
   cluster_.Tick(now);
-  watchers_.DropStalled(now);
+  watchers_.DropStalled(SteadyNow());
   if (!std::ranges::all_of(cluster_.jobs(), [](const auto& entry) {
         return IsStopped(entry.second.job().state());
       })) {
@@ -173,25 +184,23 @@ void Core::CarryOut(const Effects& effects) {
   for (const std::string& name : nodes) {
     const auto subscription = feeds_.find(name);
     if (subscription == feeds_.end()) continue;
-    const Cluster::NodeState& node = cluster_.nodes().at(name);
-    if (node.session != subscription->second.session) {
+    const auto node = cluster_.nodes().find(name);
+    if (node == cluster_.nodes().end() || node->second.session != subscription->second.session) {
       feeds_.extract(subscription)
           .mapped()
           .feed->Close(absl::AbortedError("The node was taken for lost."));
       continue;
     }
     v1::ServerMessage message;
-    message.set_acknowledged(node.record.applied_sequence());
+    message.set_acknowledged(node->second.record.applied_sequence());
     if (effects.nodes_with_new_orders.contains(name))
       *message.mutable_orders() = cluster_.OrdersFor(name);
     subscription->second.feed->Push(std::move(message));
   }
   watchers_.Wake(effects.changed_jobs);
   metrics_.Observe(effects);
-  if (effects.untidy_jobs.empty()) return;
-  const std::scoped_lock lock(queue_mutex_);
-  untidy_jobs_.insert(effects.untidy_jobs.begin(), effects.untidy_jobs.end());
-  mess_came_.notify_one();
+  searcher_.Add(effects.unsearched_jobs);
+  sweeper_.Add(effects.untidy_jobs);
 }
 
 absl::StatusOr<std::string> Core::RenderMetrics() {
@@ -208,25 +217,44 @@ absl::StatusOr<std::string> Core::RenderMetrics() {
   return metrics_.Render(*reading, counts);
 }
 
-// Deleting may be slow on shared storage, so it has a thread and holds no lock.
-void Core::KeepTidy() {
-  while (true) {
-    std::string id;
-    {
-      std::unique_lock lock(queue_mutex_);
-      mess_came_.wait(lock, [&] { return stopping_ || !untidy_jobs_.empty(); });
-      if (untidy_jobs_.empty()) return;
-      id = untidy_jobs_.extract(untidy_jobs_.begin()).value();
-    }
-    std::optional<v1::JobRecord> record;
-    std::vector<StoredCheckpoint> listed;
-    const absl::Status read = Read([&](Store& store) {
-      record = store.FindJob(id);
-      listed = store.ListCheckpoints(id);
-      return absl::OkStatus();
+std::optional<JobView> Core::View(const std::string& id) {
+  std::optional<JobView> view;
+  Read([&](Store& store) {
+    if (auto record = store.FindJob(id)) view = {*std::move(record), store.ListCheckpoints(id)};
+    return absl::OkStatus();
+  }).IgnoreError();
+  return view;
+}
+
+Core::Change Core::SearchFolder(const std::string& id) {
+  std::optional<Findings> findings;
+  if (const std::optional<JobView> view = View(id); view && !view->record.has_running()) {
+    findings = Search(*view, storage_, [&] {
+      return VersionOf(View(id).value_or(JobView()).record) == VersionOf(view->record);
     });
-    if (read.ok() && record) SweepCheckpoints(*record, listed);
   }
+  return [id, findings = std::move(findings)](Cluster& cluster, absl::Time now) {
+    if (findings) cluster.Reconcile(id, *findings, now);
+    return absl::OkStatus();
+  };
+}
+
+void Core::Sweep(const std::string& id) {
+  const std::optional<JobView> view = View(id);
+  if (!view) return;
+  std::vector<std::string> gone = SweepCheckpoints(view->record, view->checkpoints);
+  if (gone.empty()) return;
+  Post(
+      [id, gone = std::move(gone)](Cluster& cluster, absl::Time now) {
+        return cluster
+            .Change(id, now,
+                    [&](Lifecycle& life) {
+                      life.NoteDeleted(gone);
+                      return absl::OkStatus();
+                    })
+            .status();
+      },
+      {});
 }
 
 }  // namespace ballast

@@ -7,7 +7,9 @@
 #include <mutex>
 #include <thread>
 
+#include "common/units.h"
 #include "server/core/cluster.h"
+#include "server/core/janitor.h"
 #include "server/core/readers.h"
 #include "server/core/watchers.h"
 #include "server/metrics/metrics.h"
@@ -45,6 +47,9 @@ class Core {
   // Runs `look` between two transactions, which it holds up.
   void Inspect(const std::function<void(const Cluster&)>& look);
 
+  // Reads the job's folder now, and returns the change that takes in what it holds.
+  Change SearchFolder(const std::string& id);
+
   // Only from within a change. The feed gets what is durable, until its session is over.
   void Subscribe(const std::string& node, int64_t session, std::shared_ptr<AgentFeed> feed);
 
@@ -52,8 +57,8 @@ class Core {
   const Path& database() const { return database_; }
   // In Prometheus's text format.
   absl::StatusOr<std::string> RenderMetrics();
-  void NoteClientCall() { last_busy_ = absl::ToUnixMicros(absl::Now()); }
-  absl::Duration IdleTime() const { return absl::Now() - absl::FromUnixMicros(last_busy_); }
+  void NoteClientCall() { last_busy_ = absl::ToUnixMicros(SteadyNow()); }
+  absl::Duration IdleTime() const { return SteadyNow() - absl::FromUnixMicros(last_busy_); }
 
  private:
   struct Work {
@@ -71,10 +76,12 @@ class Core {
   void Transact(std::vector<Work>& batch);
   void KeepTime(absl::Time now);
   void CarryOut(const Effects& effects);
-  void KeepTidy();
+  std::optional<JobView> View(const std::string& id);
+  void Sweep(const std::string& id);
 
   File lock_;
   Path database_;
+  Path storage_;
   Readers readers_;
   Watchers watchers_;
   Metrics metrics_;
@@ -82,9 +89,7 @@ class Core {
 
   std::mutex queue_mutex_;
   std::condition_variable work_came_;
-  std::condition_variable mess_came_;
   std::vector<Work> queue_;
-  std::set<std::string> untidy_jobs_;
   bool stopping_ = false;
 
   std::mutex cluster_mutex_;
@@ -92,13 +97,17 @@ class Core {
   Cluster cluster_;
   // Memory is not known to match the database, so it must be loaded before it is used.
   bool stale_ = true;
-  // These three belong to the cluster's thread.
+  // These four belong to the cluster's thread.
   std::map<std::string, Subscription> feeds_;
   absl::Time next_tick_ = absl::InfinitePast();
   absl::Time next_schedule_ = absl::InfinitePast();
+  // From the steady clock to the wall clock.
+  absl::Duration clock_offset_ = absl::Now() - SteadyNow();
 
   std::thread thread_;
-  std::thread janitor_;
+  // Two, so that no restart waits for a deletion.
+  Janitor searcher_{[this](const std::string& id) { Post(SearchFolder(id), {}); }};
+  Janitor sweeper_{[this](const std::string& id) { Sweep(id); }};
 };
 
 }  // namespace ballast

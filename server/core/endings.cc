@@ -1,7 +1,9 @@
 // Lifecycle: what follows when a job's task ends.
 #include "absl/strings/str_format.h"
 #include "common/command_job.h"
+#include "common/job_folder.h"
 #include "common/process.h"
+#include "common/retention.h"
 #include "common/snapshot_slot.h"
 #include "common/units.h"
 #include "server/core/lifecycle.h"
@@ -79,9 +81,13 @@ void Lifecycle::EndPreparation(const v1::Report::Ended& ended) {
 
 void Lifecycle::AdoptPlan(const v1::PlanReport& result) {
   const v1::Plan& plan = result.plan();
-  // Losses on other data cannot compete for keep_best. The path is named by its content.
-  if (plan.validation().path() != record_.plan().validation().path()) {
+  // Losses on other data cannot compete for keep_best.
+  if (record_.has_plan() && !HaveSameValidation(plan, record_.plan())) {
+    job_.set_validation_changed_step(NewestCheckpointStep());
+    const std::vector<std::string> best = Best(Checkpoints(), job_.spec().checkpoint().keep_best());
     for (StoredCheckpoint& stored : store_.ListCheckpoints(job_.id())) {
+      if (std::ranges::count(best, stored.checkpoint.path()) > 0)
+        stored.checkpoint.set_pinned(true);
       stored.checkpoint.clear_validation_loss();
       store_.PutCheckpoint(job_.id(), stored);
     }
@@ -168,12 +174,15 @@ void Lifecycle::CarryOut(const RecoveryDecision& decision, const Diagnosis& diag
     DropCheckpoints(
         [&](const v1::Checkpoint& each) { return each.step() > *decision.rollback_step; });
   }
+  if (diagnosis.exit.failure().storage_away()) AwaitStorage();
   if (IsStopped(decision.next)) {
     Stop(decision.next,
          decision.next == Job::SUCCEEDED ? Summary(record_) : Story(diagnosis, decision));
     return;
   }
   SetState(decision.next, Story(diagnosis, decision));
+  // Waiting costs no restart. The snapshot stays, since it could not be saved just now.
+  if (diagnosis.exit.failure().storage_away() || diagnosis.node_set_aside) return;
   // A job that may wait long, or that gives its slots up, keeps no snapshot.
   if (decision.next == Job::QUEUED || record_.layout().snapshots_off()) SaveSnapshot();
   if (diagnosis.cause == Attempt::RESIZED) record_.set_claims_slots(true);
@@ -191,19 +200,29 @@ void Lifecycle::CarryOut(const RecoveryDecision& decision, const Diagnosis& diag
   }
 }
 
-void Lifecycle::EndRescue() {
+void Lifecycle::AwaitStorage() {
+  record_.set_unsearched(true);
+  record_.set_storage_waits(record_.storage_waits() + 1);
+  *record_.mutable_not_before() = ToProto(now_ + StorageBackOff(record_.storage_waits()));
+}
+
+void Lifecycle::EndRescue(const v1::Report::Ended& ended) {
   const Running running = Release();
-  record_.clear_unsearched();
+  const bool never_tried = !ended.storage_unseen().empty() || !ended.job_folder_unseen().empty();
   if (running.stop_state() != Job::STATE_UNSPECIFIED) {
     Stop(running.stop_state(), running.stop_reason());
-  } else if (!running.has_snapshot() && NewestCheckpointStep() > running.checkpoint_step()) {
-    attempt().set_action(absl::StrCat("Restarting from the checkpoint of step ",
-                                      NewestCheckpointStep(),
-                                      ", which it had saved but not yet reported."));
+  } else if (never_tried && !running.snapshot_lost()) {
+    *record_.mutable_snapshot() = running.snapshot();
   }
 }
 
 void Lifecycle::Stop(Job::State state, const std::string& reason) {
+  if (state == Job::PAUSED && record_.unsearched() && job_.step() != NewestCheckpointStep()) {
+    record_.set_pause_reason(reason);
+    SetState(Job::RECOVERING, "Looking for its newest checkpoint, before it pauses.");
+    return;
+  }
+  record_.clear_pause_reason();
   SaveSnapshot();
   if (record_.has_running()) {
     record_.mutable_running()->set_stop_state(state);
@@ -212,7 +231,6 @@ void Lifecycle::Stop(Job::State state, const std::string& reason) {
                                        " before it stops."));
     return;
   }
-  record_.clear_unsearched();
   if (state == Job::PAUSED) Rewind();
   const int saved = NewestCheckpointStep();
   std::string advice;

@@ -33,6 +33,7 @@ void Lifecycle::StartAttempt(const std::vector<Share>& shares, const std::string
   }
   record_.clear_claims_slots();
   Running& running = Issue(spread, Running::ATTEMPT);
+  record_.set_attempt_task(running.task());
   running.set_rendezvous_address(address);
   running.set_unsaved_seconds(store_.SecondsOfStepsAfter(job_.id(), running.checkpoint_step()));
   const bool on_cpu = shares.front().devices.front() == "cpu";
@@ -80,8 +81,6 @@ std::string_view Lifecycle::Halting() const {
   return IsCommand(job_.spec()) && !record_.running().started().listens() ? "Stopping" : "Saving";
 }
 
-void Lifecycle::StartSearch(const std::string& node) { Issue({{node, 1}}, Running::RESCUE); }
-
 void Lifecycle::SaveSnapshot() {
   if (record_.snapshot().state().step() > NewestCheckpointStep()) {
     Issue(LastSpread(record_), Running::RESCUE);
@@ -97,6 +96,7 @@ void Lifecycle::Save() {
   job_.set_goodput(active > 0 ? std::clamp(record_.kept_seconds() / active, 0.0, 1.0) : 0);
   store_.UpdateJob(record_);
   effects_.changed_jobs.insert(job_.id());
+  if (WantsSearch(record_)) effects_.unsearched_jobs.insert(job_.id());
   if (!job_.attempts().empty()) store_.PutAttempt(job_.id(), attempt());
 }
 
@@ -162,9 +162,9 @@ void Lifecycle::DropSnapshot() {
 }
 
 void Lifecycle::Rewind() {
+  // The rows may lead to a checkpoint that is yet to be found.
+  if (record_.unsearched()) return;
   const std::optional<StoredCheckpoint> checkpoint = NewestCheckpoint();
-  // The rows that would lead to a missed checkpoint go now.
-  record_.clear_unsearched();
   // A script may have saves of its own. Only it knows where it goes on from, so its rows stay
   // until it says.
   const bool command = IsCommand(job_.spec());
@@ -243,6 +243,8 @@ void Lifecycle::SetState(Job::State state, const std::string& reason) {
   job_.clear_end_time();
   if (!IsStopped(state)) return;
   if (state != Job::PAUSED) *job_.mutable_end_time() = ToProto(now_);
+  *record_.mutable_stop_time() = ToProto(now_);
+  record_.clear_pause_reason();
   record_.clear_fault_time();
   record_.clear_claims_slots();
   Note(v1::Event::STATE_CHANGED, absl::StrCat(Job::State_Name(state), ". ", reason));

@@ -4,6 +4,8 @@
 // SUCCEEDED and PAUSED mean that the job's step is its newest checkpoint's and
 // that it holds nothing; of a command, only the last. An attempt begins by discarding
 // all later history. A snapshot on record is never older than the newest checkpoint.
+// After any task whose reports may be incomplete, the job's folder is searched before the next
+// attempt. Only a checkpoint that has been discarded is ever deleted.
 #pragma once
 
 #include <functional>
@@ -14,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "common/records.h"
+#include "server/core/search.h"
 #include "server/recovery/policy.h"
 #include "server/scheduler/packing.h"
 #include "server/store/store.h"
@@ -23,8 +26,9 @@ namespace ballast {
 // What must be done outside the database once a transaction is durable.
 struct Effects {
   std::set<std::string> nodes_with_new_orders;
-  // Jobs whose folders may hold checkpoints that the database does not.
+  // Jobs whose folders are to be swept, and searched.
   std::set<std::string> untidy_jobs;
+  std::set<std::string> unsearched_jobs;
   std::vector<double> recovery_seconds;
   std::vector<double> stall_seconds;
   std::vector<double> queue_seconds;
@@ -49,8 +53,7 @@ class Lifecycle {
   absl::Status Resume(const v1::ResumeJobRequest& request);
   // Forgets the checkpoints of a stopped job, whose folder the caller then deletes.
   absl::Status DropFiles();
-  // For a database that is older than the job's folder: the job ends, and keeps clear of it.
-  void CloseAsOutdated();
+  void TakeEnvironment(const v1::Environment& environment);
   // `max_slots` is 0 for no limit.
   void Limit(int max_slots) { record_.set_max_slots(max_slots); }
   const v1::Job& job() const { return job_; }
@@ -61,14 +64,18 @@ class Lifecycle {
   void StartAttempt(const std::vector<Share>& shares, const std::string& address);
   // Has the attempt save and stop, unless the save fails.
   void Yield(v1::Attempt::Cause cause, const std::string& reason);
-  // Looks in a lost attempt's folder for a checkpoint that was never reported.
-  void StartSearch(const std::string& node);
   // Turns the job's snapshot into a checkpoint, or drops it if there is one already.
   void SaveSnapshot();
 
   // What agents report (reports.cc), or fail to (parts.cc).
   void Apply(const std::string& node, const v1::Report& report);
-  void LoseNode(const std::string& node, const std::string& detail);
+  // With `cut_off`, its ranks may live on there.
+  void LoseNode(const std::string& node, const std::string& detail, bool cut_off);
+
+  // What the job's folder shows (reconcile.cc).
+  void MoveTo(const Path& folder);
+  void Reconcile(const Findings& findings);
+  void NoteDeleted(const std::vector<std::string>& paths);
 
   void Note(v1::Event::Kind kind, const std::string& message);
 
@@ -90,7 +97,9 @@ class Lifecycle {
   void GoOn(absl::Time began);
   void Advance(const v1::RankReport::Progress& progress);
   void Commit(const v1::SavedCheckpoint& saved);
-  // Deletes the rows of those that `unwanted` picks, and counts the bytes of the rest.
+  void Record(const v1::SavedCheckpoint& saved);
+  std::vector<v1::Checkpoint> Checkpoints();
+  // Discards those that `unwanted` picks, and counts the bytes of the rest.
   void DropCheckpoints(const std::function<bool(const v1::Checkpoint&)>& unwanted);
 
   // parts.cc: a task ends once it has on all its nodes.
@@ -103,10 +112,16 @@ class Lifecycle {
   void EndAttempt(Diagnosis diagnosis, const v1::Report::Ended& ended);
   JobHistory HistoryAfter(const Running& running);
   void CarryOut(const RecoveryDecision& decision, const Diagnosis& diagnosis);
-  void EndRescue();
+  void EndRescue(const v1::Report::Ended& ended);
+  void AwaitStorage();
   void MarkDamaged(const std::string& path, const std::string& why);
   // Stops a job that has no task, after one try at saving its snapshot.
   void Stop(v1::Job::State state, const std::string& reason);
+
+  // reconcile.cc
+  void AddUnknownAttempt(int ranks);
+  void AdoptFound(const Findings& findings);
+  void AdoptSettings(const v1::Manifest& manifest);
 
   // lifecycle.cc
   Running& Issue(const Spread& spread, Running::Kind kind);

@@ -30,6 +30,7 @@ void TakeBack(v1::NodeRecord& node) {
   node.clear_held_reason();
   node.clear_evicting();
   node.clear_storage_unseen();
+  node.clear_outdated();
   node.clear_fault_times();
 }
 
@@ -42,7 +43,8 @@ Node::State StateOf(const Cluster::NodeState& node) {
 }
 
 absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) {
-  if (hello.protocol_version() != kAgentProtocolVersion) {
+  const bool outdated = hello.protocol_version() == kAgentProtocolVersion - 1;
+  if (hello.protocol_version() != kAgentProtocolVersion && !outdated) {
     return absl::FailedPreconditionError(absl::StrCat("The agent speaks protocol ",
                                                       hello.protocol_version(), ", the server ",
                                                       kAgentProtocolVersion, "."));
@@ -64,11 +66,23 @@ absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) 
           absl::StrCat("Another agent is connected as ", name, ". Give this one its own --name."));
     }
     *node.record.mutable_node() = hello.node();
-    LoseTasksOf(name, absl::StrCat("The agent of ", name, " died, and its ranks with it."), now);
+    LoseTasksOf(name, absl::StrCat("The agent of ", name, " died, and its ranks with it."),
+                /*cut_off=*/false, now);
     node.record.set_incarnation(hello.incarnation());
     node.record.set_applied_sequence(0);
-    if (node.record.storage_unseen()) TakeBack(node.record);
+    if (node.record.storage_unseen() || node.record.outdated()) TakeBack(node.record);
+  } else if (hello.acknowledged() > node.record.applied_sequence()) {
+    LoseTasksOf(name,
+                absl::StrCat("The database is an older copy: it lacks reports of ", name, "."),
+                /*cut_off=*/true, now);
   }
+  // Its tasks go on, but its ranks could not join those of this release.
+  if (outdated && node.record.held() == Node::STATE_UNSPECIFIED) {
+    node.record.set_outdated(true);
+    node.record.set_held(Node::DRAINING);
+    node.record.set_held_reason("its agent is of the release before, until it is restarted");
+  }
+  node.record.set_applied_sequence(std::max(node.record.applied_sequence(), hello.acknowledged()));
   *node.record.mutable_node() = hello.node();
   node.record.set_leaving(hello.node().state() == Node::LEAVING);
   store_.PutNode(node.record);
@@ -81,8 +95,10 @@ absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) 
 
 absl::Status Cluster::Receive(const std::string& node, int64_t session,
                               const v1::AgentMessage& message, absl::Time now) {
+  if (!nodes_.contains(node) || nodes_.at(node).session != session) {
+    return absl::AbortedError("This stream has been superseded.");
+  }
   NodeState& state = nodes_.at(node);
-  if (state.session != session) return absl::AbortedError("This stream has been superseded.");
   state.last_heard = now;
   const bool leaves = message.leaving() && !state.record.leaving();
   if (message.reports().empty() && !leaves) return absl::OkStatus();
@@ -92,11 +108,17 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
   for (const v1::Report& report : message.reports()) {
     if (report.sequence() <= state.record.applied_sequence()) continue;
     state.record.set_applied_sequence(report.sequence());
+    if (report.storage_seen() && state.record.storage_unseen()) {
+      TakeBack(state.record);
+      effects_.nodes_with_new_orders.insert(node);
+      wants_schedule_ = true;
+    }
     const auto job = jobs_.find(report.job_id());
     if (job == jobs_.end() || PartOn(job->second, node) == nullptr) continue;
     if (!report.ended().storage_unseen().empty() &&
         state.record.held() == Node::STATE_UNSPECIFIED) {
       state.record.set_storage_unseen(true);
+      effects_.nodes_with_new_orders.insert(node);
       SetAside(state, report.ended().storage_unseen(), job->second, now);
     }
     Open(job->second, now).Apply(node, report);
@@ -111,16 +133,17 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
 }
 
 void Cluster::Detach(const std::string& node, int64_t session) {
-  if (nodes_.at(node).session != session) return;
+  if (!nodes_.contains(node) || nodes_.at(node).session != session) return;
   nodes_.at(node).session = 0;
   wants_schedule_ = true;
 }
 
-void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, absl::Time now) {
+void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, bool cut_off,
+                          absl::Time now) {
   for (auto& [id, record] : jobs_) {
     if (PartOn(record, node) == nullptr && !HoldsSnapshot(record, node)) continue;
     Edit(record, now, [&](Lifecycle& life) {
-      life.LoseNode(node, detail);
+      life.LoseNode(node, detail, cut_off);
       CountFaults(record, now);
     });
   }
@@ -128,6 +151,22 @@ void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, ab
 
 void Cluster::CountFaults(v1::JobRecord& record, absl::Time now) {
   for (const std::string& name : std::exchange(effects_.faulty_nodes, {})) {
+    // A node that fails now and then is better than none.
+    int others = 0;
+    for (const Capacity& other : Capacities()) {
+      if (IsCommand(record.job().spec()) && !other.allows_commands) continue;
+      if (other.node != name) others += other.total(record.layout().device() == "cuda");
+    }
+    const bool dispensable = others >= MinRanks(record.job().spec());
+    // Failing again with no new step may be the job's own trouble, so only it keeps away.
+    const bool lost = record.job().attempts().rbegin()->cause() == v1::Attempt::NODE_LOST;
+    if (!lost && record.fruitless_restarts() > 1) {
+      if (record.fruitless_restarts() >= kMostFaults && dispensable && !record.has_running()) {
+        record.set_avoided_node(name);
+        Open(record, now).SaveSnapshot();
+      }
+      continue;
+    }
     // A job that fails wherever it goes must not empty the cluster.
     if (now - FromProto(record.set_aside_time()) < kFaultWindow) continue;
     NodeState& node = nodes_.at(name);
@@ -137,13 +176,7 @@ void Cluster::CountFaults(v1::JobRecord& record, absl::Time now) {
       times.erase(times.begin());
     // One death of a node ends all its jobs at once.
     if (times.empty() || FromProto(*times.rbegin()) != now) *times.Add() = ToProto(now);
-    // A node that fails now and then is better than none.
-    int others = 0;
-    for (const Capacity& other : Capacities()) {
-      if (IsCommand(record.job().spec()) && !other.allows_commands) continue;
-      if (other.node != name) others += other.total(record.layout().device() == "cuda");
-    }
-    if (times.size() >= kMostFaults && others >= MinRanks(record.job().spec()) &&
+    if (times.size() >= kMostFaults && dispensable &&
         node.record.held() == Node::STATE_UNSPECIFIED) {
       *record.mutable_set_aside_time() = ToProto(now);
       SetAside(node,
@@ -162,8 +195,10 @@ void Cluster::SetAside(NodeState& node, const std::string& reason, v1::JobRecord
   node.record.set_held_reason(reason);
   Open(witness, now)
       .Note(v1::Event::NODE_SET_ASIDE,
-            absl::StrCat(name, " is set aside: ", reason, ". `ballast undrain ", name,
-                         "` takes it back."));
+            absl::StrCat(name, " is set aside: ", reason, ". ",
+                         node.record.storage_unseen()
+                             ? "It takes work again as soon as it can."
+                             : absl::StrCat("`ballast undrain ", name, "` takes it back.")));
 }
 
 absl::Status Cluster::Drain(const v1::DrainNodeRequest& request, const std::string& user) {
@@ -190,8 +225,29 @@ absl::Status Cluster::Undrain(const std::string& node) {
   return absl::OkStatus();
 }
 
+absl::Status Cluster::ForgetNode(const std::string& node) {
+  if (!nodes_.contains(node)) return NoSuchNode(node);
+  if (nodes_.at(node).session != 0) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("The agent of ", node, " is connected. Stop it first."));
+  }
+  for (const auto& [id, record] : jobs_) {
+    if (PartOn(record, node) == nullptr && !HoldsSnapshot(record, node)) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        id, " is still counted on ", node, ". Try again once the node has been silent for ",
+        FormatSpan(options_.node_timeout), "."));
+  }
+  nodes_.erase(node);
+  store_.DeleteNode(node);
+  return absl::OkStatus();
+}
+
 v1::Orders Cluster::OrdersFor(const std::string& node) const {
   v1::Orders orders;
+  if (nodes_.at(node).record.storage_unseen()) {
+    orders.mutable_awaited_storage()->set_folder(options_.storage.folder);
+    orders.mutable_awaited_storage()->set_id(options_.storage.id);
+  }
   for (const auto& [id, record] : jobs_) {
     if (std::optional<v1::Task> task = TaskOn(record, node, options_.storage)) {
       *orders.add_tasks() = *std::move(task);

@@ -34,13 +34,15 @@ bool WentWell(Running::Kind kind, const v1::Report::Ended& ended) {
 
 }  // namespace
 
-void Lifecycle::LoseNode(const std::string& node, const std::string& detail) {
+void Lifecycle::LoseNode(const std::string& node, const std::string& detail, bool cut_off) {
   if (HoldsSnapshot(record_, node)) DropSnapshot();
   const Running::Part* part = PartOn(record_, node);
   if (part == nullptr) return;
   Running& running = *record_.mutable_running();
   running.mutable_outcome()->clear_snapshots();
+  running.set_snapshot_lost(true);
   if (part->ended()) return;
+  if (cut_off) record_.set_cut_off(true);
   if (running.lost_node().empty()) {
     running.set_lost_node(node);
     running.set_lost_detail(detail);
@@ -62,6 +64,10 @@ void Lifecycle::EndPart(const std::string& node, const v1::Report::Ended& ended)
   if (!ended.storage_unseen().empty()) {
     outcome.set_storage_unseen(absl::StrCat(node, " was not used: ", ended.storage_unseen(), "."));
   }
+  if (!ended.job_folder_unseen().empty()) {
+    outcome.set_job_folder_unseen(
+        absl::StrCat(node, " cannot see the job's folder: ", ended.job_folder_unseen(), "."));
+  }
   running.set_aborting(running.aborting() || !WentWell(running.kind(), ended));
   const bool waits_for_port = running.kind() == Running::ATTEMPT && running.rendezvous_port() == 0;
   for (Running::Part& part : *running.mutable_parts()) {
@@ -72,20 +78,14 @@ void Lifecycle::EndPart(const std::string& node, const v1::Report::Ended& ended)
   if (!std::ranges::all_of(running.parts(), &Running::Part::ended)) return;
 
   const v1::Report::Ended all = outcome;
-  const bool interrupted = !running.lost_node().empty() || all.never_started();
-  if (running.kind() == Running::PREPARATION) {
-    EndPreparation(all);
-  } else if (running.kind() == Running::RESCUE) {
-    // Another node can search in its place.
-    const bool unsearched = record_.unsearched() && interrupted;
-    EndRescue();
-    record_.set_unsearched(unsearched && !IsStopped(job_.state()));
-  } else {
-    // Only rank 0's node has reports that others cannot replace.
-    const bool unheard = running.lost_node() == running.parts(0).node();
-    EndAttempt(DiagnoseAttempt(), all);
-    record_.set_unsearched(unheard && job_.state() == v1::Job::RECOVERING);
+  // A lost node's last reports are lost with it, and a rescue may die between saving and saying so.
+  if (!running.lost_node().empty() || !all.storage_unseen().empty() ||
+      running.kind() == Running::RESCUE) {
+    record_.set_unsearched(true);
   }
+  if (running.kind() == Running::ATTEMPT) return EndAttempt(DiagnoseAttempt(), all);
+  if (!all.job_folder_unseen().empty()) AwaitStorage();
+  running.kind() == Running::PREPARATION ? EndPreparation(all) : EndRescue(all);
 }
 
 Diagnosis Lifecycle::DiagnoseAttempt() {
@@ -100,6 +100,13 @@ Diagnosis Lifecycle::DiagnoseAttempt() {
             .culprit_rank = {},
             .detail = running.outcome().storage_unseen(),
             .node_set_aside = true};
+  }
+  if (!running.outcome().job_folder_unseen().empty() && running.order() != v1::Task::KILL) {
+    Diagnosis diagnosis{.cause = Attempt::STORAGE,
+                        .culprit_rank = {},
+                        .detail = running.outcome().job_folder_unseen()};
+    diagnosis.exit.mutable_failure()->set_storage_away(true);
+    return diagnosis;
   }
   const bool command = IsCommand(job_.spec());
   const CommandAttempt facts{.order = running.order(),

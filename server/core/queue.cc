@@ -29,6 +29,13 @@ bool MayYield(const Running& running, absl::Time now) {
   return !running.aborting() && now >= FromProto(running.no_yield_before());
 }
 
+// Otherwise a preemption would cost it all its work.
+bool CanResume(const v1::JobRecord& record) {
+  const v1::JobSpec& spec = record.job().spec();
+  if (spec.recovery().has_resumable()) return spec.recovery().resumable();
+  return !IsCommand(spec) || record.script_listens() || record.job().stored_bytes() > 0;
+}
+
 Demand DemandOf(const v1::JobRecord& record) {
   const v1::Job& job = record.job();
   const std::string& chosen = record.layout().device();
@@ -43,7 +50,9 @@ Demand DemandOf(const v1::JobRecord& record) {
           .recovering = job.state() == v1::Job::RECOVERING,
           .queued = FromProto(record.queue_time()),
           .preferred = record.has_snapshot() ? LastSpread(record) : Spread(),
-          .command = IsCommand(job.spec())};
+          .command = IsCommand(job.spec()),
+          .resumable = CanResume(record),
+          .avoided = record.avoided_node()};
 }
 
 }  // namespace
@@ -88,7 +97,7 @@ std::vector<Holder> Cluster::Holders(absl::Time now) const {
                .passed = record.passed(),
                .started = FromProto(attempt.start_time()),
                .leaving = IsLeaving(running) && now >= FromProto(running.no_yield_before()),
-               .may_yield = MayYield(running, now),
+               .may_yield = MayYield(running, now) && CanResume(record),
                .more_ranks = settled ? job.spec().resources().ranks() - attempt.ranks_size() : 0,
                .max_slots = record.max_slots(),
                .command = IsCommand(job.spec())});
@@ -123,6 +132,10 @@ void Cluster::Schedule(absl::Time now) {
     const bool restarts_after_rescue =
         running.kind() == Running::RESCUE && running.stop_state() == v1::Job::STATE_UNSPECIFIED;
     if (record.has_running() && !restarts_after_rescue) continue;
+    // A job that waits for its files keeps no slots from the others.
+    if (record.awaits_storage() || (record.storage_waits() > 0 && IsBackingOff(record, now)))
+      continue;
+    if (record.has_pause_reason()) continue;
     (record.has_plan() && !record.plan_outdated() ? prepared : unprepared).push_back(&record);
   }
   std::ranges::stable_sort(unprepared, {}, [](const v1::JobRecord* record) {
@@ -138,7 +151,13 @@ void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
     const v1::NodeRecord& node = nodes_.at(share.first).record;
     return node.leaving() || node.held() != v1::Node::STATE_UNSPECIFIED;
   };
-  if (record.has_snapshot() && std::ranges::any_of(LastSpread(record), goes)) {
+  const auto is_blind = [&](const auto& share) {
+    return nodes_.at(share.first).record.storage_unseen();
+  };
+  const bool waits =
+      record.unsearched() || (record.storage_waits() > 0 && IsBackingOff(record, now));
+  if (record.has_snapshot() && !waits && std::ranges::any_of(LastSpread(record), goes) &&
+      std::ranges::none_of(LastSpread(record), is_blind)) {
     Edit(record, now, [](Lifecycle& life) { life.SaveSnapshot(); });
   }
   const Running& running = record.running();
@@ -195,6 +214,7 @@ void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, abs
   }
   const std::string held = HeldNode();
   for (v1::JobRecord* record : queue) {
+    if (record->unsearched() || record->has_running()) continue;
     const v1::JobSpec& spec = record->job().spec();
     const std::string& device = spec.resources().device();
     const std::set<std::string>& kind =
@@ -244,7 +264,7 @@ void Cluster::ScheduleAttempts(const std::vector<v1::JobRecord*>& queue, absl::T
 
 void Cluster::ApplyPlacement(v1::JobRecord& record, const Placement& placement, absl::Time now) {
   // One that is not ready was placed all the same, which keeps its slots from later jobs.
-  if (IsBackingOff(record, now) || record.has_running()) return;
+  if (IsBackingOff(record, now) || record.has_running() || record.unsearched()) return;
   // A job that goes first only to get its slots still owes them to the one that it passed.
   const bool owes = record.claims_slots() || record.job().state() == v1::Job::RECOVERING;
   if (!placement.passed.empty() || !owes) record.set_passed(placement.passed);
@@ -260,15 +280,11 @@ void Cluster::ApplyPlacement(v1::JobRecord& record, const Placement& placement, 
   }
   const std::string& first = placement.shares.front().node;
   Edit(record, now, [&](Lifecycle& life) {
-    if (record.unsearched()) {
-      life.StartSearch(first);
-    } else {
-      life.StartAttempt(placement.shares, nodes_.at(first).record.node().address());
-      const bool settles = record.job().spec().resources().device() == "auto" &&
-                           record.layout().device() == "cpu" && record.job().attempts_size() == 1;
-      if (const std::string why = settles ? UnusableGpus() : ""; !why.empty()) {
-        life.Note(v1::Event::WARNING, "This job runs on CPUs, because no GPU can be used." + why);
-      }
+    life.StartAttempt(placement.shares, nodes_.at(first).record.node().address());
+    const bool settles = record.job().spec().resources().device() == "auto" &&
+                         record.layout().device() == "cpu" && record.job().attempts_size() == 1;
+    if (const std::string why = settles ? UnusableGpus() : ""; !why.empty()) {
+      life.Note(v1::Event::WARNING, "This job runs on CPUs, because no GPU can be used." + why);
     }
   });
 }

@@ -28,7 +28,10 @@ void Lifecycle::Apply(const std::string& node, const v1::Report& report) {
     for (int index = 0; index < std::min(pids.size(), part->ranks()); ++index) {
       attempt().mutable_ranks(part->first_rank() + index)->set_pid(pids[index]);
     }
-    if (part->first_rank() == 0) running.set_rendezvous_port(report.launched().rendezvous_port());
+    if (part->first_rank() == 0) {
+      running.set_rendezvous_port(report.launched().rendezvous_port());
+      running.set_rendezvous_secret(report.launched().rendezvous_secret());
+    }
     if (part->first_rank() == 0 && running.parts_size() > 1) Reorder(running);
     // A command may never say more. One that has before will say when it trains again.
     const bool will_say = job_.state() == Job::RECOVERING && record_.highest().step() > 0;
@@ -87,6 +90,7 @@ void Lifecycle::Begin(const v1::RankReport::Started& started) {
 
 void Lifecycle::BeginScript(const v1::RankReport::Started& started) {
   *record_.mutable_running()->mutable_started() = started;
+  record_.set_script_listens(started.listens());
   store_.PassSteps(job_.id(), job_.step(), started.state().step());
   GoBackTo(started.state());
   DiscardLaterRows();
@@ -98,6 +102,7 @@ void Lifecycle::BeginScript(const v1::RankReport::Started& started) {
 }
 
 void Lifecycle::GoOn(absl::Time began) {
+  record_.clear_storage_waits();
   if (record_.has_fault_time()) {
     effects_.recovery_seconds.push_back(
         absl::ToDoubleSeconds(began - FromProto(record_.fault_time())));
@@ -133,6 +138,13 @@ void Lifecycle::Advance(const v1::RankReport::Progress& progress) {
 void Lifecycle::Commit(const v1::SavedCheckpoint& saved) {
   // Reports come in order, so its step rows are stored. If not, history would have a hole.
   if (saved.checkpoint().step() > job_.step()) return;
+  Record(saved);
+  const std::vector<std::string> expired = Expired(Checkpoints(), job_.spec().checkpoint());
+  DropCheckpoints(
+      [&](const v1::Checkpoint& each) { return std::ranges::count(expired, each.path()) > 0; });
+}
+
+void Lifecycle::Record(const v1::SavedCheckpoint& saved) {
   StoredCheckpoint stored{.checkpoint = saved.checkpoint(), .state = saved.state()};
   stored.checkpoint.set_state(v1::Checkpoint::COMMITTED);
   store_.PutCheckpoint(job_.id(), stored);
@@ -142,14 +154,18 @@ void Lifecycle::Commit(const v1::SavedCheckpoint& saved) {
   if (saved.stall_seconds() > 0) effects_.stall_seconds.push_back(saved.stall_seconds());
   Note(Event::CHECKPOINT_COMMITTED, absl::StrCat("Saved step ", stored.checkpoint.step(), " (",
                                                  FormatBytes(BytesOf(stored.checkpoint)), ")."));
+}
 
+std::vector<v1::Checkpoint> Lifecycle::Checkpoints() {
   std::vector<v1::Checkpoint> all;
   for (StoredCheckpoint& each : store_.ListCheckpoints(job_.id())) {
     all.push_back(std::move(each.checkpoint));
   }
-  const std::vector<std::string> expired = Expired(all, job_.spec().checkpoint());
-  DropCheckpoints(
-      [&](const v1::Checkpoint& each) { return std::ranges::count(expired, each.path()) > 0; });
+  return all;
+}
+
+void Lifecycle::NoteDeleted(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) google::protobuf::erase(*record_.mutable_discarded(), path);
 }
 
 void Lifecycle::DropCheckpoints(const std::function<bool(const v1::Checkpoint&)>& unwanted) {
@@ -157,6 +173,7 @@ void Lifecycle::DropCheckpoints(const std::function<bool(const v1::Checkpoint&)>
   for (const StoredCheckpoint& stored : store_.ListCheckpoints(job_.id())) {
     if (unwanted(stored.checkpoint)) {
       store_.DeleteCheckpoint(stored.checkpoint.path());
+      record_.add_discarded(stored.checkpoint.path());
       effects_.untidy_jobs.insert(job_.id());
     } else {
       job_.set_stored_bytes(job_.stored_bytes() + BytesOf(stored.checkpoint));

@@ -2,12 +2,12 @@
 #include <algorithm>
 
 #include "common/command_job.h"
+#include "common/fence.h"
 #include "common/spec.h"
 #include "common/status.h"
 #include "common/units.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "server/core/lifecycle.h"
-#include "server/core/sweep.h"
 
 namespace ballast {
 namespace {
@@ -123,11 +123,21 @@ absl::Status Lifecycle::Resume(const v1::ResumeJobRequest& request) {
     record_.clear_layout();
     record_.mutable_layout()->set_device(device);
   }
+  // A job that was only interrupted goes on as it was, whichever shell resumes it.
+  if (request.has_environment() && (job_.state() == Job::FAILED || !record_.has_environment())) {
+    TakeEnvironment(request.environment());
+  }
   job_.set_name(spec.name());
   *job_.mutable_spec() = std::move(spec);
   Rewind();
   record_.set_fruitless_restarts(0);
-  record_.clear_not_before();
+  record_.clear_storage_waits();
+  record_.clear_awaits_storage();
+  record_.clear_avoided_node();
+  // What is left of a back-off is forgiven, but an attempt that was fenced needs its time to die.
+  if (FromProto(record_.not_before()) > now_ + kFenceDelay || !IsCommand(job_.spec())) {
+    record_.clear_not_before();
+  }
   *record_.mutable_queue_time() = ToProto(now_);
   SetState(Job::QUEUED, "Waiting for its turn.");
   Note(v1::Event::STATE_CHANGED, IsCommand(job_.spec()) && !newest
@@ -141,23 +151,19 @@ absl::Status Lifecycle::DropFiles() {
   record_.set_closed_reason(
       absl::StrCat("The files of ", job_.id(), " were deleted, so it cannot be resumed."));
   DropCheckpoints([](const v1::Checkpoint&) { return true; });
+  record_.clear_discarded();
+  record_.clear_environment();
   if (job_.state() == Job::PAUSED) SetState(Job::CANCELLED, "Its files were deleted.");
   Note(v1::Event::STATE_CHANGED, "Its checkpoints and logs were deleted.");
   return absl::OkStatus();
 }
 
-void Lifecycle::CloseAsOutdated() {
-  record_.set_closed_reason(OutdatedReason(job_));
-  if (!job_.attempts().empty() && !attempt().has_end_time()) {
-    *attempt().mutable_end_time() =
-        record_.has_progress_time() ? record_.progress_time() : attempt().start_time();
-    attempt().set_cause(v1::Attempt::NODE_LOST);
-    attempt().set_detail("The history ends here, where the backup was taken.");
-    store_.RecordAttempt(job_.id(), attempt());
-  }
-  Release();
-  DropSnapshot();
-  SetState(Job::FAILED, record_.closed_reason());
+void Lifecycle::TakeEnvironment(const v1::Environment& environment) {
+  Environment kept = FromProto(environment);
+  std::erase_if(kept, [&](const auto& entry) {
+    return IsCommand(job_.spec()) ? entry.first == "BALLAST_TOKEN" : !IsHubSetting(entry.first);
+  });
+  *record_.mutable_environment() = ToProto(kept);
 }
 
 }  // namespace ballast

@@ -1,70 +1,50 @@
 #include "server/core/sweep.h"
 
-#include <unistd.h>
-
-#include <ranges>
-#include <set>
+#include <algorithm>
 
 #include "common/job_folder.h"
 #include "common/log.h"
+#include "common/manifest.h"
 
 namespace ballast {
-
 namespace {
 
-void Remove(const Path& path) {
-  std::error_code error;
-  std::filesystem::remove_all(path, error);
-  if (error) Log("Cannot delete ", path.native(), ": ", error.message());
+bool Remove(const Path& folder) {
+  const absl::Status removed = RemoveCheckpoint(folder);
+  if (!removed.ok()) Log("Cannot delete ", removed.message());
+  return removed.ok();
 }
 
-// A live task commits in order, so only what lies below its newest is settled.
-void Sweep(const Path& folder, bool live, const std::set<Path>& listed) {
-  const std::map<int, Path> found = CheckpointFoldersIn(folder);
-  bool settled = !live;
-  for (const auto& [step, path] : found | std::views::reverse) {
-    if (listed.contains(path)) {
-      settled = true;
-    } else if (settled) {
-      Remove(path);
-    }
+void RemoveUnfinished(const Path& task_folder, const std::vector<StoredCheckpoint>& listed) {
+  for (const auto& [step, folder] : CheckpointFoldersIn(task_folder)) {
+    const bool is_listed = std::ranges::any_of(
+        listed, [&](const StoredCheckpoint& each) { return each.checkpoint.path() == folder; });
+    if (!is_listed && absl::IsDataLoss(Missing(folder / kManifestName))) Remove(folder);
   }
-  if (!live) Remove(JournalFile(folder));
 }
 
 }  // namespace
 
-void SweepCheckpoints(const v1::JobRecord& record, const std::vector<StoredCheckpoint>& listed) {
-  // A task may have begun since the view was taken. Its end brings another sweep.
-  if (record.rolling_back() || !record.closed_reason().empty() || FolderIsAhead(record)) return;
+std::vector<std::string> SweepCheckpoints(const v1::JobRecord& record,
+                                          const std::vector<StoredCheckpoint>& listed) {
+  if (record.rolling_back() || !record.closed_reason().empty()) return {};
+  std::vector<std::string> gone;
+  for (const Path path : record.discarded()) {
+    // Where its task's folder is away, it only seems to be gone.
+    if (Exists(path.parent_path()) && Remove(path)) gone.push_back(path);
+  }
   const v1::Job& job = record.job();
-  std::set<Path> paths;
-  for (const StoredCheckpoint& stored : listed) paths.insert(stored.checkpoint.path());
   for (const auto& [number, folder] : NumberedFoldersIn(job.folder(), kAttemptPrefix)) {
-    if (number < 1 || number > job.attempts_size()) continue;
-    const bool to_be_searched = number == job.attempts_size() && record.unsearched();
-    Sweep(folder, !job.attempts(number - 1).has_end_time() || to_be_searched, paths);
+    if (number >= 1 && number <= job.attempts_size() && job.attempts(number - 1).has_end_time()) {
+      RemoveUnfinished(folder, listed);
+    }
   }
   for (const auto& [number, folder] : NumberedFoldersIn(job.folder(), kTaskPrefix)) {
-    if (number > record.tasks_issued() || number == record.running().task()) continue;
-    Sweep(folder, /*live=*/false, paths);
-    rmdir(folder.c_str());  // Only if it is empty.
+    if (number <= record.tasks_issued() && number != record.running().task()) {
+      RemoveUnfinished(folder, listed);
+    }
   }
-}
-
-bool FolderIsAhead(const v1::JobRecord& record) {
-  const auto last = [&](std::string_view prefix) {
-    const std::map<int, Path> folders = NumberedFoldersIn(record.job().folder(), prefix);
-    return folders.empty() ? 0 : folders.rbegin()->first;
-  };
-  return last(kAttemptPrefix) > record.job().attempts_size() ||
-         last(kTaskPrefix) > record.tasks_issued();
-}
-
-std::string OutdatedReason(const v1::Job& job) {
-  return absl::StrCat("The history comes from a backup, and ", job.folder(),
-                      " may hold later work than it knows of. Go on in a new job, with "
-                      "checkpoint.resume_from set to the newest checkpoint there.");
+  return gone;
 }
 
 }  // namespace ballast

@@ -53,10 +53,13 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
   // An old job may lie in a storage folder that the server used to have.
   if (Path(job.folder()) == storage.folder / job.id()) task.set_storage_id(storage.id);
   task.set_first_rank(part->first_rank());
+  if (record.has_environment()) *task.mutable_environment() = record.environment();
   if (running.kind() == Running::PREPARATION) {
     v1::PlanRequest& request = *task.mutable_prepare();
     *request.mutable_spec() = job.spec();
     request.set_cache_folder(CacheFolder(storage.folder));
+    request.set_cache_limit_bytes(storage.cache_bytes);
+    request.set_inputs_folder(InputsFolder(job.folder()));
     if (record.has_plan()) *request.mutable_previous() = record.plan();
     request.set_job_id(job.id());
     request.set_folder(TaskFolder(job.folder(), task.number()));
@@ -66,7 +69,6 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
     v1::Rescue& rescue = *task.mutable_rescue();
     *rescue.mutable_assignment() = AssignmentOf(record);
     rescue.set_folder(TaskFolder(job.folder(), task.number()));
-    rescue.set_known_step(job.step());
     rescue.set_first_rank(part->first_rank());
     rescue.set_ranks(part->ranks());
     return task;
@@ -78,6 +80,7 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
   } else {
     task.set_rendezvous_address(running.rendezvous_address());
     task.set_rendezvous_port(running.rendezvous_port());
+    task.set_rendezvous_secret(running.rendezvous_secret());
   }
   if (IsCommand(job.spec())) {
     // A script that does not listen is signalled on all its nodes at once.

@@ -14,6 +14,8 @@ namespace ballast {
 struct Storage {
   Path folder;
   std::string id = {};
+  // What its cache of prepared data is trimmed to.
+  int64_t cache_bytes = 0;
 };
 
 // The job's part on `node`, if it has one; null otherwise.
@@ -21,6 +23,10 @@ const v1::JobRecord::Running::Part* PartOn(const v1::JobRecord& record, const st
 // What `node` should be running for the job just now.
 std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& node,
                                const Storage& storage);
+
+inline bool WantsSearch(const v1::JobRecord& record) {
+  return record.unsearched() && !record.has_running();
+}
 
 // Where the job's last attempt ran.
 Spread LastSpread(const v1::JobRecord& record);

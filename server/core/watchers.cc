@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/units.h"
 
 namespace ballast {
 
@@ -23,7 +24,7 @@ bool Watchers::Watcher::Write(const std::function<bool()>& write) {
     const std::scoped_lock lock(all_.mutex_);
     writing_since_ = since;
   };
-  mark(absl::Now());
+  mark(SteadyNow());
   const bool written = write();
   mark(absl::InfiniteFuture());
   return written;

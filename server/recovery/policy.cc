@@ -134,7 +134,12 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
     case Attempt::OUT_OF_MEMORY:
       return AfterOutOfMemory(diagnosis.exit, history, spec);
     case Attempt::STORAGE:
-      if (diagnosis.node_set_aside) return Become(Job::QUEUED, "It will go on without that node.");
+      if (diagnosis.node_set_aside)
+        return Become(Job::QUEUED, "It will go on once that node sees it, or on another.");
+      if (diagnosis.exit.failure().storage_away()) {
+        return Become(Job::RECOVERING, "It waits until that can be read, and will go on from ",
+                      RestorePoint(history, spec), ".");
+      }
       if (!diagnosis.exit.failure().checkpoint_damaged()) {
         return Become(Job::FAILED, "Mend the storage, then resume it.");
       }
@@ -155,6 +160,10 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
 absl::Duration BackOff(int fruitless_restarts) {
   if (fruitless_restarts == 0) return absl::ZeroDuration();
   return absl::Seconds(std::min(60, 1 << std::min(fruitless_restarts - 1, 6)));
+}
+
+absl::Duration StorageBackOff(int waits) {
+  return absl::Seconds(std::min(600, 1 << std::clamp(waits - 1, 0, 10)));
 }
 
 RecoveryDecision Decide(const Diagnosis& diagnosis, const JobHistory& history,

@@ -54,5 +54,7 @@ std::optional<std::string> FindRestartLoop(const v1::Job& job, absl::Time now);
 
 // Nothing before the first retry; then a second, doubling up to a minute.
 absl::Duration BackOff(int fruitless_restarts);
+// A second, doubling up to ten minutes: these retries have no limit, and each leaves a record.
+absl::Duration StorageBackOff(int waits);
 
 }  // namespace ballast

@@ -19,7 +19,7 @@ Share Take(Capacity& node, int ranks, bool on_gpus) {
 }  // namespace
 
 std::vector<Share> Pack(int ranks, bool on_gpus, const Spread& preferred,
-                        std::span<Capacity> nodes) {
+                        const std::string& avoided, std::span<Capacity> nodes) {
   std::vector<Share> shares;
   int room = 0;
   for (const auto& [name, count] : preferred) {
@@ -37,6 +37,7 @@ std::vector<Share> Pack(int ranks, bool on_gpus, const Spread& preferred,
     // Among those with room the least free, else the most.
     Capacity& best = *std::ranges::min_element(nodes, {}, [&](const Capacity& node) {
       const int free = node.free(on_gpus);
+      if (free <= 0 || node.node == avoided) return std::pair(2, -free);
       return free >= ranks ? std::pair(0, free) : std::pair(1, -free);
     });
     const int count = std::min(ranks, best.free(on_gpus));

@@ -34,8 +34,9 @@ struct Share {
 using Spread = std::vector<std::pair<std::string, int>>;
 
 // Takes `ranks` free devices, of which there must be enough. It spreads them as `preferred`
-// if it can; else over as few nodes as possible, ending on the fullest that has room.
+// if it can; else over as few nodes as possible, ending on the fullest that has room, with
+// `avoided` as the last resort.
 std::vector<Share> Pack(int ranks, bool on_gpus, const Spread& preferred,
-                        std::span<Capacity> nodes);
+                        const std::string& avoided, std::span<Capacity> nodes);
 
 }  // namespace ballast

@@ -113,6 +113,11 @@ class Pass {
       return Waits("Waiting for ", demand.user, "'s other jobs: its token allows ",
                    Count(demand.max_slots, "slot"), ".");
     }
+    if (!demand.resumable && !Blocked(pools).empty()) {
+      return Waits(
+          "Waiting behind an earlier job, which it could not make way for: it is not known "
+          "to resume (see recovery.resumable).");
+    }
     if (const int free = Sum(pools, &Pool::free); free >= least) {
       return Start(demand, std::min(most, free), pools);
     }
@@ -167,7 +172,7 @@ class Pass {
 
   Placement Start(const Demand& demand, int ranks, Pools pools) {
     Placement placement;
-    placement.shares = Pack(ranks, pools[0].on_gpus, demand.preferred,
+    placement.shares = Pack(ranks, pools[0].on_gpus, demand.preferred, demand.avoided,
                             demand.command ? open_nodes_ : std::span(nodes_));
     for (Pool& pool : pools) {
       const int before = pool.free;

@@ -1,9 +1,9 @@
 // Decides which waiting jobs start where, and which running ones make way. Pure.
 //
 // Jobs go by priority; among equals, those for which slots are being kept, then those
-// whose user holds the fewest slots, then the oldest. A job may pass one that does not
-// fit, but yields as soon as that lets the other start. So nothing starves, and no run
-// time has to be guessed.
+// whose user holds the fewest slots, then the oldest. A job that can resume may pass one that does
+// not fit, but yields as soon as that lets the other start. So nothing starves, and no run time has
+// to be guessed.
 #pragma once
 
 #include <string>
@@ -39,6 +39,10 @@ struct Demand {
   Spread preferred = {};
   // It can use only nodes that allow commands.
   bool command = false;
+  // It could make way, so it may go ahead of a job that waits.
+  bool resumable = true;
+  // A node that it uses only if the others lack the room.
+  std::string avoided = {};
 };
 
 // A job that runs.

@@ -1,9 +1,10 @@
 #include "server/store/database.h"
 
+#include <fcntl.h>
 #include <sys/vfs.h>
 
-#include <algorithm>
 #include <array>
+#include <map>
 
 namespace ballast {
 namespace {
@@ -132,17 +133,19 @@ CREATE TABLE tokens (
 -- 'backup' is set in a copy that `ballast backup` made, until a server has started on it.
 CREATE TABLE flags (name TEXT PRIMARY KEY) STRICT;
 )sql",
+    R"sql(
+DROP TABLE flags;
+
+-- One row: the storage folder that the jobs' records were last brought up to date with.
+CREATE TABLE storage (folder TEXT NOT NULL) STRICT;
+)sql",
 };
 
-// The write-ahead log needs memory that is shared through the file, which these cannot give.
-bool OnNetworkFilesystem(const Path& folder) {
-  // NFS, SMB, CIFS, SMB2, Lustre, GPFS, Ceph, BeeGFS, AFS.
-  constexpr std::array<uint32_t, 9> kMagic = {0x6969,     0x517b,     0xff534d42,
-                                              0xfe534d42, 0x0bd00bd0, 0x47504653,
-                                              0x00c36400, 0x19830326, 0x5346414f};
-  struct statfs info{};
-  return statfs(folder.c_str(), &info) == 0 &&
-         std::ranges::find(kMagic, static_cast<uint32_t>(info.f_type)) != kMagic.end();
+// SQLite copies a database's permissions to its log.
+absl::Status MakePrivateFile(const Path& path) {
+  RETURN_IF_ERROR(File::Open(path, O_WRONLY | O_CREAT, 0600).status());
+  for (const char* suffix : {"", "-wal", "-shm"}) Restrict(path.native() + suffix, 0600);
+  return absl::OkStatus();
 }
 
 absl::Status Migrate(SQLite::Database& db, const Path& path,
@@ -160,8 +163,9 @@ absl::Status Migrate(SQLite::Database& db, const Path& path,
   db.exec("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL");
   if (version == newest) return absl::OkStatus();
   if (!empty) {
-    db.backup(absl::StrCat(path.native(), ".v", version, ".backup").c_str(),
-              SQLite::Database::Save);
+    const std::string copy = absl::StrCat(path.native(), ".v", version, ".backup");
+    RETURN_IF_ERROR(MakePrivateFile(copy));
+    db.backup(copy.c_str(), SQLite::Database::Save);
   }
   SQLite::Transaction transaction(db);
   for (const char* migration : migrations.subspan(version)) db.exec(migration);
@@ -175,13 +179,30 @@ absl::Status Migrate(SQLite::Database& db, const Path& path,
 
 std::span<const char* const> Migrations() { return kMigrations; }
 
+absl::Status CheckIsLocal(const Path& database) {
+  // The write-ahead log needs locks, and memory that is shared through the file.
+  static const std::map<uint32_t, std::string_view> kUnsafe = {
+      {0x6969, "NFS"},        {0x517b, "SMB"},        {0xff534d42, "CIFS"},
+      {0xfe534d42, "SMB"},    {0x0bd00bd0, "Lustre"}, {0x47504653, "GPFS"},
+      {0x00c36400, "Ceph"},   {0x19830326, "BeeGFS"}, {0x5346414f, "AFS"},
+      {0x6b414653, "AFS"},    {0x65735546, "FUSE"},   {0x01021997, "9P"},
+      {0x7461636f, "OCFS2"},  {0x01161970, "GFS2"},   {0xaad7aaea, "PanFS"},
+      {0x18031977, "WekaFS"}, {0x786f4256, "vboxsf"}, {0x20030528, "OrangeFS"}};
+  struct statfs info{};
+  // Its folder may not have been made yet.
+  Path folder = database.parent_path();
+  while (statfs(folder.c_str(), &info) != 0 && folder.has_relative_path())
+    folder = folder.parent_path();
+  const auto found = kUnsafe.find(static_cast<uint32_t>(info.f_type));
+  if (found == kUnsafe.end()) return absl::OkStatus();
+  return Invalid(database.native(), " is on ", found->second,
+                 ", whose locks SQLite cannot trust. Point BALLAST_HOME or --database at a local "
+                 "disk; --storage may stay shared.");
+}
+
 absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenWriter(
     const Path& path, std::span<const char* const> migrations) try {
-  if (OnNetworkFilesystem(path.parent_path())) {
-    return Invalid(path.native(),
-                   " is on a network filesystem, where SQLite is not safe. Point BALLAST_HOME or "
-                   "--database at a local disk; --storage may stay shared.");
-  }
+  if (path != ":memory:") RETURN_IF_ERROR(MakePrivateFile(path));
   auto db = std::make_unique<SQLite::Database>(
       path.native(), SQLite::OPEN_READWRITE | SQLite::OPEN_CREATE, kBusyTimeoutMs);
   RETURN_IF_ERROR(Migrate(*db, path, migrations));
@@ -191,10 +212,10 @@ absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenWriter(
 }
 
 absl::Status BackUp(const Path& database, const Path& copy) try {
+  RETURN_IF_ERROR(MakePrivateFile(copy));
   SQLite::Database(database.native(), SQLite::OPEN_READONLY, kBusyTimeoutMs)
       .backup(copy.c_str(), SQLite::Database::Save);
-  SQLite::Database(copy.native(), SQLite::OPEN_READWRITE)
-      .exec("PRAGMA journal_mode = DELETE; INSERT OR IGNORE INTO flags VALUES ('backup')");
+  SQLite::Database(copy.native(), SQLite::OPEN_READWRITE).exec("PRAGMA journal_mode = DELETE");
   return absl::OkStatus();
 } catch (const SQLite::Exception& error) {
   return absl::InternalError(absl::StrCat(copy.native(), ": ", error.what()));

@@ -67,6 +67,13 @@ std::optional<v1::JobRecord> Store::FindRequest(const std::string& request_id) {
   return found.empty() ? std::nullopt : std::optional(std::move(found.front()));
 }
 
+std::vector<std::string> Store::JobIds() {
+  auto& query = Query("SELECT id FROM jobs");
+  std::vector<std::string> ids;
+  while (query.executeStep()) ids.push_back(query.getColumn(0).getString());
+  return ids;
+}
+
 std::vector<v1::JobRecord> Store::RecentJobs(absl::Time since) {
   return ReadJobs(
       Query("SELECT record FROM jobs WHERE end_time IS NULL OR end_time > ?", ToProto(since)));
@@ -121,6 +128,13 @@ void Store::PutCheckpoint(const std::string& job_id, const StoredCheckpoint& sto
       .exec();
 }
 
+void Store::MoveCheckpoint(StoredCheckpoint stored, const std::string& path) {
+  stored.checkpoint.set_path(path);
+  Query("UPDATE checkpoints SET path = ?, record = ? WHERE sequence = ?", path, stored.checkpoint,
+        stored.sequence)
+      .exec();
+}
+
 void Store::DeleteCheckpoint(const std::string& path) {
   Query("DELETE FROM checkpoints WHERE path = ?", path).exec();
 }
@@ -142,6 +156,10 @@ std::vector<StoredCheckpoint> Store::ListCheckpoints(const std::string& job_id, 
 
 void Store::PutNode(const v1::NodeRecord& record) {
   Query("INSERT OR REPLACE INTO nodes VALUES (?, ?)", record.node().name(), record).exec();
+}
+
+void Store::DeleteNode(const std::string& name) {
+  Query("DELETE FROM nodes WHERE name = ?", name).exec();
 }
 
 std::vector<v1::NodeRecord> Store::ListNodes() {
@@ -172,6 +190,10 @@ std::vector<StoredToken> Store::ListTokens(int64_t after, int limit) {
   return tokens;
 }
 
-bool Store::TakeBackupFlag() { return Query("DELETE FROM flags WHERE name = 'backup'").exec() > 0; }
+bool Store::SetStorageFolder(const std::string& folder) {
+  Query("DELETE FROM storage WHERE folder != ?", folder).exec();
+  return Query("INSERT INTO storage SELECT ? WHERE NOT EXISTS (SELECT * FROM storage)", folder)
+             .exec() > 0;
+}
 
 }  // namespace ballast

@@ -55,6 +55,7 @@ class Store {
   void DeleteJob(const std::string& id);
   std::optional<v1::JobRecord> FindJob(const std::string& id);
   std::optional<v1::JobRecord> FindRequest(const std::string& request_id);
+  std::vector<std::string> JobIds();
   // Those that have not ended, or did so after `since`.
   std::vector<v1::JobRecord> RecentJobs(absl::Time since);
   // Newest first, each with its sequence number, from just before `before`.
@@ -83,20 +84,22 @@ class Store {
 
   // Replaces the row of the same path, which keeps its place.
   void PutCheckpoint(const std::string& job_id, const StoredCheckpoint& stored);
+  void MoveCheckpoint(StoredCheckpoint stored, const std::string& path);
   void DeleteCheckpoint(const std::string& path);
   // Oldest first. A limit of -1 is none.
   std::vector<StoredCheckpoint> ListCheckpoints(const std::string& job_id, int64_t after = 0,
                                                 int limit = -1);
 
   void PutNode(const v1::NodeRecord& record);
+  void DeleteNode(const std::string& name);
   std::vector<v1::NodeRecord> ListNodes();
 
   void PutToken(const StoredToken& stored);
   // Oldest first. A limit of -1 is none.
   std::vector<StoredToken> ListTokens(int64_t after = 0, int limit = -1);
 
-  // True once, if this database is a backup that has been restored.
-  bool TakeBackupFlag();
+  // Returns whether it was another, or none.
+  bool SetStorageFolder(const std::string& folder);
 
  private:
   // A cached statement with `values` bound in order.

@@ -74,5 +74,11 @@ TEST(Units, SizesAndDurationsAreReadAsPeopleWriteThem) {
     EXPECT_FALSE(ParseSpan(text).ok()) << text;
 }
 
+TEST(Spec, ALaunchersNameAmongAScriptsArgumentsIsNoLauncher) {
+  auto spec = Proto<v1::JobSpec>(
+      "command: ['python', 'torchrun.py', '--strategy', 'deepspeed'] resources { ranks: 2 }");
+  EXPECT_EQ(ErrorOf(CompleteSpec(spec)), "");
+}
+
 }  // namespace
 }  // namespace ballast

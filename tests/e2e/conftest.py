@@ -98,6 +98,15 @@ def cramped(tmp_path):
 
 
 @pytest.fixture
+def faults(alone):
+    """A folder of switches for faults.cc, which everything that `alone` starts will load."""
+    folder = alone.folder / "faults"
+    folder.mkdir()
+    alone.env |= {"FAULTS": str(folder), "LD_PRELOAD": str(ROOT / "build/cpu/lib/libfaults.so")}
+    return folder
+
+
+@pytest.fixture
 def scripts(tmp_path):
     return Scripts(tmp_path / "scripts")
 

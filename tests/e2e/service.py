@@ -37,9 +37,11 @@ def process_state(pid):
         return None
 
 
-def listening_port(pid):
+def listening_port(pid, descriptor=None):
     """The TCP port that a process has bound on IPv4, or None."""
     sockets = descriptors(pid)
+    if descriptor is not None:
+        sockets = [str(Path(f"/proc/{pid}/fd/{descriptor}").readlink())]
     for fields in map(str.split, Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]):
         if fields[3] == "0A" and f"socket:[{fields[9]}]" in sockets:
             return int(fields[1].partition(":")[2], 16)
@@ -127,6 +129,7 @@ class Ballast:
         result = subprocess.run(
             [*self.prefix, "ballast", *map(str, words)],
             env=self.env | (env or {}),
+            **({} if "input" in options else {"stdin": options.pop("stdin", subprocess.DEVNULL)}),
             capture_output=True,
             text=True,
             timeout=PATIENCE,

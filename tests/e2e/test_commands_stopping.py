@@ -82,12 +82,23 @@ def test_a_pause_is_sigterm_and_a_script_that_then_exits_with_0_has_not_finished
 
 def test_preemption_signals_every_node_and_costs_no_restart(team, scripts):
     team.agent_flags = ["--allow-commands"]
-    low = team.serve().join("a").join("b").submit(scripts(SAVES_ON_SIGTERM, ranks=2))
+    spec = scripts(SAVES_ON_SIGTERM, ranks=2, recovery={"resumable": True})
+    low = team.serve().join("a").join("b").submit(spec)
     scripts.heard("ready0"), scripts.heard("ready1")
     high = team.train(scripts("", priority=1))
     assert (low.wait().causes(), low.show()["restarts"]) == (["PREEMPTED", "COMPLETED"], 0)
     assert low.attempts("detail")[0].startswith(f"It was sent SIGTERM, to make way for {high.id}")
     assert len(list(scripts.folder.glob("saved?"))) == 2
+
+
+def test_a_command_that_is_not_known_to_resume_is_never_preempted(team, scripts):
+    low = team.serve().join("a", flags=["--allow-commands"]).submit(scripts('hear("go")'))
+    low.attempt(1)
+    high = team.submit(scripts("", priority=1))
+    until(lambda: "1 CPU slot to be free" in high.show()["state_reason"], "it to wait its turn")
+    scripts.tell("go")
+    high.wait()
+    assert low.causes() == ["COMPLETED"]
 
 
 @pytest.mark.parametrize("as_slurm_does", [False, True])

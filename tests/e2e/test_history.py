@@ -79,7 +79,7 @@ def test_a_backup_taken_online_is_restored_without_harm_to_later_work(team, movi
     running.attempt(1, step=running.show()["step"] + 20)
     team("pause", running.id)
     done.wait()
-    later = running.checkpoints()[-1]["path"]
+    later = running.checkpoints()[-1]["step"]
 
     team.stop_server()
     for path in team.home.glob("ballast.db-*"):
@@ -88,8 +88,7 @@ def test_a_backup_taken_online_is_restored_without_harm_to_later_work(team, movi
     team.serve()
     assert (done.show(), done.steps()) == before
     team("jobs", env=reader)
-    assert "comes from a backup" in running.failure()
-    for job in (running, done):
-        assert "checkpoint.resume_from" in job.resume("training.steps=200", status=2).stderr
-    job = team.train(merged(moving_spec, {"checkpoint": {"resume_from": later}}))
-    assert job.state_bytes() == calm_run.state_bytes()
+    assert running.wait().state_bytes() == calm_run.state_bytes()
+    assert running.attempts("start_step")[-1] == later
+    done.resume("training.steps=5")
+    assert done.wait().attempts("start_step")[-1] == 4

@@ -43,6 +43,29 @@ def load_adapter(base, folder, trainable=False):
             {"target_modules": ["c_attn", "mlp.c_proj"], "lora_alpha": 5, "fan_in_fan_out": True},
             "full",
         ),
+        (
+            "llama",
+            {},
+            {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}
+            | {"modules_to_save": ["k_proj", "norm"]},
+            "full",
+        ),
+        ("gpt2", GPT2 | NO_DROPOUT, {"target_modules": ["wte", "wpe", "lm_head"]}, "optimizer"),
+        (
+            "qwen2",
+            {},
+            {
+                "target_modules": ["k_proj"],
+                "modules_to_save": ["embed_tokens", "lm_head", "q_proj"],
+            },
+            "optimizer",
+        ),
+        (
+            "llama",
+            {"tie_word_embeddings": True},
+            {"target_modules": ["q_proj"], "trainable_token_indices": list(range(0, 200, 7))},
+            "full",
+        ),
     ],
 )
 def test_lora_follows_peft_step_for_step_and_exports(
@@ -90,6 +113,29 @@ def test_a_new_adapter_starts_as_the_base_and_only_it_is_saved(ballast, rows_spe
     assert all(4 in tensor.shape and tensor.all() for tensor in tensors.values())
 
 
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"targets": ["all-linear", "embed_tokens", "lm_head"], "dropout": 0.1},
+        {"modules_to_save": ["lm_head", "model.norm"]},
+    ],
+)
+def test_new_adapters_on_a_tied_table_load_in_peft_and_here(ballast, rows_spec, tmp_path, lora):
+    base = reference.save_model(tmp_path / "base", tie_word_embeddings=True)
+    spec = rows_spec(base, ROWS, optimizer={"learning_rate": 1e-2})
+    job = ballast.train(merged(spec, {"model": {"lora": lora}}))
+    untouched = reference.batch_loss(reference.load_model(base), ROWS[:4]).item()
+    assert job.column("loss")[0] == pytest.approx(untouched, rel=1e-5)
+    folder = job.export()
+    loss = reference.batch_loss(load_adapter(base, folder), ROWS[:4]).item()
+    assert loss < untouched - 0.1
+    whole = reference.load_model(job.export("--merge"))
+    assert reference.batch_loss(whole, ROWS[:4]).item() == pytest.approx(loss, rel=1e-5)
+    reference.edit_config(folder, name="adapter_config.json", lora_dropout=0)
+    again = ballast.train(merged(spec, {"model": {"adapter": folder}, "training": {"steps": 1}}))
+    assert again.column("loss") == [pytest.approx(loss, rel=1e-5)]
+
+
 def test_a_base_that_has_changed_is_refused_by_name(ballast, rows_spec, tmp_path):
     base = reference.save_model(tmp_path / "base")
     job = ballast.train(rows_spec(base, ROWS, model={"lora": {}}, training={"steps": 2}))
@@ -104,7 +150,7 @@ def test_a_base_that_has_changed_is_refused_by_name(ballast, rows_spec, tmp_path
     ("settings", "message"),
     [
         ({"use_dora": True}, "use_dora is true"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save is"),
+        ({"modules_to_save": ["lm_head"]}, "lacks the tensor base_model.model.lm_head.weight"),
         ({"r": 5}, "lora_A.weight has the shape [8, 48]"),
         ({"target_modules": ["q_proj", "k_proj"]}, "lacks the tensor"),
     ],

@@ -34,7 +34,7 @@ def restarted(ballast, moving_spec):
         "name": HOSTILE,
         "data": {"validation_fraction": 0.1},
         "training": {"steps": STEPS, "evaluate_every": 10},
-        "checkpoint": {"every_steps": 8, "keep": 100},
+        "checkpoint": {"every_steps": 8, "keep": 100, "keep_best": 0},
     }
     job = ballast.submit(merged(moving_spec, changes))
     attempt = job.attempt(1)
@@ -52,7 +52,10 @@ def token(service):
 
 
 def visit(tab, service, place):
-    tab.open(f"{origin(service)}#token={token(service)}")
+    tab.open(origin(service))
+    tab.wait_for("h1", "Sign in")
+    tab.type("input", token(service))
+    tab.click("button.primary")
     tab.wait_for("h1", "Jobs")
     tab.open(f"{origin(service)}#/{place}")
 
@@ -192,11 +195,13 @@ def test_nothing_shows_without_the_right_token(tab, ballast, restarted):
     assert tab.evaluate("sessionStorage.length") == 0
 
 
-def test_token_leaves_the_address(tab, ballast):
+def test_signing_in_leaves_no_token_in_the_history_and_a_link_cannot_do_it(tab, ballast):
+    visit(tab, ballast, "nodes")
+    visited = [entry["url"] for entry in tab.call("Page.getNavigationHistory")["entries"]]
+    assert not any(token(ballast) in url for url in [*visited, *tab.requests()])
     tab.open(f"{origin(ballast)}#token={token(ballast)}")
-    tab.wait_for("h1", "Jobs")
-    assert tab.evaluate("location.href") == f"{origin(ballast)}#/jobs"
-    assert not any(token(ballast) in url for url in tab.requests())
+    tab.wait_for(".refusal", "stays in the browser's history")
+    assert tab.evaluate("sessionStorage.length") == 0
 
 
 def test_live_page_keeps_selection_and_says_when_the_server_goes(tab, alone, text_spec):

@@ -95,9 +95,19 @@ def test_rows_of_one_length_take_dense_flash_attention_and_match(gpus, gpu_spec,
     reference.assert_follows(job, history, TOLERANCE["fp16"])
 
 
-@pytest.mark.parametrize(("ranks", "kernels"), [(1, "libtorch"), (2, "fused"), (3, "fused")])
-def test_lora_follows_peft(gpus, gpu_spec, qwen, tmp_path, ranks, kernels):
-    adapter = save_adapter(qwen, tmp_path / "adapter", target_modules="all-linear")
+@pytest.mark.parametrize(
+    ("ranks", "kernels", "settings"),
+    [
+        (1, "libtorch", {}),
+        (2, "fused", {}),
+        (3, "fused", {}),
+        (2, "fused", {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["norm"]}),
+        (3, "fused", {"trainable_token_indices": list(range(0, 200, 7))}),
+    ],
+)
+def test_lora_follows_peft(gpus, gpu_spec, qwen, tmp_path, ranks, kernels, settings):
+    settings = {"target_modules": "all-linear"} | settings
+    adapter = save_adapter(qwen, tmp_path / "adapter", **settings)
     precision = "fp16" if ranks == 2 else "fp32"
     training = {"steps": STEPS, "kernels": kernels, "precision": precision}
     job = gpus.train(gpu_spec(qwen, ROWS, ranks, model={"adapter": adapter}, training=training))

@@ -1,7 +1,9 @@
 """The cache, and the program as its callers see it."""
 
+import fcntl
 import json
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -86,6 +88,22 @@ def test_a_live_runs_files_are_kept_and_a_killed_runs_are_removed(job, stuck_run
     job.plan(path)
     assert not list(job.cache.glob("scratch/*"))
     assert len(list(job.cache.glob("tokens-*"))) == 1
+
+
+def test_another_nodes_work_is_left_alone_where_locks_hold_only_within_a_node(job, monkeypatch):
+    path, original = job.write("a.txt", "abc"), build.build
+
+    def meanwhile_on_another_node(*arguments):
+        facts = original(*arguments)
+        monkeypatch.setattr(build, "build", original)
+        monkeypatch.setattr(socket, "gethostname", lambda: "another")
+        monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+        assert job.train(path).texts() == ["abc"]
+        assert list(job.cache.glob("scratch/*/tokens.ids"))
+        return facts
+
+    monkeypatch.setattr(build, "build", meanwhile_on_another_node)
+    assert job.train(path).texts() == ["abc"]
 
 
 def test_runs_at_once_share_one_whole_entry(job):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -43,6 +45,11 @@ class Hub(BaseHTTPRequestHandler):
         commit = COMMITS.get(revision, revision)
         if self.server.down:
             self.reply(503)
+        elif self.server.limits:
+            self.server.asked.append(time.monotonic())
+            self.reply(429, **self.server.limits.pop())
+        elif name == "forbidden":
+            self.reply(403)
         elif name not in REPOSITORIES:
             self.reply(404, X_Error_Code="GatedRepo" if name == "gated" else "RepoNotFound")
         elif commit not in COMMITS.values():
@@ -95,7 +102,7 @@ def hub(job):
                 return reports[-1]["plan"]["model"]
             return reports[-1]["invalid"] if status == 2 else errors
 
-        server.down, server.run = False, run
+        server.down, server.run, server.limits, server.asked = False, run, [], []
         yield server
         server.shutdown()
 
@@ -131,8 +138,27 @@ def test_a_killed_download_leaves_nothing_behind_the_next(hub):
     folder = Path(hub.run({"path": "org/sharded"}, check_only=True)["folder"])
     leftover = folder.parents[1] / f"blobs/{etag('model-1.safetensors')}.12345678.incomplete"
     leftover.write_text("half")
+    os.utime(leftover, (0, 0))
+    # Another node may be writing this one, with a lock that holds only there.
+    live = shutil.copy(leftover, leftover.with_name("other.12345678.incomplete"))
     hub.run({"path": "org/sharded"})
-    assert not leftover.exists()
+    assert (leftover.exists(), live.exists()) == (False, True)
+
+
+def test_with_the_hub_down_a_model_that_from_pretrained_cached_works(hub, job):
+    source = hub.run({"path": "org/sharded"})
+    # It fetches single files, and keeps no list of them.
+    shutil.rmtree(job.folder / "hf/hub/models--org--sharded/trees")
+    hub.down = True
+    assert hub.run({"path": "org/sharded"}) == source
+    Path(source["folder"], "model-2.safetensors").unlink()
+    assert "its cache has no model-2.safetensors" in hub.run({"path": "org/sharded"}, status=1)
+
+
+def test_the_wait_that_a_429_names_is_kept(hub):
+    hub.limits = [{"RateLimit": '"api";r=0;t=0'}, {"Retry_After": 1}]
+    hub.run({"path": "org/sharded"})
+    assert hub.asked[1] - hub.asked[0] >= 1
 
 
 @pytest.mark.parametrize(
@@ -141,6 +167,7 @@ def test_a_killed_download_leaves_nothing_behind_the_next(hub):
         ({"path": "org/typo"}, "org/typo is not a local folder, and the hub has no such model"),
         ({"path": "my/own/folder"}, "is not a local folder, and is not a hub name"),
         ({"path": "org/gated"}, "org/gated is gated"),
+        ({"path": "org/forbidden"}, "if it is gated, and check that the scope of the token"),
         ({"path": "org/pickled"}, "org/pickled has only pickled weights (pytorch_model.bin)"),
         ({"path": "org/sharded", "revision": "v9"}, "model.revision: org/sharded has no branch"),
     ],

@@ -19,6 +19,8 @@ constexpr char kId[] = "job-1";
 class ClusterTest : public testing::Test {
  protected:
   ClusterTest() {
+    std::filesystem::create_directories(scratch_ / "jobs" / kId);
+    std::ofstream(StorageMarker(scratch_ / "jobs")) << "id";
     RestartServer();
     const auto request = Proto<v1::CreateJobRequest>(R"(spec {
       model { path: "m" } data { train: "/t" } training { steps: 9 } recovery { max_restarts: 2 }
@@ -44,8 +46,16 @@ class ClusterTest : public testing::Test {
     hello.set_protocol_version(kAgentProtocolVersion);
     hello.set_incarnation(incarnation);
     absl::StatusOr<int64_t> session = cluster_->Attach(hello, now_);
-    cluster_->Schedule(now_);
+    Settle();
     return session;
+  }
+
+  void Settle() {
+    if (cluster_->TakeEffects().unsearched_jobs.contains(kId)) {
+      const JobView view = {record(), store_->ListCheckpoints(kId)};
+      cluster_->Reconcile(kId, Search(view, scratch_ / "jobs", [] { return true; }), now_);
+    }
+    cluster_->Schedule(now_);
   }
 
   // About the job's present task unless `text` names another.
@@ -56,7 +66,7 @@ class ClusterTest : public testing::Test {
     report.set_job_id(kId);
     if (report.task() == 0) report.set_task(record().running().task());
     EXPECT_EQ(ErrorOf(cluster_->Receive("n", session_, message, now_)), "");
-    cluster_->Schedule(now_);
+    Settle();
     return message;
   }
   void FinishStep(int step) {
@@ -78,7 +88,7 @@ class ClusterTest : public testing::Test {
       now_ += absl::Seconds(1);
       if (heartbeats) cluster_->Receive("n", session_, {}, now_).IgnoreError();
       cluster_->Tick(now_);
-      cluster_->Schedule(now_);
+      Settle();
     }
   }
 
@@ -172,8 +182,6 @@ TEST_F(ClusterTest, ASilentNodeIsLostButNotForTheServersOwnAbsence) {
   Pass(absl::Seconds(2), /*heartbeats=*/false);
   EXPECT_EQ(job().attempts(0).cause(), Attempt::NODE_LOST);
   session_ = Attach("first").value();
-  ASSERT_TRUE(cluster_->OrdersFor("n").tasks(0).has_rescue()) << "it may have saved unheard";
-  Tell("ended {}");
   ASSERT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
   EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().attempt(), 2);
 }
@@ -226,6 +234,51 @@ TEST_F(ClusterTest, TheSweepSparesWhatALiveAttemptMayStillCommit) {
   EXPECT_THAT(swept(), ElementsAre(Key(2), Key(3), Key(4)));
   Crash();
   EXPECT_THAT(swept(), ElementsAre(Key(2), Key(3)));
+}
+
+TEST_F(ClusterTest, TheSweepLeavesAWholeCheckpointThatTheDatabaseDoesNotKnow) {
+  ASSERT_TRUE(MakeFolders(PathOf(7)).ok());
+  ASSERT_TRUE(PublishFile(Path(PathOf(7)) / "manifest.json", "{}").ok());
+  Crash();
+  SweepCheckpoints(record(), store_->ListCheckpoints(kId));
+  EXPECT_TRUE(Exists(PathOf(7)));
+}
+
+TEST_F(ClusterTest, APausedJobsSeriesExpire) {
+  ASSERT_TRUE(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Pause(); }).ok());
+  Crash();
+  Pass(kLinger - absl::Seconds(1));
+  EXPECT_THAT(Scrape(), HasSubstr(kId));
+  Pass(absl::Seconds(1));
+  EXPECT_THAT(Scrape(), testing::Not(HasSubstr(kId)));
+  EXPECT_EQ(ErrorOf(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Resume({}); })),
+            "");
+  EXPECT_THAT(Scrape(), HasSubstr(kId));
+}
+
+TEST_F(ClusterTest, AClockThatIsSetBackPutsOffNeitherARestartNorALoss) {
+  Crash();
+  Crash();
+  now_ -= absl::Hours(1);
+  cluster_->ShiftDeadlines(-absl::Hours(1));
+  Pass(absl::Seconds(1), /*heartbeats=*/false);
+  EXPECT_EQ(job().attempts_size(), 3);
+  Pass(ClusterOptions().node_timeout + absl::Seconds(2), /*heartbeats=*/false);
+  EXPECT_EQ(job().attempts(2).cause(), Attempt::NODE_LOST);
+}
+
+TEST_F(ClusterTest, AnAgentOfTheReleaseBeforeKeepsItsTaskAndGetsNoOther) {
+  RestartServer();
+  auto hello = Proto<v1::Hello>("node { name: 'n' cpu_slots: 1 } incarnation: 'first'");
+  hello.set_protocol_version(kAgentProtocolVersion - 1);
+  session_ = cluster_->Attach(hello, now_).value();
+  EXPECT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
+  Crash();
+  EXPECT_THAT(cluster_->OrdersFor("n").tasks(), IsEmpty());
+  EXPECT_THAT(job().state_reason(), HasSubstr("of the release before"));
+  cluster_->Detach("n", session_);
+  session_ = Attach("upgraded").value();
+  EXPECT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
 }
 
 }  // namespace

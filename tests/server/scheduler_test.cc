@@ -48,6 +48,23 @@ TEST(Scheduler, TheNodesWithTheSnapshotAreTakenIfTheyHaveRoom) {
   EXPECT_THAT(Where(Place({demand}, {Cpus("a", 4, 1), Cpus("b", 4, 3)})), ElementsAre("b:3"));
 }
 
+TEST(Scheduler, AJobThatCannotResumeDoesNotGoAheadOfOneThatWaits) {
+  Demand small = Wants("small", 1);
+  const auto placed = [&] {
+    return Where(Place({Wants("large", 4), small}, {Cpus("a", 4, 2)}, {Holds("x", 2)}))[1];
+  };
+  EXPECT_EQ(placed(), "a:1");
+  small.resumable = false;
+  EXPECT_THAT(placed(), HasSubstr("not known to resume"));
+}
+
+TEST(Scheduler, AnAvoidedNodeIsUsedOnlyWhereTheOthersLackRoom) {
+  Demand demand = Wants("x", 2);
+  demand.avoided = "a";
+  EXPECT_THAT(Where(Place({demand}, {Cpus("a", 2, 2), Cpus("b", 4, 4)})), ElementsAre("b:2"));
+  EXPECT_THAT(Where(Place({demand}, {Cpus("b", 4, 1), Cpus("a", 2, 2)})), ElementsAre("b:1 a:1"));
+}
+
 TEST(Scheduler, AutoTakesGpusAndWaitsForThemWhileCpuJobsGoOn) {
   Capacity node = Cpus("a", 8, 8);
   node.gpus = 4;

@@ -1,10 +1,21 @@
 #include "tests/server/simulated_agent.h"
 
+#include "common/fence.h"
 #include "common/job_folder.h"
+#include "common/journal.h"
+#include "common/manifest.h"
 #include "common/rpc.h"
 #include "tests/support.h"
 
 namespace ballast {
+
+int SimulatedWorld::NewestState(const std::string& job, int attempt) {
+  int newest = 0;
+  for (const auto& [number, step] : saved_steps[job]) {
+    if (number < attempt && number > last_diverged_attempt[job]) newest = std::max(newest, step);
+  }
+  return newest;
+}
 
 SimulatedAgent::SimulatedAgent(v1::Node node, SimulatedWorld& world) : world_(world) {
   hello_.set_protocol_version(kAgentProtocolVersion);
@@ -27,6 +38,7 @@ std::vector<v1::Task> SimulatedAgent::LiveAttempts() const {
 void SimulatedAgent::Hear(const v1::ServerMessage& message) {
   std::erase_if(unacknowledged_,
                 [&](const auto& each) { return each.sequence() <= message.acknowledged(); });
+  hello_.set_acknowledged(std::max(hello_.acknowledged(), message.acknowledged()));
   if (!message.has_orders()) return;
   orders_ = message.orders();
   std::set<std::pair<std::string, int>> wanted;
@@ -51,17 +63,28 @@ void SimulatedAgent::Start(const v1::Task& task) {
       << "a task ran twice";
   Running& running = tasks_[{task.job_id(), task.number()}];
   running.task = task;
-  if (!task.has_train()) return;
   const v1::Assignment& job = task.train();
-  if (job.has_snapshot()) {
-    EXPECT_EQ(snapshots_[task.job_id()].DebugString(), job.snapshot().DebugString())
-        << "a snapshot is gone";
-    running.state = job.snapshot().state();
-  } else {
+  if (task.has_train()) world_.groups[job.folder()].ranks_alive += task.devices_size();
+  if (task.has_train() && !job.has_snapshot()) snapshots_.erase(task.job_id());
+  if (world_.storage_away) return End(running, "", "storage_unseen: 'it is away'");
+  std::filesystem::create_directories(task.has_train() ? job.folder() : task.job_folder());
+  const v1::Snapshot& wanted =
+      task.has_train() ? job.snapshot() : task.rescue().assignment().snapshot();
+  if (wanted.has_state() && snapshots_[task.job_id()].DebugString() != wanted.DebugString()) {
+    EXPECT_TRUE(world_.restored) << "a snapshot is gone";
     snapshots_.erase(task.job_id());
-    if (!job.checkpoint().empty()) running.state = world_.checkpoints.at(job.checkpoint()).state();
+    return End(running, "exit_code: 1");
   }
-  world_.groups[job.folder()].ranks_alive += task.devices_size();
+  if (!task.has_train()) return;
+  if (IsFenced(job.folder())) return End(running, "exit_code: 1");
+  running.state = job.snapshot().state();
+  if (!job.has_snapshot() && !job.checkpoint().empty()) {
+    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(job.checkpoint());
+    ASSERT_EQ(ErrorOf(manifest), "") << "a checkpoint is gone";
+    running.state = manifest->state();
+  }
+  EXPECT_GE(running.state.step(), world_.NewestState(task.job_id(), job.attempt()))
+      << job.folder() << " does not start from the newest complete state";
   if (task.order() != v1::Task::RUN) {
     End(running, "");
     return;
@@ -78,14 +101,20 @@ void SimulatedAgent::Start(const v1::Task& task) {
 }
 
 void SimulatedAgent::Work(bool faults) {
+  if (orders_.has_awaited_storage() && !world_.storage_away && unacknowledged_.empty()) {
+    Tell({}, Proto<v1::Report>("storage_seen: true"));
+  }
   for (auto& [key, running] : tasks_) {
     if (running.ended) continue;
     if (running.task.order() == v1::Task::KILL) {
       End(running, "signal: 9 killed_by_agent: true");
     } else if (running.task.has_train()) {
       Train(running, faults);
-    } else {
-      if (running.task.has_rescue()) Rescue(running);
+    } else if (!world_.storage_away) {
+      const v1::Rescue& rescue = running.task.rescue();
+      if (running.task.has_rescue() && rescue.first_rank() == 0) {
+        Save(running, rescue.folder(), rescue.assignment().snapshot().state());
+      }
       if (running.task.has_prepare())
         Tell(running, Proto<v1::Report>("planning { plan { train { rows: 100 } } }"));
       End(running, "");
@@ -99,9 +128,15 @@ void SimulatedAgent::Train(Running& running, bool faults) {
   if (faults && world_.OneIn(15)) {
     constexpr std::array kEnds = {"signal: 9", "signal: 9", "signal: 9 killed_for_memory: true",
                                   "exit_code: 1 failure { cause: DIVERGED batch: 0 }"};
-    End(running, kEnds[world_.random() % kEnds.size()]);
+    const size_t end = world_.random() % kEnds.size();
+    if (end == kEnds.size() - 1) {
+      int& last = world_.last_diverged_attempt[job.job_id()];
+      last = std::max(last, job.attempt());
+    }
+    End(running, kEnds[end]);
     return;
   }
+  if (running.task.first_rank() == 0 && IsFenced(job.folder())) return End(running, "exit_code: 1");
   if (running.task.first_rank() == 0 && group.ranks_alive == job.spec().resources().ranks())
     Lead(running, group, faults);
   if (group.snapshot.has_state()) snapshots_[job.job_id()] = group.snapshot;
@@ -111,13 +146,15 @@ void SimulatedAgent::Train(Running& running, bool faults) {
 void SimulatedAgent::Lead(Running& running, SimulatedGroup& group, bool faults) {
   const v1::Assignment& job = running.task.train();
   v1::TrainState& state = running.state;
+  const bool finished = state.step() == job.spec().training().steps();
+  const bool stops = finished || running.task.order() == v1::Task::STOP;
+  if (stops && world_.storage_away) return;
   bool yields = std::exchange(running.yields, running.task.yields()) < running.task.yields();
-  if (yields && faults && world_.OneIn(4)) {
+  if (yields && (world_.storage_away || (faults && world_.OneIn(4)))) {
     Tell(running, Proto<v1::RankReport>("save_failed { yield_called_off: true }"));
     yields = false;
   }
-  const bool finished = state.step() == job.spec().training().steps();
-  if (finished || yields || running.task.order() == v1::Task::STOP) {
+  if (stops || yields) {
     if (state.step() > job.checkpoint_step()) Save(running, job.folder(), state);
     group.exit = finished ? "finished: true" : "finished: false";
     return;
@@ -129,43 +166,33 @@ void SimulatedAgent::Lead(Running& running, SimulatedGroup& group, bool faults) 
   v1::Step& row = *said.mutable_progress()->mutable_step();
   row.set_step(state.step());
   row.set_attempt(job.attempt());
-  world_.journals[job.folder()].push_back(said);
+  running.journal += JournalEntry(said);
   Tell(running, said);
-  if (state.step() % 5 == 0) Save(running, job.folder(), state);
+  if (state.step() % 5 == 0 && !world_.storage_away) Save(running, job.folder(), state);
   if (job.layout().snapshots_off() || world_.OneIn(3)) return;
   group.snapshot.set_attempt(job.attempt());
   *group.snapshot.mutable_state() = state;
 }
 
-void SimulatedAgent::Rescue(const Running& running) {
-  const v1::Rescue& rescue = running.task.rescue();
-  const v1::Assignment& job = rescue.assignment();
-  if (job.has_snapshot()) {
-    EXPECT_EQ(snapshots_[job.job_id()].DebugString(), job.snapshot().DebugString())
-        << "a snapshot is gone";
-    if (rescue.first_rank() == 0) Save(running, rescue.folder(), job.snapshot().state());
-    return;
-  }
-  for (int step = job.spec().training().steps(); step > job.checkpoint_step(); --step) {
-    const auto found = world_.checkpoints.find(CheckpointFolder(job.folder(), step));
-    if (found == world_.checkpoints.end()) continue;
-    for (const v1::RankReport& said : world_.journals[job.folder()]) {
-      const int row = said.progress().step().step();
-      if (row > rescue.known_step() && row <= step) Tell(running, said);
-    }
-    Save(running, rescue.folder(), found->second.state());
-    return;
-  }
-}
-
-void SimulatedAgent::Save(const Running& running, const std::string& folder,
+void SimulatedAgent::Save(Running& running, const std::string& folder,
                           const v1::TrainState& state) {
+  const v1::Task& task = running.task;
+  const v1::Assignment& job = task.has_train() ? task.train() : task.rescue().assignment();
+  const Path checkpoint = CheckpointFolder(folder, state.step());
+  if (!std::filesystem::create_directories(checkpoint)) return;
+  v1::Snapshot snapshot;
+  snapshot.set_attempt(job.attempt());
+  *snapshot.mutable_state() = state;
+  v1::Manifest manifest = DraftManifest(job, snapshot);
+  manifest.add_files()->set_path("shard");
+  // Without syncing, since no power is cut.
+  std::ofstream(JournalFile(folder), std::ios::app) << std::exchange(running.journal, {});
+  std::ofstream(checkpoint / "shard") << "";
+  std::ofstream(checkpoint / kManifestName) << EncodeManifest(manifest);
+  if (task.has_train()) world_.saved_steps[job.job_id()][job.attempt()] = state.step();
   v1::RankReport said;
-  *said.mutable_saved()->mutable_state() = state;
-  said.mutable_saved()->mutable_checkpoint()->set_step(state.step());
-  said.mutable_saved()->mutable_checkpoint()->set_path(CheckpointFolder(folder, state.step()));
-  if (world_.checkpoints.emplace(said.saved().checkpoint().path(), said.saved()).second)
-    Tell(running, said);
+  *said.mutable_saved() = DescribeCheckpoint(manifest, checkpoint);
+  Tell(running, said);
 }
 
 void SimulatedAgent::Kill(Running& running) {
@@ -173,11 +200,12 @@ void SimulatedAgent::Kill(Running& running) {
   world_.groups[running.task.train().folder()].ranks_alive -= running.task.devices_size();
 }
 
-void SimulatedAgent::End(Running& running, const std::string& exit) {
+void SimulatedAgent::End(Running& running, const std::string& exit, const std::string& why_not) {
   Kill(running);
-  const bool started = !exit.empty() || !running.task.has_train();
-  auto report = Proto<v1::Report>(started ? absl::StrCat("ended { exits { ", exit, " } }")
-                                          : "ended { never_started: true }");
+  const bool started = why_not.empty() && (!exit.empty() || !running.task.has_train());
+  auto report =
+      Proto<v1::Report>(started ? absl::StrCat("ended { exits { ", exit, " } }")
+                                : absl::StrCat("ended { never_started: true ", why_not, " }"));
   if (const auto held = snapshots_.find(running.task.job_id()); held != snapshots_.end()) {
     *report.mutable_ended()->add_snapshots() = held->second;
   }

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "ballast/v1/agent.pb.h"
+#include "common/files.h"
 
 namespace ballast {
 
@@ -28,15 +29,21 @@ struct SimulatedGroup {
 // What all nodes share.
 struct SimulatedWorld {
   std::mt19937 random;
-  // By path.
-  std::map<std::string, v1::SavedCheckpoint> checkpoints = {};
-  // By attempt folder.
-  std::map<std::string, std::vector<v1::RankReport>> journals = {};
+  // A real folder, which is renamed while it is away.
+  Path storage;
+  bool storage_away = false;
+  // Whether an older copy of the database has been put back.
+  bool restored = false;
+  // By job: the step of each attempt's last save. A rollback may abandon those before a divergence.
+  std::map<std::string, std::map<int, int>> saved_steps = {};
+  std::map<std::string, int> last_diverged_attempt = {};
   // By job, task and first rank.
   std::set<std::tuple<std::string, int, int>> started_tasks = {};
   // By attempt folder.
   std::map<std::string, SimulatedGroup> groups = {};
 
+  // The step that the job must not go back beyond, as of before that attempt.
+  int NewestState(const std::string& job, int attempt);
   bool OneIn(int count) { return random() % count == 0; }
 };
 
@@ -61,15 +68,16 @@ class SimulatedAgent {
     v1::TrainState state;
     bool ended = false;
     int yields = 0;
+    // Not yet on disk.
+    std::string journal;
   };
 
   void Start(const v1::Task& task);
   void Train(Running& running, bool faults);
   void Lead(Running& running, SimulatedGroup& group, bool faults);
   void Kill(Running& running);
-  void Rescue(const Running& running);
-  void Save(const Running& running, const std::string& folder, const v1::TrainState& state);
-  void End(Running& running, const std::string& exit);
+  void Save(Running& running, const std::string& folder, const v1::TrainState& state);
+  void End(Running& running, const std::string& exit, const std::string& why_not = "");
   void Tell(const Running& running, v1::Report report);
   void Tell(const Running& running, const v1::RankReport& said);
 

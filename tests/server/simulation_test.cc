@@ -1,10 +1,17 @@
 // The real server logic and database among simulated agents, under lost, repeated and
-// late messages, partitions and restarts. Safety is checked after every transaction;
+// late messages, partitions, restarts, storage that is away and an older copy of the database.
+// Safety is checked after every transaction;
 // then everything heals, and every job must end. BALLAST_SEEDS=N runs more seeds.
+#include <SQLiteCpp/Backup.h>
+
 #include <list>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "common/job_folder.h"
+#include "common/manifest.h"
 #include "server/core/cluster.h"
+#include "server/core/sweep.h"
 #include "server/store/database.h"
 #include "tests/server/simulated_agent.h"
 #include "tests/support.h"
@@ -21,17 +28,24 @@ constexpr int kJobs = 10;
 class Simulation {
  public:
   explicit Simulation(int seed)
-      : world_{.random = std::mt19937(seed)}, store_(OpenWriter(":memory:").value()) {
+      : world_{.random = std::mt19937(seed), .storage = scratch_ / "jobs"},
+        store_(OpenWriter(":memory:").value()),
+        restores_(seed % 3 == 0) {
+    std::filesystem::create_directory(world_.storage);
+    std::ofstream(StorageMarker(world_.storage)) << "id";
     RestartServer();
     for (int node = 0; node < kNodes; ++node) RestartAgent(node);
   }
 
   void Run() {
     for (int round = 0; round < 400 && !testing::Test::HasFailure(); ++round) {
+      if (restores_ && round % 150 == 100) Copy(store_.database(), older_);
+      if (restores_ && round % 150 == 140) PutBackTheOlderDatabase();
       Disturb();
       Round(/*faults=*/true);
     }
     cut_off_until_.fill(now_);
+    SetStorageAway(false);
     for (int round = 0; round < 3000 && !AllEnded() && !testing::Test::HasFailure(); ++round) {
       for (const auto& [request, id] : acknowledged_) {
         if (store_.FindJob(id)->job().state() == Job::PAUSED) Resume(id);
@@ -40,7 +54,10 @@ class Simulation {
       Round(/*faults=*/false);
     }
     EXPECT_TRUE(AllEnded());
-    for (const auto& [request, id] : acknowledged_) CheckHistory(store_.FindJob(id).value());
+    for (const auto& [request, id] : acknowledged_) {
+      CheckHistory(store_.FindJob(id).value());
+      CheckNewestStateIsOnDisk(id);
+    }
   }
 
   // How often each thing that the simulation is for has happened.
@@ -48,6 +65,12 @@ class Simulation {
     for (const auto& [request, id] : acknowledged_) {
       const Job job = store_.FindJob(id)->job();
       ++counts[std::string(Job::State_Name(job.state()))];
+      for (const v1::Event& event : store_.ListEvents(id, 0, -1)) {
+        for (const char* words :
+             {"found in its folder", "Only its folder tells", "Waiting for its storage"}) {
+          if (absl::StrContains(event.message(), words)) ++counts[words];
+        }
+      }
       for (const v1::Attempt& attempt : job.attempts()) {
         ++counts[absl::StrCat("ended ", v1::Attempt::Cause_Name(attempt.cause()))];
         if (attempt.ranks(0).node() != attempt.ranks().rbegin()->node())
@@ -74,12 +97,72 @@ class Simulation {
   static std::string NameOf(int node) { return absl::StrCat("node-", node); }
 
   void RestartServer() {
-    cluster_.emplace(store_, ClusterOptions{.storage = {.folder = "/jobs"}});
+    cluster_.emplace(store_, ClusterOptions{.storage = {.folder = world_.storage, .id = "id"}});
     cluster_->Load(now_);
+    searches_.clear();
     for (Stream& stream : streams_) {
       stream.server_open = false;
       stream.session = 0;
     }
+  }
+
+  static void Copy(SQLite::Database& from, SQLite::Database& to) {
+    SQLite::Backup(to, from).executeStep();
+  }
+
+  void PutBackTheOlderDatabase() {
+    Copy(older_, store_.database());
+    world_.restored = true;
+    world_.started_tasks.clear();
+    std::erase_if(acknowledged_, [&](const auto& entry) { return !store_.FindJob(entry.second); });
+    streams_.clear();
+    RestartServer();
+  }
+
+  void SetStorageAway(bool away) {
+    if (std::exchange(world_.storage_away, away) == away) return;
+    away ? std::filesystem::rename(world_.storage, scratch_ / "away")
+         : std::filesystem::rename(scratch_ / "away", world_.storage);
+  }
+
+  JobView View(const std::string& id) {
+    return {store_.FindJob(id).value(), store_.ListCheckpoints(id)};
+  }
+
+  // As the server's own threads do: what they find is taken in a little later.
+  void SearchAndSweep() {
+    while (!searches_.empty() && !Late()) {
+      const auto search = searches_.extract(searches_.begin());
+      Transact([&] { cluster_->Reconcile(search.key(), search.mapped(), now_); });
+    }
+    for (const std::string& id : std::exchange(unsearched_, {})) {
+      if (!store_.FindJob(id) || View(id).record.has_running()) continue;
+      searches_.try_emplace(id, Search(View(id), world_.storage, [] { return true; }));
+    }
+    for (const std::string& id : std::exchange(untidy_, {})) {
+      if (!store_.FindJob(id)) continue;
+      const JobView view = View(id);
+      const std::vector<std::string> gone = SweepCheckpoints(view.record, view.checkpoints);
+      CheckNewestStateIsOnDisk(id);
+      if (gone.empty()) continue;
+      Ask(id, [&](Lifecycle& life) {
+        life.NoteDeleted(gone);
+        return absl::OkStatus();
+      });
+    }
+  }
+
+  void CheckNewestStateIsOnDisk(const std::string& id) {
+    if (world_.storage_away) return;
+    int newest = 0;
+    for (const std::string_view prefix : {kAttemptPrefix, kTaskPrefix}) {
+      for (const auto& [number, task] : NumberedFoldersIn(world_.storage / id, prefix)) {
+        for (const auto& [step, folder] : CheckpointFoldersIn(task)) {
+          if (Exists(folder / kManifestName)) newest = std::max(newest, step);
+        }
+      }
+    }
+    EXPECT_GE(newest, world_.NewestState(id, INT_MAX)) << id << " has lost its newest checkpoint";
   }
 
   void RestartAgent(int index) {
@@ -102,6 +185,8 @@ class Simulation {
     }
     if (dies) RestartServer();
     const Effects effects = cluster_->TakeEffects();
+    unsearched_.insert(effects.unsearched_jobs.begin(), effects.unsearched_jobs.end());
+    untidy_.insert(effects.untidy_jobs.begin(), effects.untidy_jobs.end());
     for (Stream& stream : streams_) {
       stream.new_orders =
           stream.new_orders || effects.nodes_with_new_orders.contains(NameOf(stream.node));
@@ -129,6 +214,9 @@ class Simulation {
     Transact([&] { cluster_->Change(id, now_, change).IgnoreError(); });
   }
   void Resume(const std::string& id) {
+    if (!IsStopped(store_.FindJob(id)->job().state())) return;
+    const Findings findings = Search(View(id), world_.storage, [] { return true; });
+    if (!Transact([&] { cluster_->Reconcile(id, findings, now_); })) return;
     Ask(id, [](Lifecycle& life) { return life.Resume({}); });
   }
 
@@ -147,6 +235,7 @@ class Simulation {
       Transact([&] { cluster_->Drain(drain, "me").IgnoreError(); });
     }
     if (world_.OneIn(6)) Undrain(node);
+    if (world_.OneIn(world_.storage_away ? 6 : 60)) SetStorageAway(!world_.storage_away);
     if (world_.OneIn(40)) cut_off_until_[node] = now_ + absl::Seconds(world_.random() % 45);
     for (Stream& stream : streams_) {
       if (world_.OneIn(40)) (world_.OneIn(2) ? stream.agent_open : stream.server_open) = false;
@@ -162,6 +251,7 @@ class Simulation {
     faults_ = faults;
     now_ += absl::Seconds(1);
     Transact([&] { cluster_->Tick(now_); });
+    SearchAndSweep();
     for (int node = 0; node < kNodes; ++node) {
       agents_[node]->Work(faults);
       Speak(node);
@@ -257,7 +347,7 @@ class Simulation {
   // Ranks may outlive their attempt only on a node that the server has given up for lost.
   void CheckIsCurrentOrFenced(const v1::Task& task) {
     const auto job = cluster_->jobs().find(task.job_id());
-    if (job == cluster_->jobs().end()) return;
+    if (job == cluster_->jobs().end() || world_.restored) return;
     const v1::Attempt& attempt = job->second.job().attempts(task.train().attempt() - 1);
     EXPECT_THAT(attempt.cause(), testing::AnyOf(v1::Attempt::CAUSE_UNSPECIFIED,
                                                 v1::Attempt::NODE_LOST, v1::Attempt::CANCELLED));
@@ -266,6 +356,8 @@ class Simulation {
   // A stale commit would be a checkpoint that the rows before it do not lead to.
   void CheckHistory(const v1::JobRecord& record) {
     const Job& job = record.job();
+    // Rows that no journal holds are lost with the newer database.
+    if (world_.restored) return;
     std::vector<int64_t> lineage = {0};
     for (const v1::Step& row : store_.ListSteps(job.id(), 0, -1)) {
       ASSERT_EQ(row.step(), std::ssize(lineage)) << job.id() << " has a hole in its rows";
@@ -284,12 +376,18 @@ class Simulation {
   }
 
   bool AllEnded() {
-    return std::ranges::all_of(cluster_->jobs(),
-                               [](const auto& entry) { return entry.second.job().has_end_time(); });
+    return std::ranges::all_of(store_.RecentJobs(now_),
+                               [](const v1::JobRecord& each) { return each.job().has_end_time(); });
   }
 
+  Scratch scratch_;
   SimulatedWorld world_;
   Store store_;
+  bool restores_;
+  SQLite::Database older_{":memory:", SQLite::OPEN_READWRITE};
+  std::set<std::string> unsearched_;
+  std::set<std::string> untidy_;
+  std::map<std::string, Findings> searches_;
   absl::Time now_ = absl::FromUnixSeconds(1'000'000);
   bool faults_ = true;
   std::optional<Cluster> cluster_;
@@ -301,7 +399,7 @@ class Simulation {
 };
 
 TEST(Simulation, NothingIsLostOrDoneTwiceAndAfterHealingEveryJobEnds) {
-  constexpr int kUsualSeeds = 20;
+  constexpr int kUsualSeeds = 30;
   int seeds = kUsualSeeds;
   if (const char* asked = std::getenv("BALLAST_SEEDS"))
     ASSERT_TRUE(absl::SimpleAtoi(asked, &seeds));
@@ -313,9 +411,11 @@ TEST(Simulation, NothingIsLostOrDoneTwiceAndAfterHealingEveryJobEnds) {
     simulation.Count(counts);
   }
   if (seeds < kUsualSeeds) return;  // Too few for everything to have happened.
-  for (const char* name : {"SUCCEEDED", "FAILED", "CANCELLED", "ended NODE_LOST", "ended PAUSED",
-                           "ended PREEMPTED", "ended RESIZED", "on several nodes", "ended DIVERGED",
-                           "ended OUT_OF_MEMORY", "from SNAPSHOT", "from CHECKPOINT"}) {
+  for (const char* name :
+       {"SUCCEEDED", "FAILED", "CANCELLED", "ended NODE_LOST", "ended PAUSED", "ended PREEMPTED",
+        "ended RESIZED", "on several nodes", "ended DIVERGED", "ended OUT_OF_MEMORY",
+        "from SNAPSHOT", "from CHECKPOINT", "ended STORAGE", "found in its folder",
+        "Only its folder tells", "Waiting for its storage"}) {
     EXPECT_GT(counts[name], 0) << name << " never happened";
   }
 }

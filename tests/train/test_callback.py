@@ -3,11 +3,13 @@
 import os
 import signal
 
+import pytest
 import torch
 import transformers
 
-from ballast.train import Stopped
+from ballast.train import SetupError, Stopped
 from ballast.train.callback import BallastCallback
+from tests.e2e.reference import SHAPE
 from tests.train import toy
 from tests.train.node import Node
 from tests.train.ranks import on_ranks
@@ -82,3 +84,13 @@ def shrunk(folder):
 def test_a_smaller_micro_batch_leaves_the_updates_as_they_were(tmp_path):
     (started,) = on_ranks(2, shrunk, tmp_path)[0]
     assert (started["batch_size"], started["micro_batch_size"]) == (8, 1)
+
+
+def test_a_trainer_whose_labels_are_all_ignored_fails_by_name(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE))
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=9, use_cpu=True)
+    rows = [{"input_ids": torch.arange(4), "labels": torch.full([4], -100)}] * 16
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    BallastCallback.attach(trainer)
+    with pytest.raises(SetupError, match="no targets"):
+        trainer.train()

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 
 import pytest
 
@@ -53,6 +54,16 @@ def test_checkpoints_that_the_node_has_not_answered_are_bounded(node, tmp_path):
             node.awake.set()
     assert [save["state"]["step"] for save in node.all("save")] == [1, 2, 3, 4, 10]
     assert [event["kind"] for event in node.all("event")] == ["STORAGE_SLOW"]
+
+
+def test_the_best_step_waits_for_the_node_and_is_not_put_off(node):
+    node.start["checkpoint"] = {"every_steps": 1, "keep_best": 1}
+    for run in reporting(7):
+        if run.steps_done == 5:
+            run.evaluate(lambda: 0.5)
+            threading.Timer(0.2, node.awake.set).start()
+    [best] = [save for save in node.all("save") if "validation_loss" in save]
+    assert (best["state"]["step"], best["validation_loss"]) == (5, 0.5)
 
 
 def told_at_step_2(node, order):

@@ -165,3 +165,17 @@ def test_a_micro_batch_that_would_change_the_batch_is_refused(tmp_path):
 def test_a_wrong_setting_is_refused_by_name(tmp_path, settings, words):
     with pytest.raises(SetupError, match=words):
         Run(folder=tmp_path, **settings)
+
+
+@pytest.mark.parametrize("length", [{"steps": 5}, {"epochs": 2}])
+def test_a_script_whose_batches_have_no_targets_fails_by_name(tmp_path, length):
+    data = [row | {"mask": torch.zeros(3)} for row in toy.dataset(12)]
+    with pytest.raises(SetupError, match="no targets in 3 batches in a row"):
+        toy.train(tmp_path, data=data, batch_size=4, **length)
+
+
+def test_weights_that_are_not_finite_are_never_saved(tmp_path):
+    toy.train(tmp_path, steps=1, checkpoint={"keep": 1})
+    with pytest.raises(DivergedError, match=r"After step 2, first\.weight is not finite"):
+        toy.train(tmp_path, steps=2, checkpoint={"keep": 1}, adam={"rate": float("inf")})
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-1"]

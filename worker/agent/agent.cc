@@ -7,6 +7,7 @@
 
 #include "common/command_job.h"
 #include "common/log.h"
+#include "common/units.h"
 #include "worker/agent/command_group.h"
 #include "worker/agent/process_group.h"
 
@@ -39,10 +40,11 @@ absl::Status Agent::Run(const Signals& signals) {
     }
     if (std::optional<v1::Orders> orders = node_.link.TakeOrders()) orders_ = *std::move(orders);
     RETURN_IF_ERROR(node_.link.refusal());
-    const absl::Time now = absl::Now();
+    const absl::Time now = SteadyNow();
     for (auto& [key, group] : groups_) group->Service(now);
     node_.launcher.ReapOthers();
     Reconcile();
+    LookForStorage(now);
 
     const bool idle =
         std::ranges::all_of(groups_, [](auto& entry) { return entry.second->ended(); });
@@ -89,8 +91,18 @@ void Agent::Reconcile() {
     group.Follow(task);
     if (task.order() == v1::Task::STOP) group.Stop();
     if (task.order() == v1::Task::KILL) group.Kill();
-    if (is_new) group.Service(absl::Now());  // If nothing started, nothing would wake us for it.
+    if (is_new) group.Service(SteadyNow());  // If nothing started, nothing would wake us for it.
   }
+}
+
+void Agent::LookForStorage(absl::Time now) {
+  if (!orders_.has_awaited_storage() || now < look_time_) return;
+  look_time_ = now + absl::Milliseconds(500);
+  const v1::Orders::Storage& storage = orders_.awaited_storage();
+  if (!node_.link.AllAcknowledged() || !WhyUnseen(storage.folder(), storage.id()).empty()) return;
+  v1::Report report;
+  report.set_storage_seen(true);
+  node_.link.Send(report);
 }
 
 void Agent::Leave() {
@@ -105,13 +117,14 @@ void Agent::AwaitWork(const Signals& signals, absl::Time deadline) const {
   const auto watch = [&](int fd) { watched.push_back({.fd = fd, .events = POLLIN, .revents = 0}); };
   watch(signals.fd());
   watch(node_.link.fd());
+  if (orders_.has_awaited_storage()) deadline = std::min(deadline, look_time_);
   for (const auto& [key, group] : groups_) {
     if (group->ended()) continue;
     std::ranges::for_each(group->descriptors(), watch);
-    deadline = std::min(deadline, absl::Now() + Watchdog::kPeriod);
+    deadline = std::min(deadline, SteadyNow() + Watchdog::kPeriod);
   }
   const timespec limit =
-      absl::ToTimespec(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(1)));
+      absl::ToTimespec(std::clamp(deadline - SteadyNow(), absl::ZeroDuration(), absl::Hours(1)));
   ppoll(watched.data(), watched.size(), &limit, nullptr);
 }
 

@@ -26,6 +26,7 @@ class Agent {
   using Key = std::pair<std::string, int>;
 
   void Reconcile();
+  void LookForStorage(absl::Time now);
   void Leave();
   void AwaitWork(const Signals& signals, absl::Time deadline) const;
 
@@ -33,6 +34,7 @@ class Agent {
   v1::Orders orders_;
   // Ended ones stay while the orders name them, so that none runs twice.
   std::map<Key, std::unique_ptr<Group>> groups_;
+  absl::Time look_time_ = absl::InfinitePast();
   bool leaving_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "common/process.h"
+#include "common/units.h"
 #include "worker/agent/network.h"
 #include "worker/agent/watchdog.h"
 
@@ -98,7 +99,7 @@ void CommandGroup::Kill() {
     if (keeper.exited) continue;
     // One that is still reading a checkpoint does not listen.
     keeper.kill_time =
-        absl::Now() + (keeper.command_pid == 0 ? absl::ZeroDuration() : kKeeperDeadline);
+        SteadyNow() + (keeper.command_pid == 0 ? absl::ZeroDuration() : kKeeperDeadline);
   }
 }
 

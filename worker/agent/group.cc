@@ -5,18 +5,13 @@
 #include "common/proto_json.h"
 
 namespace ballast {
-namespace {
 
-// Empty if the node sees the job's folder. Without this check it would make one of its own.
-std::string WhyUnseen(const v1::Task& task) {
-  const Path storage = Path(task.job_folder()).parent_path();
-  const absl::StatusOr<std::string> id = ReadFile(StorageMarker(storage), 1024);
-  if (id.ok() && (task.storage_id().empty() || *id == task.storage_id())) return "";
+std::string WhyUnseen(const Path& storage, const std::string& wanted_id) {
+  const absl::StatusOr<std::string> id = ReadStorageId(storage);
+  if (id.ok() && (wanted_id.empty() || *id == wanted_id)) return "";
   return AsUtf8(absl::StrCat("it cannot see the server's storage folder ", storage.native(), " (",
                              id.ok() ? "it has another of that name" : id.status().message(), ")"));
 }
-
-}  // namespace
 
 Group::Group(v1::Task task, const NodeResources& node)
     : task_(std::move(task)),
@@ -31,8 +26,21 @@ Group::Group(v1::Task task, const NodeResources& node)
 }
 
 void Group::Start() {
-  outcome_.set_storage_unseen(WhyUnseen(task_));
-  if (!outcome_.storage_unseen().empty()) return;
+  // Without these checks the node would make folders of its own.
+  const Path folder = task_.job_folder();
+  const std::string unseen = WhyUnseen(folder.parent_path(), task_.storage_id());
+  if (!unseen.empty()) {
+    task_.storage_id().empty() ? outcome_.set_job_folder_unseen(unseen)
+                               : outcome_.set_storage_unseen(unseen);
+    return;
+  }
+  if (task_.has_prepare() && !task_.prepare().has_previous()) {
+    // If it fails, so does opening the log, which is reported.
+    MakeFolder(folder, ModeOfFoldersIn(folder.parent_path())).IgnoreError();
+  } else if (!Exists(folder)) {
+    outcome_.set_job_folder_unseen(AsUtf8(Errno(folder.native()).message()));
+    return;
+  }
   outcome_.set_never_started(false);
   Launch();
 }

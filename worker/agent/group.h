@@ -26,6 +26,9 @@ struct NodeResources {
   absl::Duration stop_grace;
 };
 
+// For people; empty if this node sees that storage folder. An empty `wanted_id` stands for any.
+std::string WhyUnseen(const Path& storage, const std::string& wanted_id);
+
 // The processes of one task on this node. They stand and fall together. Making a group starts
 // nothing, and one that never starts has ended.
 class Group {

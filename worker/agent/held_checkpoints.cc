@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "common/fence.h"
+#include "common/manifest.h"
 #include "common/retention.h"
 
 namespace ballast {
@@ -30,10 +32,9 @@ void HeldCheckpoints::Service(absl::Time now) {
   wanted.set_keep_best(keep_best_);
   for (const std::string& path : Expired(all, wanted)) {
     std::erase_if(held_, [&](const auto& saved) { return saved.checkpoint().path() == path; });
-    // Deleting may be slow. What it leaves, the server sweeps.
-    std::thread([path] {
-      std::error_code ignored;
-      std::filesystem::remove_all(path, ignored);
+    // Deleting may be slow. A server that has given the attempt up may have adopted it.
+    std::thread([folder = Path(path)] {
+      if (!IsFenced(folder.parent_path())) RemoveCheckpoint(folder).IgnoreError();
     }).detach();
   }
 }

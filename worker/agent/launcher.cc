@@ -21,7 +21,7 @@ namespace {
 constexpr absl::Duration kWarmUpDeadline = absl::Minutes(2);
 
 absl::StatusOr<File> OpenLog(const Path& log) {
-  RETURN_IF_ERROR(MakeFolders(log.parent_path()));
+  RETURN_IF_ERROR(MakeFolder(log.parent_path()));
   return File::Open(log, O_WRONLY | O_CREAT | O_APPEND);
 }
 
@@ -60,14 +60,16 @@ void Launcher::Cool() {
 }
 
 absl::StatusOr<pid_t> Launcher::Run(const Path& program, const Path& log,
-                                    const std::vector<int>& descriptors) {
+                                    const std::vector<int>& descriptors,
+                                    const Environment& environment) {
   ASSIGN_OR_RETURN(const File output, OpenLog(log));
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
   Command command{.arguments = {program},
                   .descriptors = {{STDIN_FILENO, nothing.fd()},
                                   {STDOUT_FILENO, output.fd()},
                                   {STDERR_FILENO, output.fd()}},
-                  .own_session = true};
+                  .own_session = true,
+                  .environment = EntriesOf(environment)};
   for (int target = kChannelFd; const int fd : descriptors) command.descriptors[target++] = fd;
   ASSIGN_OR_RETURN(const pid_t pid, Spawn(command));
   launched_.insert(pid);

@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "common/environment.h"
 #include "common/files.h"
 #include "worker/agent/process_tree.h"
 
@@ -21,7 +22,7 @@ class Launcher {
 
   // Their output goes to `log`, and `descriptors` become theirs from 3 on.
   absl::StatusOr<pid_t> Run(const Path& program, const Path& log,
-                            const std::vector<int>& descriptors);
+                            const std::vector<int>& descriptors, const Environment& environment);
   absl::StatusOr<pid_t> ForkRank(const Path& log, const std::vector<int>& descriptors);
 
   // This program again, as a keeper, with `channel` as its descriptor 3.

@@ -116,8 +116,8 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
 }
 
 int Main(int argc, char** argv) {
+  if (std::string_view(argv[0]) == kKeeperName) return RunKeeper();
   const Signals signals({SIGTERM, SIGINT, SIGCHLD});
-  if (std::string_view(argv[0]) == kKeeperName) return RunKeeper(signals);
   Flags flags;
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), HOST_NAME_MAX);

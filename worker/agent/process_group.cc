@@ -10,6 +10,7 @@
 #include "common/rpc.h"
 #include "common/shared_memory.h"
 #include "common/snapshot_slot.h"
+#include "common/units.h"
 #include "worker/agent/network.h"
 
 namespace ballast {
@@ -34,12 +35,12 @@ void ProcessGroup::Launch() {
   if (task_.has_train()) {
     status = StartRanks();
   } else if (task_.has_prepare()) {
-    status = StartProgram("ballast-plan", "prepare.log", task_.prepare(), {});
+    status = StartProgram("ballast-plan", PreparationLog(task_.job_folder()), task_.prepare(), {});
   } else {
     const v1::Snapshot& snapshot = task_.rescue().assignment().snapshot();
-    status = StartProgram("ballast-rescue", "rescue.log", task_.rescue(),
+    status = StartProgram("ballast-rescue", RescueLog(task_.job_folder()), task_.rescue(),
                           node_.snapshots.Find(task_.job_id(), snapshot));
-    kill_time_ = absl::Now() + kStorageDeadline;
+    kill_time_ = SteadyNow() + kStorageDeadline;
   }
   if (!status.ok()) FailToStart(static_cast<int>(processes_.size()), status);
 }
@@ -60,10 +61,12 @@ absl::Status ProcessGroup::StartRanks() {
   const bool leads = task_.first_rank() == 0;
   start.set_rendezvous_address(leads ? node_.address : task_.rendezvous_address());
   start.set_rendezvous_port(leads ? rendezvous.second : task_.rendezvous_port());
+  start.set_rendezvous_secret(leads ? RandomHex(16) : task_.rendezvous_secret());
   start.set_slot_memory_bytes(node_.slot_memory_bytes);
   start.set_snapshots(!node_.snapshots.SlotsOf(task_.job_id(), 0).empty());
   v1::Report report;
   report.mutable_launched()->set_rendezvous_port(start.rendezvous_port());
+  report.mutable_launched()->set_rendezvous_secret(start.rendezvous_secret());
   for (int index = 0; index < task_.devices_size(); ++index) {
     RETURN_IF_ERROR(StartRank(index, rendezvous.first));
     report.mutable_launched()->add_pids(processes_.back().pid);
@@ -94,14 +97,18 @@ absl::Status ProcessGroup::StartRank(int index, const Fd& rendezvous) {
   return absl::OkStatus();
 }
 
-absl::Status ProcessGroup::StartProgram(const char* name, const char* log,
+absl::Status ProcessGroup::StartProgram(const char* name, const Path& log,
                                         const google::protobuf::Message& request,
                                         std::vector<int> descriptors) {
   ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
   descriptors.insert(descriptors.begin(), ends.second.get());
   Process process;
-  process.log = Path(task_.job_folder()) / log;
-  ASSIGN_OR_RETURN(process.pid, node_.launcher.Run(SiblingProgram(name), process.log, descriptors));
+  process.log = log;
+  // The submitter's settings for the hub go before ours.
+  Environment environment = FromProto(task_.environment());
+  environment.merge(OwnEnvironment());
+  ASSIGN_OR_RETURN(process.pid,
+                   node_.launcher.Run(SiblingProgram(name), log, descriptors, environment));
   ends.second = Fd();
   process.channel.emplace(std::move(ends.first)).Send(request).IgnoreError();
   processes_.push_back(std::move(process));
@@ -153,7 +160,7 @@ void ProcessGroup::Service(absl::Time now) {
   for (Process& process : processes_) Read(process);
   for (Process& process : processes_) Reap(process, now);
   checkpoints_.Service(now);
-  if (now >= watch_time_ || now < watch_time_ - Watchdog::kPeriod) Watch(now);
+  if (now >= watch_time_) Watch(now);
   // NCCL does not notice a dead peer, so survivors would wait for it.
   if (now >= kill_time_) Kill();
   if (std::ranges::all_of(processes_,

@@ -37,7 +37,7 @@ class ProcessGroup final : public Group {
   void Launch() override;
   absl::Status StartRanks();
   absl::Status StartRank(int index, const Fd& rendezvous);
-  absl::Status StartProgram(const char* name, const char* log,
+  absl::Status StartProgram(const char* name, const Path& log,
                             const google::protobuf::Message& request, std::vector<int> descriptors);
   void Read(Process& process);
   void Take(Process& process, v1::RankReport said);

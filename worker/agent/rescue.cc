@@ -3,10 +3,8 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <ranges>
 
 #include "common/job_folder.h"
-#include "common/journal.h"
 #include "common/line_channel.h"
 #include "common/log.h"
 #include "common/manifest.h"
@@ -42,6 +40,7 @@ absl::Status SaveSnapshot(const v1::Rescue& rescue, LineChannel& agent) {
   const v1::Assignment& attempt = rescue.assignment();
   const Path folder = CheckpointFolder(rescue.folder(), attempt.snapshot().state().step());
   const bool leads = rescue.first_rank() == 0;
+  RETURN_IF_ERROR(MakeFolder(rescue.folder()));
   v1::Manifest manifest = DraftManifest(attempt, attempt.snapshot());
   for (int index = 0; index < rescue.ranks(); ++index) {
     SnapshotSlot slot(kChannelFd + 1 + index);
@@ -63,28 +62,6 @@ absl::Status SaveSnapshot(const v1::Rescue& rescue, LineChannel& agent) {
   return Announce(manifest, folder, agent);
 }
 
-// The attempt may live on behind a partition and delete its own, so we take a copy.
-absl::Status TakeOver(const v1::Rescue& rescue, const Path& source, LineChannel& agent) {
-  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(source));
-  const int last = manifest.state().step();
-  const Path folder = CheckpointFolder(rescue.folder(), last);
-  RETURN_IF_ERROR(CopyCheckpoint(source, folder, manifest));
-
-  std::vector<v1::RankReport> missed;
-  int rows_up_to = rescue.known_step();
-  ReadJournal(JournalFile(source.parent_path()), [&](const v1::RankReport& report) {
-    const int step = report.has_event() ? report.event().step() : report.progress().state().step();
-    if (step <= rescue.known_step() || step > last) return;
-    if (report.progress().step().step() == rows_up_to + 1) ++rows_up_to;
-    // A script need not have a row for every step.
-    if (manifest.script_ranks() > 0 && report.has_progress()) rows_up_to = step;
-    missed.push_back(report);
-  });
-  if (rows_up_to < last) return absl::DataLossError("the journal lacks the steps that led to it");
-  for (const v1::RankReport& report : missed) RETURN_IF_ERROR(agent.Send(report));
-  return Announce(manifest, folder, agent);
-}
-
 void Complain(int step, const absl::Status& status, LineChannel& agent) {
   v1::RankReport report;
   report.mutable_save_failed()->set_message(
@@ -102,20 +79,10 @@ int Main() {
     Log("ballast-rescue is run by ballast-agent.");
     return 2;
   }
-  const v1::Assignment& attempt = rescue.assignment();
-  if (attempt.has_snapshot()) {
-    const absl::Status status = SaveSnapshot(rescue, agent);
-    if (!status.ok()) Complain(attempt.snapshot().state().step(), status, agent);
-    return status.ok() ? 0 : 1;
-  }
-  const std::map<int, Path> found = CheckpointFoldersIn(attempt.folder());
-  for (const auto& [step, folder] : found | std::views::reverse) {
-    if (step <= attempt.checkpoint_step() || !Exists(folder / kManifestName)) continue;
-    const absl::Status status = TakeOver(rescue, folder, agent);
-    if (status.ok()) break;
-    Complain(step, status, agent);
-  }
-  return 0;
+  const int step = rescue.assignment().snapshot().state().step();
+  const absl::Status status = SaveSnapshot(rescue, agent);
+  status.ok() ? Log("Saved step ", step, " in ", rescue.folder()) : Complain(step, status, agent);
+  return status.ok() ? 0 : 1;
 }
 
 }  // namespace

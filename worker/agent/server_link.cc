@@ -133,6 +133,7 @@ void ServerLink::Listen(Stream& stream) {
       Log("Connected to ", address_, ".");
       if (!ready_file_.empty()) File::Open(ready_file_, O_WRONLY | O_CREAT).IgnoreError();
     }
+    hello_.set_acknowledged(std::max(hello_.acknowledged(), message.acknowledged()));
     while (!unacknowledged_.empty() &&
            unacknowledged_.front().sequence() <= message.acknowledged()) {
       unacknowledged_.pop_front();

@@ -5,7 +5,8 @@ add_library(ballast_trainer_logic STATIC
   data/batch_order.cc data/token_file.cc
   engine/divergence.cc engine/stragglers.cc
   format/safetensors.cc
-  model/config.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc model/weight_files.cc
+  model/config.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
+  model/template_tokens.cc model/weight_files.cc
   optim/code_book.cc optim/scaler.cc optim/schedule.cc
   plan/memory.cc
   sharding/shard_layout.cc)
@@ -40,7 +41,7 @@ add_executable(ballast-trainer
   engine/restore.cc engine/saver.cc engine/stepper.cc engine/verdict.cc
   model/initial_weights.cc model/layers.cc model/network.cc model/projection.cc
   optim/adamw.cc
-  sharding/bucket.cc sharding/collectives.cc sharding/gloo_backend.cc)
+  sharding/bucket.cc sharding/collectives.cc sharding/gloo_backend.cc sharding/rendezvous.cc)
 set_source_files_properties(sharding/gloo_backend.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/sharding/gloo_declarations)
 

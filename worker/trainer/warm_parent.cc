@@ -32,7 +32,7 @@ void Inherit(const std::vector<Fd>& handed) {
   // moved.
   int target = kChannelFd;
   for (size_t i = 1; i < handed.size(); ++i) dup2(handed[i].get(), target++);
-  closefrom(target);
+  CloseFrom(target);
 }
 
 // When the kernel must kill for memory, a rank is cheaper to lose than an agent or a server.

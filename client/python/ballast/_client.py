@@ -55,6 +55,7 @@ class Client:
         patience: float | None = None,
     ) -> None:
         server = server or os.environ.get("BALLAST_SERVER")
+        self._is_local = not server
         self._connection = Connection(
             _endpoint.remote(server, token, ca_file, insecure) if server else _endpoint.Home(token),
             patience,
@@ -92,7 +93,12 @@ class Client:
         reader.default_workdir()
         request_id = request_id or uuid.uuid4().hex
         try:
-            job = self._connection.call("CreateJob", spec=reader.spec, request_id=request_id)
+            job = self._connection.call(
+                "CreateJob",
+                spec=reader.spec,
+                request_id=request_id,
+                environment=self._environment(),
+            )
         except InvalidArgumentError as refusal:
             raise reader.locate(refusal) from None
         except UnavailableError as error:
@@ -186,7 +192,7 @@ class Client:
     def resume(self, job_id: str, *, overrides: Mapping[str, Any] | None = None) -> Job:
         """Queues a stopped job again, to go on from its newest checkpoint."""
         before = self._connection.call("GetJob", id=job_id)
-        request: dict[str, Any] = {"id": job_id}
+        request: dict[str, Any] = {"id": job_id, "environment": self._environment()}
         if overrides:
             reader = SpecReader(before.spec)
             reader.override(overrides)
@@ -202,6 +208,11 @@ class Client:
             return self._connection.call_once("ResumeJob", **request)
 
         return _job(self._connection.retry(attempt))
+
+    def _environment(self) -> dict[str, list[bytes]] | None:
+        """Only on this machine is it one that a job could run in."""
+        variables = [b"=".join(pair) for pair in os.environb.items()]
+        return {"variables": variables} if self._is_local else None
 
     def _list(self, kind: str, limit: int | None = None, **fields: Any) -> Iterator[Any]:
         page_size = min(limit or _PAGE_SIZE, _PAGE_SIZE)

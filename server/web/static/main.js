@@ -62,9 +62,9 @@ async function load(signal) {
 
 function route() {
   if (location.hash.startsWith("#token=")) {
-    // Unlike URLSearchParams' own rule, a plus sign is part of the token.
-    token.set(new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")).get("token"));
+    // Browsers record an address before any script could clean it.
     history.replaceState(null, "", "#/jobs");
+    return signOut("A token in a link stays in the browser's history. Replace it, and type it here.");
   }
   if (!token.get()) return signOut("");
   const [, section, id, query] =

@@ -11,6 +11,7 @@
 #include "common/command_job.h"
 #include "common/spec.h"
 #include "common/units.h"
+#include "worker/agent/keeper/python_hook.h"
 
 namespace ballast {
 namespace {
@@ -36,13 +37,20 @@ Path ErrorFileOf(const v1::KeeperCommand::Start& start) {
   return Path(start.task().train().folder()) / absl::StrCat("rank-", RankOf(start), ".error.json");
 }
 
-Environment EnvironmentOf(const v1::KeeperCommand::Start& start, Environment inherited,
+Environment UsersEnvironment(const v1::Task& task, const Environment& agents) {
+  return WithoutDev(task.has_environment() ? FromProto(task.environment()) : agents);
+}
+
+Environment EnvironmentOf(const v1::KeeperCommand::Start& start, const Environment& agents,
                           const std::string& socket) {
   const v1::Task& task = start.task();
   const v1::Assignment& attempt = task.train();
   const v1::JobSpec& spec = attempt.spec();
-  const std::string gpus = VisibleGpus(task, inherited);
-  Environment all = std::move(inherited);
+  const std::string gpus = VisibleGpus(task, agents);
+  Environment all = UsersEnvironment(task, agents);
+  if (const auto network = agents.find("NCCL_SOCKET_IFNAME"); network != agents.end()) {
+    all.insert(*network);
+  }
   std::erase_if(all, [](const auto& entry) {
     return entry.first.starts_with("BALLAST_") || entry.first == "GRPC_VERBOSITY";
   });
@@ -54,6 +62,9 @@ Environment EnvironmentOf(const v1::KeeperCommand::Start& start, Environment inh
   set("OMP_NUM_THREADS", spec.resources().threads_per_rank());
   set("PWD", WorkdirOf(spec, task.job_folder()).native());
   for (const auto& [name, value] : spec.env()) all[name] = value;
+  std::string& python_path = all["PYTHONPATH"];
+  python_path = absl::StrCat(PythonHookFolder(attempt.folder()).native(),
+                             python_path.empty() ? "" : ":", python_path);
 
   set("RANK", RankOf(start));
   set("LOCAL_RANK", start.local_rank());

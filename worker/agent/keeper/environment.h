@@ -1,18 +1,16 @@
 // What a rank of a command is given. Pure.
 #pragma once
 
-#include <map>
 #include <string>
 
 #include "ballast/v1/keeper.pb.h"
 #include "ballast/v1/script.pb.h"
+#include "common/environment.h"
 #include "common/files.h"
 
 namespace ballast {
 
 inline constexpr int kScriptProtocolVersion = 1;
-
-using Environment = std::map<std::string, std::string>;
 
 inline int RankOf(const v1::KeeperCommand::Start& start) {
   return start.task().first_rank() + start.local_rank();
@@ -21,8 +19,11 @@ inline int RankOf(const v1::KeeperCommand::Start& start) {
 // Where torch's @record writes the rank's exception.
 Path ErrorFileOf(const v1::KeeperCommand::Start& start);
 
-// The agent's variables less Ballast's own, then the job's, then torchrun's.
-Environment EnvironmentOf(const v1::KeeperCommand::Start& start, Environment inherited,
+// The submitter's if the task has it, and else the agent's.
+Environment UsersEnvironment(const v1::Task& task, const Environment& agents);
+
+// The user's variables less Ballast's own, then the job's, then torchrun's.
+Environment EnvironmentOf(const v1::KeeperCommand::Start& start, const Environment& agents,
                           const std::string& socket);
 
 // The answer to `hello`, less `resume_state`.

@@ -8,15 +8,17 @@
 #include <array>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "common/command_job.h"
+#include "common/fence.h"
 #include "common/job_folder.h"
 #include "common/line_channel.h"
 #include "common/machine.h"
 #include "common/proto_json.h"
 #include "common/script_checkpoint.h"
+#include "common/units.h"
 #include "worker/agent/keeper/last_words.h"
 #include "worker/agent/keeper/log_pump.h"
+#include "worker/agent/keeper/python_hook.h"
 #include "worker/agent/keeper/script_account.h"
 #include "worker/agent/keeper/script_process.h"
 #include "worker/agent/keeper/script_saver.h"
@@ -42,15 +44,8 @@ constexpr absl::Duration kOomWindow = absl::Seconds(10);
 constexpr absl::Duration kQuietStart = absl::Minutes(5);
 constexpr absl::Duration kLookPeriod = absl::Milliseconds(500);
 constexpr int kMostPendingSaves = 100;
-
-Environment OwnEnvironment() {
-  Environment all;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    all.insert(
-        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1))));
-  }
-  return all;
-}
+// From the thread that watches the fence to the loop.
+constexpr int kFenceSignal = SIGUSR1;
 
 // Runs one rank.
 class Keeper {
@@ -73,20 +68,22 @@ class Keeper {
     }
     while (!exited_ || saver_.pending() > 0) {
       Wait();
-      const absl::Time now = absl::Now();
+      const absl::Time now = SteadyNow();
       Obey(now);
       Listen(now);
       Answer();
       if (exited_) continue;
-      if (now >= tick_time_ || now < tick_time_ - Watchdog::kPeriod) Tick(now);
+      if (now >= tick_time_) Tick(now);
       Tend(now);
     }
   }
 
  private:
   absl::Status Launch() {
-    RETURN_IF_ERROR(MakeFolders(attempt_.folder()));
-    RETURN_IF_ERROR(MakeFolders(LastingFolder(start_.task().job_folder())));
+    RETURN_IF_ERROR(MakeFolder(attempt_.folder()));
+    RETURN_IF_ERROR(MakeFolder(LastingFolder(start_.task().job_folder())));
+    if (RankOf(start_) == 0) RETURN_IF_ERROR(WritePythonHook(attempt_.folder()));
+    WatchFence(attempt_.folder(), [] { kill(getpid(), kFenceSignal); });
     if (const std::string& folder = attempt_.checkpoint(); !folder.empty()) {
       ASSIGN_OR_RETURN(const v1::Manifest manifest,
                        RankOf(start_) == 0 ? VerifyScriptCheckpoint(folder) : ReadManifest(folder));
@@ -100,7 +97,7 @@ class Keeper {
     RETURN_IF_ERROR(
         process_.Start(attempt_.spec(), WorkdirOf(attempt_.spec(), start_.task().job_folder()),
                        EnvironmentOf(start_, OwnEnvironment(), socket_.name()), output.get()));
-    quiet_until_ = absl::Now() + kQuietStart;
+    quiet_until_ = SteadyNow() + kQuietStart;
     KeeperReport report;
     report.set_pid(process_.pid());
     Send(report);
@@ -113,15 +110,14 @@ class Keeper {
     v1::RankFailure& failure = *exit.mutable_failure();
     failure.set_message(AsUtf8(status.message()));
     failure.set_cause(absl::IsInvalidArgument(status) ? Attempt::INVALID : Attempt::CRASH);
-    if (absl::IsDataLoss(status)) {
-      failure.set_cause(Attempt::STORAGE);
-      failure.set_checkpoint_damaged(!attempt_.checkpoint().empty());
-    }
+    failure.set_checkpoint_damaged(absl::IsDataLoss(status) && !attempt_.checkpoint().empty());
+    failure.set_storage_away(absl::IsUnavailable(status));
+    if (absl::IsDataLoss(status) || failure.storage_away()) failure.set_cause(Attempt::STORAGE);
     return exit;
   }
 
   void Wait() {
-    const absl::Time now = absl::Now();
+    const absl::Time now = SteadyNow();
     std::vector<pollfd> watched;
     for (const int fd : {signals_.fd(), saver_.fd(), orphaned_ ? -1 : agent_.fd()}) {
       watched.push_back({.fd = fd, .events = POLLIN, .revents = 0});
@@ -134,7 +130,8 @@ class Keeper {
 
   void Obey(absl::Time now) {
     while (const int signal = signals_.Wait(absl::ZeroDuration())) {
-      if (signal == SIGCHLD) continue;
+      if (signal == kFenceSignal) Kill();
+      if (signal == SIGCHLD || signal == kFenceSignal) continue;
       // The command has had it too, and may have exited already.
       signalled_ = signalled_ || !listens_;
       Stop(now);
@@ -218,7 +215,7 @@ class Keeper {
       const absl::Status refusal = account_.CheckSave(*said.mutable_save());
       saver_.Save(said.save(), refusal);
     } else {
-      account_.Take(std::move(said), now);
+      account_.Take(std::move(said), absl::Now());
     }
   }
 
@@ -271,7 +268,7 @@ class Keeper {
     bool alive = log_->TakeHeard() || spoke;
     if (alive) quiet_until_ = absl::InfinitePast();
     KeeperReport report;
-    if (!alive && !killing_ && absl::AbsDuration(now - look_time_) >= kLookPeriod) {
+    if (!alive && !killing_ && now - look_time_ >= kLookPeriod) {
       look_time_ = now;
       const TreeState before = std::exchange(tree_, LookAtDescendants());
       alive = now < quiet_until_ && tree_.cpu_ticks != before.cpu_ticks;
@@ -401,9 +398,10 @@ class Keeper {
 // Finds what is missing before the job waits for a slot.
 absl::Status Prepare(const v1::Task& task, v1::PlanReport& report) {
   const v1::PlanRequest& request = task.prepare();
-  RETURN_IF_ERROR(MakeFolders(LastingFolder(task.job_folder())));
-  RETURN_IF_ERROR(
-      FindProgram(request.spec(), WorkdirOf(request.spec(), task.job_folder())).status());
+  RETURN_IF_ERROR(MakeFolder(LastingFolder(task.job_folder())));
+  RETURN_IF_ERROR(FindProgram(request.spec(), WorkdirOf(request.spec(), task.job_folder()),
+                              UsersEnvironment(task, OwnEnvironment()))
+                      .status());
   if (request.spec().checkpoint().has_resume_from() && !request.has_previous()) {
     ASSIGN_OR_RETURN(*report.mutable_imported(), ImportScriptCheckpoint(request));
   }
@@ -413,7 +411,8 @@ absl::Status Prepare(const v1::Task& task, v1::PlanReport& report) {
 
 }  // namespace
 
-int RunKeeper(const Signals& signals) {
+int RunKeeper() {
+  const Signals signals({SIGTERM, SIGINT, SIGCHLD, kFenceSignal});
   prctl(PR_SET_NAME, kKeeperName);
   LineChannel agent{Fd(kChannelFd)};
   KeeperCommand command;

@@ -11,6 +11,6 @@ inline constexpr char kKeeperName[] = "ballast-keeper";
 
 // Follows the KeeperCommands on descriptor 3, and returns the exit status. `signals` must
 // include SIGTERM and SIGCHLD.
-int RunKeeper(const Signals& signals);
+int RunKeeper();
 
 }  // namespace ballast

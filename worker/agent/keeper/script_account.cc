@@ -144,6 +144,7 @@ void ScriptAccount::Fail(v1::RankFailure failure) {
   if (failure_) return;  // What follows the first is its consequence.
   if (std::ranges::count(kCauses, failure.cause()) == 0) failure.set_cause(Attempt::CRASH);
   if (failure.cause() != Attempt::STORAGE) failure.clear_checkpoint_damaged();
+  failure.clear_storage_away();  // Those restarts have no limit.
   if (failure.message().empty()) failure.set_message("It gave no reason.");
   failure_ = Classified(std::move(failure));
 }

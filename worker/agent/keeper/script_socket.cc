@@ -8,6 +8,7 @@
 
 #include "common/proto_json.h"
 #include "common/rpc.h"
+#include "common/units.h"
 #include "worker/agent/keeper/environment.h"
 
 namespace ballast {
@@ -115,7 +116,7 @@ void ScriptSocket::Send(const v1::ScriptCommand& command) {
 }
 
 void ScriptSocket::Drain() {
-  Accept(absl::Now());
+  Accept(SteadyNow());
   listener_ = Fd();
   // A process outside the rank may hold the other end, and must not keep us reading.
   shutdown(owner_.socket.get(), SHUT_RD);

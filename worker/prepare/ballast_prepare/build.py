@@ -10,7 +10,7 @@ import numpy as np
 
 from .chat import ChatEncoder
 from .errors import BadRowError, InvalidInputError
-from .examples import Conversation, Example, identity_of, make_example
+from .examples import Conversation, Example, Tokens, identity_of, make_example
 from .files import BLOCK, DataFile
 from .holdout import Holdout
 from .part import Part, Place, Tally
@@ -64,6 +64,8 @@ class _Builder:
         self._conversations = 0
         # By the template's name.
         self._chats: dict[str, ChatEncoder] = {}
+        self._template_tokens: set[int] = set()
+        self._end_of_turn_tokens: set[int] = set()
         self._used_tokenizer = False
         self._notes = Tally()
         self._renamed: set[str] = set()
@@ -101,6 +103,8 @@ class _Builder:
             "unused_columns": sorted(unused) if has_rows else [],
             "used_tokenizer": self._used_tokenizer,
             "used_templates": templates,
+            "template_tokens": sorted(self._template_tokens),
+            "end_of_turn_tokens": sorted(self._end_of_turn_tokens),
         }
 
     def _choose_held_out(self) -> None:
@@ -189,12 +193,19 @@ class _Builder:
             self._conversations += 1
             if example.empty_prompt:
                 self._empty_prompts.add(example.empty_prompt, place)
-            row = self._chat_encoder(example).encode(example, self._settings.row_length)
+            encoder = self._chat_encoder(example)
+            row = encoder.encode(example, self._settings.row_length)
+            self._note_template_tokens(row, encoder)
             part.add_row(row, place, from_ids=False)
         elif any(message["role"] == "assistant" for message in example.messages):
             part.left_out.add("its reply is empty, or is marked as not to be learned.", place)
         else:
             part.left_out.add("it has no assistant turn, so nothing to learn from.", place)
+
+    def _note_template_tokens(self, row: Tokens, encoder: ChatEncoder) -> None:
+        tokenizer = self._settings.tokenizer.tokenizer
+        self._template_tokens |= set(row.ids.tolist()).intersection(tokenizer.marker_ids)
+        self._end_of_turn_tokens |= encoder.closing_ids & self._template_tokens
 
     def _chat_encoder(self, example: Conversation) -> ChatEncoder:
         settings, tokenizer = self._settings, self._settings.tokenizer.tokenizer

@@ -1,7 +1,8 @@
 """Folders keyed by content, which any number of processes make and read at once.
 
-An entry appears whole, by rename, and never changes. Its maker holds a lock in scratch/
-that the kernel drops when the process dies, which is how leftovers are told from work.
+An entry appears whole, by rename, and never changes. Its maker holds a lock in scratch/ that the
+kernel drops when the process dies, which is how leftovers are told from work. Many shared
+filesystems lock only within a node, so what another node has left is told by its age instead.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +21,7 @@ from .reports import Json, Reporter
 
 _RECORD = "entry.json"
 _LOCK_POLL_SECONDS = 0.05
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def digest(*parts: object) -> str:
@@ -27,43 +30,100 @@ def digest(*parts: object) -> str:
 
 
 class Cache:
-    def __init__(self, root: Path, reporter: Reporter) -> None:
+    def __init__(self, root: Path, inputs: Path | None, reporter: Reporter) -> None:
+        """`inputs` is the job's own folder, for `keep`."""
         self._root = root
+        self._inputs = inputs
         self._scratch = root / "scratch"
         self._reporter = reporter
+        self._node = digest(socket.gethostname())[:8]
         self._scratch.mkdir(parents=True, exist_ok=True)
         for name in {path.name.partition(".")[0] for path in self._scratch.iterdir()}:
-            with self._try_lock(name):
-                pass  # Releasing a lock clears what was left under its name.
+            if name.partition("@")[2] in ("", self._node) or self._is_abandoned(name):
+                with self._try_lock(name):
+                    pass  # Releasing a lock clears what was left under its name.
 
     def get(self, name: str, make: Callable[[Path], Json]) -> tuple[Path, Json]:
         """Returns an entry's folder and facts. `make` fills a folder and returns the facts."""
         entry = self._root / name
         while (facts := _read_facts(entry)) is None:
+            # This lock only spares a second process the same work.
             with self._try_lock(name) as held:
                 if not held:
                     self._reporter.progress("Waiting for another job to prepare the same data")
                     time.sleep(_LOCK_POLL_SECONDS)
                 elif _read_facts(entry) is None:
                     self._publish(entry, make)
+        os.utime(entry / _RECORD)
         return entry, facts
 
+    def keep(self, entry: Path) -> Path:
+        """Gives the job links of its own to an entry, so that the cache may drop it."""
+        if self._inputs is None:
+            return entry
+        kept = self._inputs / entry.name
+        if _read_facts(kept) is None:
+            self._inputs.mkdir(exist_ok=True)
+            shutil.rmtree(kept, ignore_errors=True)
+            shutil.copytree(entry, kept, copy_function=_link_or_copy)
+            for path in [*kept.rglob("*"), kept, self._inputs, self._inputs.parent]:
+                _sync(path)
+        return kept
+
+    def trim(self, limit_bytes: int) -> None:
+        """Drops the entries that have gone unused for longest."""
+        entries = []
+        for path in self._root.glob(f"*/{_RECORD}"):
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                # Jobs of the first release read theirs in place.
+                if (record := json.loads(path.read_bytes())).get("droppable"):
+                    entries.append((path.stat().st_mtime, sum(record["sizes"].values()), path))
+        total = sum(size for _, size, _ in entries)
+        for _, size, path in sorted(entries):
+            if total <= limit_bytes:
+                break
+            total -= size
+            with self._workplace() as folder, contextlib.suppress(FileNotFoundError):
+                path.parent.rename(folder)
+
     def _publish(self, entry: Path, make: Callable[[Path], Json]) -> None:
-        folder = self._scratch / f"{entry.name}.{os.urandom(8).hex()}"
-        folder.mkdir()
-        facts = make(folder)
-        sizes = {
-            str(path.relative_to(folder)): path.stat().st_size
-            for path in folder.rglob("*")
-            if path.is_file()
-        }
-        (folder / _RECORD).write_text(json.dumps({"sizes": sizes, "facts": facts}))
-        for path in [*folder.rglob("*"), folder]:
-            _sync(path)
-        if entry.exists():  # It has lost a file, or part of one.
-            entry.rename(f"{folder}.damaged")
-        folder.rename(entry)
+        with self._workplace() as folder:
+            folder.mkdir()
+            facts = make(folder)
+            sizes = {
+                str(path.relative_to(folder)): path.stat().st_size
+                for path in folder.rglob("*")
+                if path.is_file()
+            }
+            record = {"sizes": sizes, "facts": facts, "droppable": True}
+            (folder / _RECORD).write_text(json.dumps(record))
+            for path in [*folder.rglob("*"), folder]:
+                _sync(path)
+            if entry.exists() and _read_facts(entry) is None:  # It has lost all or part of a file.
+                entry.rename(f"{folder}.damaged")
+            try:
+                folder.rename(entry)
+            except OSError:
+                if _read_facts(entry) is None:  # Otherwise another node was quicker.
+                    raise
         _sync(self._root)
+
+    @contextlib.contextmanager
+    def _workplace(self) -> Iterator[Path]:
+        """A name in scratch/ that is this process's alone, and is cleared afterwards."""
+        while True:
+            name = f"{os.urandom(8).hex()}@{self._node}"
+            with self._try_lock(name) as held:
+                if held:
+                    yield self._scratch / f"{name}.work"
+                    return
+
+    def _is_abandoned(self, name: str) -> bool:
+        paths = [*self._scratch.glob(f"{name}.*"), *self._scratch.glob(f"{name}.*/*")]
+        try:
+            return all(time.time() - path.stat().st_mtime > _ABANDONED_SECONDS for path in paths)
+        except FileNotFoundError:
+            return False
 
     @contextlib.contextmanager
     def _try_lock(self, name: str) -> Iterator[bool]:
@@ -101,6 +161,13 @@ def _read_facts(entry: Path) -> Json | None:
     except (FileNotFoundError, ValueError):
         return None
     return record["facts"] if whole else None
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every filesystem has links.
+        shutil.copyfile(source, target)
 
 
 def _sync(path: Path) -> None:

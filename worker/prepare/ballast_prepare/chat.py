@@ -108,6 +108,12 @@ class ChatEncoder:
         return fitted
 
     @functools.cached_property
+    def closing_ids(self) -> set[int]:
+        """The special tokens that end the assistant's turns."""
+        ids = dict(zip(self._tokenizer.markers, self._tokenizer.marker_ids, strict=True))
+        return {ids[text] for text in (self._closing, self._last_closing) if text in ids}
+
+    @functools.cached_property
     def _ends(self) -> tuple[str, ...]:
         eos = self._tokenizer.eos
         if self._last_closing not in self._tokenizer.markers:

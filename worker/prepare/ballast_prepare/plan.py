@@ -15,11 +15,19 @@ from .tokenizer_source import TokenizerSource
 
 
 def make_plan(request: Json, reporter: Reporter) -> Json:
-    data = request["spec"]["data"]
-    cache = Cache(Path(request["cache_folder"]), reporter)
+    inputs = request.get("inputs_folder")
+    cache = Cache(Path(request["cache_folder"]), Path(inputs) if inputs else None, reporter)
     if "previous" in request:
-        return _with_new_validation(request["previous"], data, cache, reporter)
+        plan = _with_new_validation(request["previous"], request["spec"]["data"], cache, reporter)
+    else:
+        plan = _first_plan(request, cache, reporter)
+    if limit := int(request.get("cache_limit_bytes", 0)):
+        cache.trim(limit)
+    return plan
 
+
+def _first_plan(request: Json, cache: Cache, reporter: Reporter) -> Json:
+    data = request["spec"]["data"]
     # Mistakes that cost nothing to find come before a download that may take an hour.
     train_files = find_files("data.train", data["train"])
     validation_files = find_files("data.validation", data.get("validation", []))
@@ -44,6 +52,8 @@ def make_plan(request: Json, reporter: Reporter) -> Json:
         "tokenizer_folder": tokenizer.publish(cache, train.used_tokenizer, train.used_templates),
         "warnings": list(dict.fromkeys(warnings)),
         "sample": train.sample,
+        "template_tokens": train.template_tokens,
+        "end_of_turn_tokens": train.end_of_turn_tokens,
     }
 
 

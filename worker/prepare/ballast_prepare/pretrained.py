@@ -77,8 +77,9 @@ class PretrainedTokenizer:
         adds_bos = dressed[:1] != bare[:1] and dressed[0] == id_of(tokenizer.bos_token)
         self.bos: int | None = dressed[0] if adds_bos else None
         self.eos: int | None = id_of(tokenizer.eos_token)
-        added = map(str, backend.get_added_tokens_decoder().values())
-        self.markers = [text for text in added if text.strip()]
+        added = backend.get_added_tokens_decoder()
+        self.marker_ids: list[int] = [number for number in added if str(added[number]).strip()]
+        self.markers = [str(added[number]) for number in self.marker_ids]
         named = tokenizer.chat_template or {}
         self.chat_templates: dict[str, str] = (
             named if isinstance(named, dict) else {"default": named}

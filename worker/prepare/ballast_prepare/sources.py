@@ -44,7 +44,10 @@ def resolve_model(spec: Json, check_only: bool, reporter: Reporter) -> Json:
             if _WEIGHTS in repository.files:
                 repository.fetch(_WEIGHTS)
             else:
-                repository.fetch(*_shard_names(name, repository.fetch(_WEIGHT_INDEX)))
+                shards = _shard_names(name, repository.fetch(_WEIGHT_INDEX))
+                for shard in shards:
+                    repository.require(shard)
+                repository.fetch(*shards)
         source["folder"] = str(folder)
         source["revision"] = repository.commit
         source["weights_absent"] = pretrained and check_only

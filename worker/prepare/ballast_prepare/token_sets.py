@@ -66,6 +66,9 @@ class Prepared:
     used_tokenizer: bool
     # By name, the Jinja sources to save with the tokenizer; empty if no row went through one.
     used_templates: dict[str, str]
+    # As in a Plan.
+    template_tokens: list[int]
+    end_of_turn_tokens: list[int]
 
 
 def prepare(
@@ -103,6 +106,7 @@ def prepare(
     entry, facts = get([])
     if apart_from and (shared := _shared(entry / "tokens", Path(apart_from["path"]), cache)):
         entry, facts = get(shared)
+    entry = cache.keep(entry)
     if field == "data.train" and facts["unused_columns"]:
         known = facts["unused_columns"][0]
         raise InvalidInputError(
@@ -123,9 +127,8 @@ def prepare(
         sets.append(
             part["set"] | {"path": str(entry / part["name"]), "format_version": FORMAT_VERSION}
         )
-    return Prepared(
-        sets, warnings, facts["sample"], facts["used_tokenizer"], facts["used_templates"]
-    )
+    names = ["sample", "used_tokenizer", "used_templates", "template_tokens", "end_of_turn_tokens"]
+    return Prepared(sets, warnings, **{name: facts[name] for name in names})
 
 
 def date_of(token_set: Json) -> str:

@@ -28,6 +28,8 @@ class Tokenizer(Protocol):
     eos: int | None
     # The text of each token that could end a turn.
     markers: list[str]
+    # Their ids.
+    marker_ids: list[int]
     # By name: "default", and "tool_use" for rows that have tools.
     chat_templates: dict[str, str]
 
@@ -59,6 +61,7 @@ class ByteTokenizer:
         self.bos: int | None = None
         self.eos: int | None = None
         self.markers: list[str] = []
+        self.marker_ids: list[int] = []
         self.chat_templates: dict[str, str] = {}
 
     def split(self, blocks: Iterable[str]) -> Iterator[Piece]:

@@ -83,7 +83,7 @@ class TokenizerSource:
 
         key = digest(self.fingerprint, used, templates, _LAYOUT_VERSION)
         entry, _ = cache.get(f"tokenizer-{key}", make)
-        return str(entry / "files")
+        return str(cache.keep(entry) / "files")
 
     def _no_files(self) -> InvalidInputError:
         return InvalidInputError(

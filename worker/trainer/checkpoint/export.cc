@@ -5,10 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/cleanup/cleanup.h"
+#include "common/job_folder.h"
 #include "worker/trainer/checkpoint/reader.h"
 #include "worker/trainer/format/scalar_type.h"
 #include "worker/trainer/model/initial_weights.h"
 #include "worker/trainer/model/lora.h"
+#include "worker/trainer/model/template_tokens.h"
 
 namespace ballast {
 namespace {
@@ -24,23 +26,41 @@ class Exporter {
         initial_(model, base, checkpoint.manifest().spec().training().seed()),
         type_(type) {}
 
-  // Writes either the adapters, or all the other parameters with the adapters merged in.
-  absl::Status Write(const Path& path, bool adapters) const {
-    std::vector<TensorInfo> infos;
+  // Adapters that the embedding and a tied head do not share make two tables of them.
+  bool Unties() const {
+    return model_.config.tied &&
+           (Adapter(model_.UnitName(0), kEmbeddingA) != nullptr ||
+            Adapter(kHead, kLoraA) != nullptr || Adapter(kHead, kTokenRows) != nullptr);
+  }
+
+  // Writes either what the adapter has trained, or all the model's tensors with that merged in.
+  absl::Status Write(const Path& path, bool adapter) const {
+    std::vector<std::pair<std::string, const Parameter*>> tensors;
     for (const Parameter& parameter : model_.parameters) {
-      if (parameter.is_adapter() != adapters) continue;
-      infos.push_back({.name = absl::StrCat(adapters ? kPeftPrefix : "", parameter.name),
+      if (adapter ? parameter.trainable : !parameter.is_adapter()) {
+        tensors.emplace_back(parameter.name, &parameter);
+      }
+    }
+    // PEFT gives each saved module a copy of its own.
+    if (adapter ? model_.config.tied && model_.embedding().trainable : Unties()) {
+      tensors.emplace_back(kHeadWeight, &model_.embedding());
+    }
+    std::vector<TensorInfo> infos;
+    infos.reserve(tensors.size());
+    for (const auto& [name, parameter] : tensors) {
+      infos.push_back({.name = absl::StrCat(adapter ? kPeftPrefix : "", name),
                        .type = type_,
-                       .shape = parameter.shape});
+                       .shape = parameter->shape});
     }
     ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(path, infos));
-    for (size_t index = 0; index < model_.parameters.size(); ++index) {
-      if (model_.parameters[index].is_adapter() != adapters) continue;
-      ASSIGN_OR_RETURN(const at::Tensor exact, Merged(index));
+    for (const auto& [name, parameter] : tensors) {
+      ASSIGN_OR_RETURN(const at::Tensor exact, Read(*parameter));
+      if (model_.lora && name.ends_with(".weight") && !parameter->trainable) {
+        RETURN_IF_ERROR(Merge(*model_.lora, name.substr(0, name.rfind('.')), exact));
+      }
       const at::Tensor rounded = exact.to(ToScalarType(type_));
       if (type_ == DType::kF16 && rounded.isinf().any().item<bool>()) {
-        return Invalid(model_.parameters[index].name,
-                       " has values beyond fp16's range. Export as bf16 or fp32.");
+        return Invalid(name, " has values beyond fp16's range. Export as bf16 or fp32.");
       }
       RETURN_IF_ERROR(writer.Append(rounded.data_ptr(), rounded.numel() * rounded.element_size()));
     }
@@ -57,17 +77,26 @@ class Exporter {
     return values.view(parameter.shape);
   }
 
-  // A layer's two adapter matrices follow it in the table.
-  absl::StatusOr<at::Tensor> Merged(size_t index) const {
-    const std::vector<Parameter>& all = model_.parameters;
-    ASSIGN_OR_RETURN(at::Tensor weight, Read(all[index]));
-    if (!model_.lora || index + 2 >= all.size() || all[index + 1].role != Parameter::Role::kLoraA) {
-      return weight;
+  const Parameter* Adapter(const std::string& module, const char* leaf) const {
+    return model_.Find(module + leaf);
+  }
+
+  absl::Status Merge(const Lora& lora, const std::string& module, const at::Tensor& weight) const {
+    for (const auto& [a, b] :
+         {std::pair(+kLoraA, +kLoraB), std::pair(+kEmbeddingA, +kEmbeddingB)}) {
+      if (Adapter(module, a) == nullptr) continue;
+      ASSIGN_OR_RETURN(const at::Tensor down, Read(*Adapter(module, a)));
+      ASSIGN_OR_RETURN(const at::Tensor up, Read(*Adapter(module, b)));
+      const at::Tensor change = at::mm(up, down);
+      const bool transposed = Adapter(module, a)->role == Parameter::Role::kEmbeddingA ||
+                              (model_.config.gpt2 && module != kHead);
+      weight.add_(transposed ? change.t() : change, lora.scale());
     }
-    ASSIGN_OR_RETURN(const at::Tensor down, Read(all[index + 1]));
-    ASSIGN_OR_RETURN(const at::Tensor up, Read(all[index + 2]));
-    const at::Tensor change = at::mm(up, down);
-    return weight.add_(model_.config.gpt2 ? change.t() : change, model_.lora->scale());
+    if (const Parameter* rows = Adapter(module, kTokenRows)) {
+      ASSIGN_OR_RETURN(const at::Tensor values, Read(*rows));
+      weight.index_copy_(0, at::tensor(lora.tokens, at::kLong), values);
+    }
+    return absl::OkStatus();
   }
 
   const CheckpointReader& checkpoint_;
@@ -77,10 +106,11 @@ class Exporter {
 };
 
 // transformers loads the weights in the type that the config names.
-std::string ConfigFor(const std::string& original, DType type) {
+std::string ConfigFor(const std::string& original, DType type, bool unties) {
   constexpr std::array kNames = {"float32", "float16", "bfloat16"};
   auto config = nlohmann::ordered_json::parse(original);
   config["dtype"] = config["torch_dtype"] = kNames.at(static_cast<size_t>(type));
+  if (unties) config["tie_word_embeddings"] = false;
   return config.dump(2) + "\n";
 }
 
@@ -94,7 +124,9 @@ absl::Status WriteFolder(const ExportRequest& request, const Path& folder) {
   ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(request.checkpoint));
   RETURN_IF_ERROR(checkpoint.Verify(0, 1));
   const v1::ModelSpec& spec = checkpoint.manifest().spec().model();
-  const v1::Plan& plan = checkpoint.manifest().plan();
+  v1::Plan plan = checkpoint.manifest().plan();
+  // It lies in STORAGE/JOB/attempt-N.
+  FollowStorage(fs::absolute(request.checkpoint).parent_path().parent_path().parent_path(), plan);
   ASSIGN_OR_RETURN(Model model, DescribeModel(spec, plan.model()));
   const DType type = DTypeOfPrecision(request.precision);
 
@@ -112,11 +144,16 @@ absl::Status WriteFolder(const ExportRequest& request, const Path& folder) {
                                 PeftConfig(model, *model.lora, spec, plan.model())));
     RETURN_IF_ERROR(exporter.Write(folder / "adapter_model.safetensors", true));
   } else {
-    RETURN_IF_ERROR(
-        PublishFile(folder / "config.json", ConfigFor(plan.model().config_json(), type)));
+    RETURN_IF_ERROR(PublishFile(folder / "config.json",
+                                ConfigFor(plan.model().config_json(), type, exporter.Unties())));
     RETURN_IF_ERROR(exporter.Write(folder / "model.safetensors", false));
-    const Path generation = Path(plan.model().folder()) / "generation_config.json";
-    if (Exists(generation)) RETURN_IF_ERROR(CopyInto(folder, generation));
+  }
+  // The first release did not record it.
+  const Path original = Path(plan.model().folder()) / kGenerationConfig;
+  if (const std::string generation = GenerationConfig(plan); !generation.empty()) {
+    RETURN_IF_ERROR(PublishFile(folder / kGenerationConfig, generation));
+  } else if (Exists(original)) {
+    RETURN_IF_ERROR(CopyInto(folder, original));
   }
   if (plan.tokenizer_folder().empty()) return absl::OkStatus();
   std::error_code error;

@@ -10,7 +10,7 @@ absl::StatusOr<CheckpointReader> CheckpointReader::Open(const Path& folder) {
   ASSIGN_OR_RETURN(reader.manifest_, ReadManifest(folder));
   for (const v1::FileRecord& file : reader.manifest_.files()) {
     absl::StatusOr<SafetensorsReader> shard = SafetensorsReader::Open(folder / file.path());
-    if (absl::IsNotFound(shard.status())) return absl::DataLossError(shard.status().message());
+    if (absl::IsNotFound(shard.status())) return Missing(folder / file.path());
     RETURN_IF_ERROR(shard.status());
     reader.shards_.push_back(*std::move(shard));
   }

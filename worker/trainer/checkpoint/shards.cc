@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/finite.h"
 #include "worker/trainer/activity.h"
 #include "worker/trainer/format/scalar_type.h"
 
@@ -21,10 +22,13 @@ ShardContents::ShardContents(std::vector<StateTensor> state) {
 
 absl::StatusOr<v1::FileRecord> WriteShard(const Path& path, const ShardContents& contents) {
   ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(path, contents.infos));
-  for (const at::Tensor& tensor : contents.tensors) {
-    for (const at::Tensor& chunk : tensor.split(kChunkElements)) {
+  for (size_t index = 0; index < contents.tensors.size(); ++index) {
+    const TensorInfo& info = contents.infos[index];
+    for (const at::Tensor& chunk : contents.tensors[index].split(kChunkElements)) {
       const at::Tensor host = chunk.cpu();
-      RETURN_IF_ERROR(writer.Append(host.data_ptr(), host.numel() * host.element_size()));
+      const std::span bytes(static_cast<const char*>(host.data_ptr()), host.nbytes());
+      if (info.type == DType::kF32) RETURN_IF_ERROR(CheckFinite(info.name, bytes));
+      RETURN_IF_ERROR(writer.Append(bytes.data(), std::ssize(bytes)));
       NoteMove();
     }
   }

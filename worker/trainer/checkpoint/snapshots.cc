@@ -5,6 +5,7 @@
 
 #include "absl/time/clock.h"
 #include "common/rank_process.h"
+#include "common/units.h"
 #include "worker/trainer/activity.h"
 
 namespace ballast {
@@ -66,11 +67,11 @@ absl::Status Snapshots::Restore(const v1::Snapshot& snapshot) {
   return absl::NotFoundError("the snapshot to start from is not in its slots");
 }
 
-bool Snapshots::Affordable() const { return (absl::Now() - taken_) * kShareOfTime >= cost_; }
+bool Snapshots::Affordable() const { return (SteadyNow() - taken_) * kShareOfTime >= cost_; }
 
 void Snapshots::Take(const v1::Snapshot& record) {
   if (std::exchange(newest_step_, record.state().step()) == record.state().step()) return;
-  taken_ = absl::Now();
+  taken_ = SteadyNow();
   newest_ = 1 - pinned_.value_or(newest_);
   const SnapshotSlot& slot = slots_[newest_];
   MustSucceed(slot.Unseal());
@@ -89,13 +90,13 @@ void Snapshots::Take(const v1::Snapshot& record) {
 
 absl::Duration Snapshots::Await() {
   if (!std::exchange(copying_, false)) return absl::ZeroDuration();
-  const absl::Time began = absl::Now();
+  const absl::Time began = SteadyNow();
   // Mapping a large slot can outlast a step's deadline, and no later copy will pay for it again.
   if (readying_) EnterPhase(v1::Attempt::SAVING);
   const absl::Duration stolen = copy_.get();
   copies_[newest_]->End();
   if (readying_) EnterPhase(v1::Attempt::UPDATING);
-  const absl::Duration waited = absl::Now() - began;
+  const absl::Duration waited = SteadyNow() - began;
   if (!readying_) cost_ = std::max(stolen, waited);
   return waited;
 }

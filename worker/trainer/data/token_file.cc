@@ -11,14 +11,16 @@ constexpr int64_t kTokenBytes = sizeof(int32_t);
 constexpr int64_t kExtentBytes = sizeof(TokenFile::Extent);
 
 absl::Status Damaged(const v1::TokenSet& set, std::string_view why) {
-  return Invalid("The prepared data ", set.path(), " is damaged: ", why,
-                 ". Delete its folder and submit the job again.");
+  return Invalid(
+      "The prepared data ", set.path(), " is damaged: ", why,
+      ". Delete the folder of that name in the storage's cache/, and submit the job again.");
 }
 
 absl::StatusOr<File> OpenPart(const v1::TokenSet& set, const char* suffix) {
   absl::StatusOr<File> file = File::Open(set.path() + suffix, O_RDONLY);
-  if (absl::IsNotFound(file.status())) return Damaged(set, absl::StrCat(suffix, " is missing"));
-  return file;
+  if (!absl::IsNotFound(file.status())) return file;
+  const absl::Status missing = Missing(set.path() + suffix);
+  return absl::IsDataLoss(missing) ? Damaged(set, absl::StrCat(suffix, " is missing")) : missing;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "worker/trainer/device/wait_clock.h"
 
 #include "absl/time/clock.h"
+#include "common/units.h"
 
 namespace ballast {
 namespace {
@@ -11,7 +12,7 @@ constexpr size_t kMostEvents = 1 << 14;
 }  // namespace
 
 void WaitClock::Mark() {
-  started_ = absl::Now();
+  started_ = SteadyNow();
   if (device_.is_cpu()) return;
   if (used_ == kMostEvents) total_ = Take();
   // This flag is the one that keeps times.
@@ -21,7 +22,7 @@ void WaitClock::Mark() {
 }
 
 void WaitClock::Stop() {
-  if (device_.is_cpu()) total_ += absl::Now() - started_;
+  if (device_.is_cpu()) total_ += SteadyNow() - started_;
   Mark();
 }
 

@@ -25,10 +25,15 @@ absl::Status Failure(v1::Attempt::Cause cause, const Parts&... parts) {
   return Failure(facts, absl::StrCat(parts...));
 }
 
-// Any other status is the user's mistake if it says so, and otherwise worth a restart.
+// Any other status is the user's mistake or the storage's if it says so, and otherwise worth a
+// restart.
 inline v1::RankFailure FailureOf(const absl::Status& status) {
   v1::RankFailure failure;
   failure.set_cause(absl::IsInvalidArgument(status) ? v1::Attempt::INVALID : v1::Attempt::CRASH);
+  if (absl::IsUnavailable(status)) {
+    failure.set_cause(v1::Attempt::STORAGE);
+    failure.set_storage_away(true);
+  }
   if (const auto facts = status.GetPayload(kFailurePayload)) {
     std::ignore = failure.ParseFromString(std::string(*facts));
   }

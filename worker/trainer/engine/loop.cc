@@ -44,6 +44,7 @@ absl::StatusOr<bool> Loop::Run() {
                                   "should use training.precision: bf16."));
     }
     stop = Meet(load);
+    RETURN_IF_ERROR(saver.fault());
   }
   if (state.step() == 0) {
     const bool overflowed =
@@ -58,12 +59,13 @@ absl::StatusOr<bool> Loop::Run() {
     Report(&row);
   }
   saver.MustSave(now);
+  RETURN_IF_ERROR(saver.fault());
   return finished();
 }
 
 absl::StatusOr<std::optional<v1::Step>> Loop::Advance(Stragglers::Load& load) {
   v1::TrainState& state = *now.mutable_state();
-  const absl::Time began = absl::Now();
+  const absl::Time began = SteadyNow();
   const int overflows_before = state.overflows();
   ranks.TakeWaitTime();
   while (!finished()) {
@@ -76,12 +78,12 @@ absl::StatusOr<std::optional<v1::Step>> Loop::Advance(Stragglers::Load& load) {
       continue;
     }
     const absl::Duration waited = ranks.TakeWaitTime();
-    const absl::Time ended = absl::Now();
+    const absl::Time ended = SteadyNow();
     load.busy_seconds = absl::ToDoubleSeconds(ended - began - waited);
     v1::Step& row = *outcome.row;
     row.set_overflows(state.overflows() - overflows_before);
     row.set_seconds(absl::ToDoubleSeconds(ended - began));
-    *row.mutable_end_time() = ToProto(ended);
+    *row.mutable_end_time() = ToProto(absl::Now());
     row.set_attempt(assignment.attempt());
     return outcome.row;
   }

@@ -71,7 +71,12 @@ class Passes {
   void StartReduce(const Pass& pass, int unit);
   void FinishReduce(const Pass& pass);
   // A frozen embedding has no backward pass.
-  int first_trained_unit() const { return model_.lora ? 1 : 0; }
+  int first_trained_unit() const {
+    return std::ranges::any_of(used_[0],
+                               [](const Bucket* each) { return each->layout().trainable; })
+               ? 0
+               : 1;
+  }
   bool Recomputes(int unit) const { return recompute_ && unit > 0 && unit < model_.head_unit(); }
 
   const Model& model_;

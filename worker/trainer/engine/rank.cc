@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/fence.h"
 #include "common/log.h"
 #include "common/out_of_memory.h"
 #include "common/spec.h"
@@ -101,6 +102,13 @@ absl::StatusOr<bool> Join(AgentLink& agent, Connections& open) {
   const v1::Assignment& job = start.assignment();
   Log("Rank ", start.rank(), " of ", job.spec().resources().ranks(), " on ", start.device(), ": ",
       job.job_id(), ", attempt ", job.attempt(), ".");
+  // The others cannot save without it.
+  if (start.rank() == 0) {
+    WatchFence(job.folder(), [] {
+      Log("The server has given this attempt up.");
+      _exit(1);
+    });
+  }
   ASSIGN_OR_RETURN(const Device opened, Device::Open(start));
   Device& device = open.device.emplace(opened);
   return Train(start, device, open.ranks.emplace(start, device.get()), agent);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/finite.h"
 #include "common/job_folder.h"
 #include "common/journal.h"
 #include "common/log.h"
@@ -24,7 +25,7 @@ absl::Duration IntervalOf(const v1::CheckpointSpec& spec) {
   return ParseSpan(spec.every()).value_or(absl::InfiniteDuration());
 }
 
-double SecondsSince(absl::Time time) { return absl::ToDoubleSeconds(absl::Now() - time); }
+double SecondsSince(absl::Time time) { return absl::ToDoubleSeconds(SteadyNow() - time); }
 
 }  // namespace
 
@@ -37,11 +38,12 @@ Saver::Saver(const v1::Assignment& assignment, const std::vector<StateTensor>& t
       agent_(agent),
       saved_step_(assignment.checkpoint_step()),
       interval_(IntervalOf(assignment.spec().checkpoint())),
-      due_(absl::Now() + interval_ - absl::Seconds(assignment.unsaved_seconds())) {}
+      due_(SteadyNow() + interval_ - absl::Seconds(assignment.unsaved_seconds())) {}
 
 absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
   const Path folder = assignment_.folder();
   if (const absl::Status proof = ProveSavable(folder / "trial", tensors_, ranks_); !proof.ok()) {
+    if (absl::IsUnavailable(proof)) return proof;
     return Failure(v1::Attempt::STORAGE, "The job cannot save: ", proof.message());
   }
   std::error_code error;
@@ -49,10 +51,10 @@ absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
   // An old checkpoint goes only once a new one is committed, so with less room
   // the job would stop saving for good.
   const v1::CheckpointSpec& spec = assignment_.spec().checkpoint();
-  const int64_t saves = spec.has_every_steps() && spec.keep_best() == 0
-                            ? CeilDiv(total_steps, spec.every_steps())
-                            : total_steps;
-  const int64_t at_once = std::min(saves, int64_t{1} + spec.keep() + spec.keep_best());
+  const int best = assignment_.spec().training().has_evaluate_every() ? spec.keep_best() : 0;
+  const int64_t saves =
+      spec.has_every_steps() && best == 0 ? CeilDiv(total_steps, spec.every_steps()) : total_steps;
+  const int64_t at_once = std::min(saves, int64_t{1} + spec.keep() + best);
   if (error || free / at_once >= checkpoint_bytes) return absl::OkStatus();
   return Failure(v1::Attempt::STORAGE, "The job cannot save: ", folder.native(), " has ",
                  FormatBytes(free), " free, and may need to hold ", Count(at_once, "checkpoint"),
@@ -67,10 +69,10 @@ void Saver::AwaitSnapshot() {
 
 bool Saver::IsDue(int step) const {
   const int covered = save_ ? save_->step : saved_step_;
-  if (step <= covered || absl::Now() < retry_time_) return false;
+  if (step <= covered || SteadyNow() < retry_time_) return false;
   // By division, so that one which a restart or a slow disk has missed is made up for.
   const int every = assignment_.spec().checkpoint().every_steps();
-  return every > 0 ? step / every > covered / every : absl::Now() >= due_;
+  return every > 0 ? step / every > covered / every : SteadyNow() >= due_;
 }
 
 int Saver::VoteAt(int step) const {
@@ -102,7 +104,7 @@ void Saver::Act(const v1::Snapshot& now, int tally) {
 void Saver::MustSave(const v1::Snapshot& now) {
   Finish(absl::InfiniteDuration());
   last_ = true;
-  while (saved_step_ != now.state().step()) {
+  while (saved_step_ != now.state().step() && fault_.ok()) {
     Begin(now, /*in_background=*/false);
     Finish(absl::InfiniteDuration());
     absl::SleepFor(retry_delay_);
@@ -121,7 +123,7 @@ bool Saver::SaveToYield(const v1::Snapshot& now) {
 
 void Saver::Begin(const v1::Snapshot& now, bool in_background) {
   EnterPhase(v1::Attempt::SAVING);
-  const absl::Time began = absl::Now();
+  const absl::Time began = SteadyNow();
   due_ = began + interval_;
   stall_seconds_ = std::make_shared<std::atomic<double>>(0);
   const Path folder = CheckpointFolder(assignment_.folder(), now.state().step());
@@ -157,7 +159,7 @@ CheckpointWriter::Publisher Saver::MakePublisher(const Path& folder, absl::Time 
 }
 
 void Saver::Advance() {
-  const absl::Time began = absl::Now();
+  const absl::Time began = SteadyNow();
   const std::optional<absl::Status> result = save_->writer.Advance();
   *stall_seconds_ += SecondsSince(began);
   if (snapshots_ != nullptr) snapshots_->Unpin();
@@ -170,8 +172,14 @@ void Saver::Advance() {
     journal_offset_ += std::ssize(std::exchange(journal_, {}));
     return;
   }
+  if (IsNotFinite(*result)) {
+    fault_ =
+        Failure(v1::Attempt::DIVERGED, "After step ", step, ", ", result->message(),
+                ", so that step was not saved. Lower optimizer.learning_rate or weight_decay.");
+    return;
+  }
   retry_delay_ = std::clamp(2 * retry_delay_, kFirstRetryDelay, kLongestRetryDelay);
-  due_ = retry_time_ = absl::Now() + retry_delay_;
+  due_ = retry_time_ = SteadyNow() + retry_delay_;
   v1::RankReport report;
   report.mutable_save_failed()->set_message(
       absl::StrCat("Step ", step, " could not be saved: ", AsUtf8(result->message()),
@@ -183,10 +191,10 @@ void Saver::Advance() {
 }
 
 bool Saver::Finish(absl::Duration patience) {
-  const absl::Time deadline = absl::Now() + patience;
+  const absl::Time deadline = SteadyNow() + patience;
   while (save_) {
     EnterPhase(v1::Attempt::SAVING);
-    const absl::Time began = absl::Now();
+    const absl::Time began = SteadyNow();
     const bool busy = save_->writer.Busy(absl::Milliseconds(200));
     bool any_busy = false;
     bool any_late = false;
@@ -201,7 +209,7 @@ bool Saver::Finish(absl::Duration patience) {
       save_->outwaited = true;
       return false;
     } else if (patience == absl::InfiniteDuration() &&
-               absl::Now() - save_->began > kWarningInterval) {
+               SteadyNow() - save_->began > kWarningInterval) {
       WarnOfSlowStorage(save_->step);
     }
   }
@@ -209,8 +217,8 @@ bool Saver::Finish(absl::Duration patience) {
 }
 
 void Saver::WarnOfSlowStorage(int step) {
-  if (absl::Now() - warned_ < kWarningInterval) return;
-  warned_ = absl::Now();
+  if (SteadyNow() - warned_ < kWarningInterval) return;
+  warned_ = SteadyNow();
   agent_.Announce(
       v1::Event::STORAGE_SLOW, step,
       absl::StrCat("The storage is slow: step ", save_->step, " is still being written after ",

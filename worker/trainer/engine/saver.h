@@ -31,6 +31,8 @@ class Saver {
   void MustSave(const v1::Snapshot& now);
   // Collective, for a preemption: tries once, and returns whether the step is saved.
   bool SaveToYield(const v1::Snapshot& now);
+  // Not OK, on all ranks, once a state was refused for not being finite.
+  const absl::Status& fault() const { return fault_; }
 
  private:
   bool IsDue(int step) const;
@@ -58,6 +60,7 @@ class Saver {
   Collectives& ranks_;
   AgentLink& agent_;
   std::optional<Save> save_;
+  absl::Status fault_;
   int saved_step_;
   // Nothing else can be done until it is saved.
   bool last_ = false;

@@ -18,14 +18,26 @@ absl::StatusOr<at::Tensor> InitialWeights::Chunk(const Parameter& parameter, int
 
   using Role = Parameter::Role;
   if (parameter.role == Role::kNorm) return at::ones({count});
-  if (parameter.role == Role::kBias || parameter.role == Role::kLoraB) return at::zeros({count});
+  if (parameter.role == Role::kBias || parameter.role == Role::kLoraB ||
+      parameter.role == Role::kEmbeddingA)
+    return at::zeros({count});
+  if (parameter.role == Role::kTokenRows) {
+    const Parameter* head = parameter.unit > 0 ? model_.Find(kHeadWeight) : nullptr;
+    const at::Tensor rows = at::empty(parameter.shape);
+    const Lora lora = model_.lora.value_or(Lora());
+    for (int64_t row = 0; const int64_t token : lora.tokens) {
+      RETURN_IF_ERROR(
+          Fill(head != nullptr ? *head : model_.embedding(), token * rows.size(1), rows[row++]));
+    }
+    return rows.flatten().narrow(0, begin, count);
+  }
   const at::Generator generator =
       at::detail::createCPUGenerator(StableHash(absl::StrCat(parameter.name, "/", chunk), seed_));
   if (parameter.role == Role::kLoraA) {
     const double bound = 1 / std::sqrt(parameter.shape.back());  // PEFT's choice.
     return at::empty({count}).uniform_(-bound, bound, generator);
   }
-  double deviation = model_.config.init_deviation;
+  double deviation = parameter.role == Role::kEmbeddingB ? 1 : model_.config.init_deviation;
   // GPT-2 shrinks the layers that write to the residual stream.
   if (parameter.name.ends_with(".c_proj.weight")) deviation /= std::sqrt(2 * model_.config.layers);
   return at::empty({count}).normal_(0, deviation, generator);

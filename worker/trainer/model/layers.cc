@@ -44,16 +44,41 @@ at::Tensor LayerNorm(Tape* tape, const at::Tensor& x, Weight* weight, Weight* bi
 
 }  // namespace
 
-at::Tensor Layers::Embed(const std::string& table, const at::Tensor& ids,
+at::Tensor Layers::Embed(const std::string& module, const at::Tensor& ids,
                          int64_t padding_id) const {
-  Weight* weight = weights.at(table);
-  Note(tape, [=](const Flow& flow) {
-    at::Tensor rows = flow.gradient.to(at::kFloat);
-    if (padding_id >= 0) rows = rows.masked_fill(ids.eq(padding_id).unsqueeze(1), 0);
-    if (!weight->NoteWrite()) weight->gradient.zero_();
-    weight->gradient.index_add_(0, ids, rows);
-  });
-  return weight->value.index_select(0, ids);
+  Weight* weight = weights.at(module + ".weight");
+  at::Tensor x = weight->value.index_select(0, ids);
+  const auto less_padding = [=](const at::Tensor& rows) {
+    return padding_id >= 0 ? rows.masked_fill(ids.eq(padding_id).unsqueeze(1), 0) : rows;
+  };
+  const auto scatter = [=](Weight& table, int64_t dimension, const at::Tensor& gradient) {
+    const at::Tensor rows = less_padding(gradient.to(at::kFloat));
+    if (!table.NoteWrite()) table.gradient.zero_();
+    table.gradient.index_add_(dimension, ids, dimension == 0 ? rows : rows.t());
+  };
+  if (weight->trainable) Note(tape, [=](const Flow& flow) { scatter(*weight, 0, flow.gradient); });
+  if (Weight* down = FindWeight(weights, module + kEmbeddingA)) {
+    Weight* up = weights.at(module + kEmbeddingB);
+    const double scale = model.lora->scale();
+    const at::Tensor narrow = down->value.t().index_select(0, ids);
+    kernels.Multiply(x, narrow, up->value.t(), {.adds = true, .factor = scale});
+    // This unit's weights are not gathered again for its backward pass.
+    Note(tape, [=, with = &kernels, up_value = up->value](const Flow& flow) {
+      with->Multiply(up->gradient, flow.gradient.t(), narrow,
+                     {.adds = up->NoteWrite(), .factor = scale});
+      scatter(*down, 1, with->Product(flow.gradient, up_value, scale));
+    });
+  }
+  if (Weight* rows = FindWeight(weights, module + kTokenRows)) {
+    const at::Tensor matches = ids.unsqueeze(1).eq(trained_tokens);
+    const at::Tensor picks = matches.to(x.scalar_type());
+    x = at::where(matches.any(1, /*keepdim=*/true), kernels.Product(picks, rows->value), x);
+    Note(tape, [=, with = &kernels](const Flow& flow) {
+      with->Multiply(rows->gradient, less_padding(picks).t(), flow.gradient,
+                     {.adds = rows->NoteWrite()});
+    });
+  }
+  return x;
 }
 
 at::Tensor Layers::Norm(const std::string& module, const at::Tensor& x,
@@ -171,21 +196,31 @@ at::Tensor Layers::Select(const at::Tensor& x, const at::Tensor& places) const {
   return x.index_select(0, places);
 }
 
-at::Tensor Layers::Loss(const std::string& head, const at::Tensor& x, const at::Tensor& targets,
+at::Tensor Layers::Loss(const at::Tensor& x, const at::Tensor& targets,
                         std::optional<double> factor) const {
-  Weight* weight = weights.at(head);
-  const int64_t chunk = HeadChunk(x.is_cpu(), weight->value.size(0));
+  Weight* rows = FindWeight(weights, absl::StrCat(kHead, kTokenRows));
+  const int64_t chunk = HeadChunk(x.is_cpu(), model.config.vocabulary);
   at::Tensor sum = at::zeros({}, x.options().dtype(at::kFloat));
   for (int64_t begin = 0; begin < x.size(0); begin += chunk) {
     const at::Tensor some = x.slice(0, begin, begin + chunk);
-    const at::Tensor logits = kernels.Product(some, weight->value.t());
+    Projection head(model, weights, kernels, {kHead});
+    const at::Tensor logits = head.Forward(some, drops);
+    if (rows != nullptr)
+      logits.index_copy_(1, trained_tokens, kernels.Product(some, rows->value.t()));
     sum.add_(kernels.CrossEntropy(logits, targets.slice(0, begin, begin + chunk), factor).sum());
     if (!factor) continue;
-    if (weight->trainable) {
-      kernels.Multiply(weight->gradient, logits.t(), some, {.adds = weight->NoteWrite()});
+    // The logits are their own gradient now.
+    at::Tensor of_rows;
+    if (rows != nullptr) {
+      of_rows = logits.index_select(1, trained_tokens);
+      logits.index_fill_(1, trained_tokens, 0);
+      kernels.Multiply(rows->gradient, of_rows.t(), some, {.adds = rows->NoteWrite()});
     }
+    const at::Tensor of_some = head.Backward(logits);
+    head.WriteGradients(logits, some);
+    if (rows != nullptr) kernels.Multiply(of_some, of_rows, rows->value, {.adds = true});
     // Nothing else needs these rows, so their gradient takes their place.
-    kernels.Multiply(some, logits, weight->value, {});
+    some.copy_(of_some);
   }
   Note(tape, [x](Flow& flow) { flow.gradient = x; });
   return sum;

@@ -23,12 +23,14 @@ struct Layers {
   const Model& model;
   const Weights& weights;
   const Kernels& kernels;
+  // Lora::tokens, on the device.
+  const at::Tensor& trained_tokens;
   bool drops;
   // Null if no backward pass follows.
   Tape* tape;
 
   // Rows of a table. Embeddings may be added together. `padding_id` may be -1.
-  at::Tensor Embed(const std::string& table, const at::Tensor& ids, int64_t padding_id) const;
+  at::Tensor Embed(const std::string& module, const at::Tensor& ids, int64_t padding_id) const;
   // `x` is the residual stream; or if `stream` is given, it becomes that by having it added.
   at::Tensor Norm(const std::string& module, const at::Tensor& x,
                   const at::Tensor& stream = {}) const;
@@ -46,9 +48,9 @@ struct Layers {
                     AttentionOptions options) const;
 
   at::Tensor Select(const at::Tensor& x, const at::Tensor& places) const;
-  // The fp32 sum of the targets' losses. On a tape it also writes the gradient of `head`, for that
+  // The fp32 sum of the targets' losses. On a tape it also writes the head's gradients, for that
   // sum times `factor`, because the logits exist only a chunk at a time.
-  at::Tensor Loss(const std::string& head, const at::Tensor& x, const at::Tensor& targets,
+  at::Tensor Loss(const at::Tensor& x, const at::Tensor& targets,
                   std::optional<double> factor) const;
 };
 

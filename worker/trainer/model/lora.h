@@ -11,7 +11,7 @@ namespace ballast {
 inline constexpr std::string_view kPeftPrefix = "base_model.model.";
 
 // Each freezes `model` and adds the adapters' parameters to it.
-absl::Status AddNewAdapters(const v1::LoraSpec& spec, Model& model);
+absl::Status AddNewAdapters(const v1::LoraSpec& spec, const v1::ModelSource& source, Model& model);
 absl::Status AddPeftAdapters(const std::string& adapter_config_json, Model& model);
 
 // The adapter_config.json of a model that has adapters.

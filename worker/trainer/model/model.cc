@@ -1,5 +1,6 @@
 #include "worker/trainer/model/model.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "worker/trainer/model/lora.h"
@@ -93,6 +94,11 @@ std::string Model::UnitName(int unit) const {
   return absl::StrCat(config.gpt2 ? "transformer.h." : "model.layers.", unit - 1);
 }
 
+const Parameter* Model::Find(std::string_view name) const {
+  const auto found = std::ranges::find(parameters, name, &Parameter::name);
+  return found == parameters.end() ? nullptr : &*found;
+}
+
 int64_t Model::CountParameters(bool trainable_only) const {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) {
@@ -107,7 +113,7 @@ absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSo
   Model model;
   model.config = *std::move(config);
   AddParameters(model);
-  if (spec.has_lora()) RETURN_IF_ERROR(AddNewAdapters(spec.lora(), model));
+  if (spec.has_lora()) RETURN_IF_ERROR(AddNewAdapters(spec.lora(), source, model));
   if (spec.has_adapter()) {
     RETURN_IF_ERROR(Within(source.adapter_folder() + "/adapter_config.json",
                            AddPeftAdapters(source.adapter_config_json(), model)));

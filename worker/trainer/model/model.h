@@ -12,7 +12,18 @@
 namespace ballast {
 
 struct Parameter {
-  enum class Role : uint8_t { kLinear, kEmbedding, kNorm, kBias, kLoraA, kLoraB };
+  enum class Role : uint8_t {
+    kLinear,
+    kEmbedding,
+    kNorm,
+    kBias,
+    kLoraA,
+    kLoraB,
+    // Of an embedding, and rows that replace some of a table's.
+    kEmbeddingA,
+    kEmbeddingB,
+    kTokenRows
+  };
 
   // As transformers names it; for an adapter, MODULE.lora_A.weight.
   std::string name;
@@ -26,7 +37,7 @@ struct Parameter {
 
   int64_t elements() const { return Elements(shape); }
   bool decays() const { return role != Role::kNorm && role != Role::kBias; }
-  bool is_adapter() const { return role == Role::kLoraA || role == Role::kLoraB; }
+  bool is_adapter() const { return role >= Role::kLoraA; }
   // The name less ".weight" or ".bias".
   std::string module() const { return name.substr(0, name.rfind('.')); }
 };
@@ -37,6 +48,10 @@ struct Lora {
   double dropout = 0;
   // Divides alpha by the root of the rank instead of the rank.
   bool rank_stabilized = false;
+  // As the user named them.
+  std::vector<std::string> modules_to_save = {};
+  // Those whose rows are trained.
+  std::vector<int64_t> tokens = {};
 
   double scale() const;
 };
@@ -52,10 +67,20 @@ struct Model {
   // "model.layers.3", for messages and as the start of its parameters' names.
   std::string UnitName(int unit) const;
   const Parameter& embedding() const { return parameters.front(); }
+  // Null if there is none.
+  const Parameter* Find(std::string_view name) const;
   int64_t CountParameters(bool trainable_only) const;
 };
 
+inline constexpr char kHead[] = "lm_head";
 inline constexpr char kHeadWeight[] = "lm_head.weight";
+
+// What follows a module's name in the names of its adapters, as in PEFT.
+inline constexpr char kLoraA[] = ".lora_A.weight";
+inline constexpr char kLoraB[] = ".lora_B.weight";
+inline constexpr char kEmbeddingA[] = ".lora_embedding_A";
+inline constexpr char kEmbeddingB[] = ".lora_embedding_B";
+inline constexpr char kTokenRows[] = ".token_adapter.trainable_tokens_delta";
 
 // From the configs in `source` alone; it opens no file.
 absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSource& source);

@@ -8,7 +8,13 @@ Network::Network(const Model& model, Weights weights, const Device& device, cons
       weights_(std::move(weights)),
       device_(device),
       kernels_(kernels),
-      rope_frequencies_(at::tensor(config_.rope.frequencies, at::kFloat).to(device.get())) {}
+      rope_frequencies_(at::tensor(config_.rope.frequencies, at::kFloat).to(device.get())) {
+  if (model.lora) trained_tokens_ = at::tensor(model.lora->tokens, at::kLong).to(device.get());
+  for (const char* leaf : {".weight", kTokenRows}) {
+    Weight* shared = config_.tied ? FindWeight(weights_, model.UnitName(0) + leaf) : nullptr;
+    if (shared != nullptr) weights_[absl::StrCat(kHead, leaf)] = shared;
+  }
+}
 
 Network::Input Network::Prepare(MicroBatch batch, std::optional<double> loss_factor) const {
   Input input{.batch = std::move(batch), .angles = {}, .loss_factor = loss_factor};
@@ -23,6 +29,7 @@ at::Tensor Network::Forward(int unit, const Input& input, const at::Tensor& x, T
   const Layers layers{.model = model_,
                       .weights = weights_,
                       .kernels = kernels_,
+                      .trained_tokens = trained_tokens_,
                       .drops = input.loss_factor.has_value(),
                       .tape = tape};
   if (unit == 0) return Embedding(layers, input.batch);
@@ -31,9 +38,9 @@ at::Tensor Network::Forward(int unit, const Input& input, const at::Tensor& x, T
 }
 
 at::Tensor Network::Embedding(const Layers& layers, const MicroBatch& batch) const {
-  at::Tensor x = layers.Embed(model_.embedding().name, batch.ids, config_.padding_id);
+  at::Tensor x = layers.Embed(model_.UnitName(0), batch.ids, config_.padding_id);
   if (!config_.gpt2) return x;
-  x.add_(layers.Embed("transformer.wpe.weight", batch.positions, -1));
+  x.add_(layers.Embed("transformer.wpe", batch.positions, -1));
   return layers.Drop(x, config_.embedding_dropout);
 }
 
@@ -74,8 +81,7 @@ at::Tensor Network::Head(const Layers& layers, const Input& input, const at::Ten
   // Prompts need no logits.
   const at::Tensor h = layers.Norm(config_.gpt2 ? "transformer.ln_f" : "model.norm",
                                    layers.Select(x, input.batch.places));
-  return layers.Loss(config_.tied ? model_.embedding().name : kHeadWeight, h, input.batch.targets,
-                     input.loss_factor);
+  return layers.Loss(h, input.batch.targets, input.loss_factor);
 }
 
 AttentionOptions Network::AttentionOf(int unit) const {

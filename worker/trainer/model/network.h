@@ -45,6 +45,7 @@ class Network {
   const Device& device_;
   const Kernels& kernels_;
   at::Tensor rope_frequencies_;
+  at::Tensor trained_tokens_;
 };
 
 }  // namespace ballast

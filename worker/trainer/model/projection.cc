@@ -6,20 +6,16 @@ namespace ballast {
 
 Projection::Projection(const Model& model, const Weights& weights, const Kernels& kernels,
                        const std::vector<std::string>& modules)
-    : model_(model), kernels_(kernels) {
+    : model_(model), kernels_(kernels), transposed_(model.config.gpt2 && modules[0] != kHead) {
   int64_t columns = 0;
   for (const std::string& module : modules) {
-    const auto optional = [&](const char* leaf) {
-      const auto found = weights.find(module + leaf);
-      return found == weights.end() ? nullptr : found->second;
-    };
     Layer& layer = layers_.emplace_back();
     layer.weight = weights.at(module + ".weight");
-    layer.bias = optional(".bias");
-    layer.down = optional(".lora_A.weight");
-    layer.up = optional(".lora_B.weight");
+    layer.bias = FindWeight(weights, module + ".bias");
+    layer.down = FindWeight(weights, module + kLoraA);
+    layer.up = FindWeight(weights, module + kLoraB);
     layer.begin = columns;
-    layer.width = layer.weight->value.size(model.config.gpt2 ? 1 : 0);
+    layer.width = layer.weight->value.size(transposed_ ? 1 : 0);
     columns += layer.width;
   }
 }
@@ -29,13 +25,15 @@ std::vector<at::Tensor> Projection::Joined(Weight* Layer::* which,
   std::vector<at::Tensor> each;
   for (const Layer& layer : layers_) {
     if (layer.*which == nullptr) return {};
-    // GPT-2 stores them transposed, and joined already.
-    each.push_back(model_.config.gpt2 ? ((layer.*which)->*part).t() : (layer.*which)->*part);
+    // A frozen layer has no gradient.
+    const at::Tensor& tensor = (layer.*which)->*part;
+    each.push_back(transposed_ && tensor.defined() ? tensor.t() : tensor);
   }
   const auto apart = [](const at::Tensor& a, const at::Tensor& b) {
-    return !a.is_alias_of(b) || a.storage_offset() + a.numel() != b.storage_offset();
+    return !a.defined() || !b.defined() || !a.is_alias_of(b) ||
+           a.storage_offset() + a.numel() != b.storage_offset();
   };
-  if (std::ranges::adjacent_find(each, apart) != each.end()) return each;
+  if (each.size() == 1 || std::ranges::adjacent_find(each, apart) != each.end()) return each;
   std::vector<int64_t> shape = each[0].sizes().vec();
   shape[0] = layers_.back().begin + layers_.back().width;
   return {each[0].as_strided(shape, each[0].strides())};
@@ -43,7 +41,9 @@ std::vector<at::Tensor> Projection::Joined(Weight* Layer::* which,
 
 bool Projection::NoteWrite(Weight* Layer::* which) const {
   bool adds = false;
-  for (const Layer& layer : layers_) adds = (layer.*which)->NoteWrite();
+  for (const Layer& layer : layers_) {
+    if (layer.*which != nullptr && (layer.*which)->trainable) adds = (layer.*which)->NoteWrite();
+  }
   return adds;
 }
 
@@ -94,19 +94,18 @@ at::Tensor Projection::Backward(const at::Tensor& gradient) {
 }
 
 void Projection::WriteGradients(const at::Tensor& gradient, const at::Tensor& x) const {
-  const Layer& first = layers_.front();
-  if (first.weight->trainable) {
-    const bool adds = NoteWrite(&Layer::weight);
-    for (size_t i = 0; const at::Tensor& matrix : Joined(&Layer::weight, &Weight::gradient)) {
-      kernels_.Multiply(matrix, Columns(gradient, i++, matrix).t(), x, {.adds = adds});
-    }
+  bool adds = NoteWrite(&Layer::weight);
+  const std::vector<at::Tensor> matrices = Joined(&Layer::weight, &Weight::gradient);
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    if (!matrices[i].defined()) continue;
+    kernels_.Multiply(matrices[i], Columns(gradient, i, matrices[i]).t(), x, {.adds = adds});
   }
-  if (first.bias != nullptr && first.bias->trainable) {
-    const bool adds = NoteWrite(&Layer::bias);
-    for (size_t i = 0; const at::Tensor& bias : Joined(&Layer::bias, &Weight::gradient)) {
-      const at::Tensor sum = Columns(gradient, i++, bias).sum(0, false, at::kFloat);
-      adds ? bias.add_(sum) : bias.copy_(sum);
-    }
+  adds = NoteWrite(&Layer::bias);
+  const std::vector<at::Tensor> biases = Joined(&Layer::bias, &Weight::gradient);
+  for (size_t i = 0; i < biases.size(); ++i) {
+    if (!biases[i].defined()) continue;
+    const at::Tensor sum = Columns(gradient, i, biases[i]).sum(0, false, at::kFloat);
+    adds ? biases[i].add_(sum) : biases[i].copy_(sum);
   }
   for (const Layer& layer : layers_) {
     if (layer.down == nullptr) continue;

@@ -56,6 +56,8 @@ class Projection {
 
   const Model& model_;
   const Kernels& kernels_;
+  // As GPT-2's blocks store their matrices.
+  bool transposed_;
   std::vector<Layer> layers_;
 };
 

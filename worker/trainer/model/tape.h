@@ -31,6 +31,12 @@ struct Weight {
 // By parameter name.
 using Weights = absl::flat_hash_map<std::string, Weight*>;
 
+// Null if there is none.
+inline Weight* FindWeight(const Weights& weights, const std::string& name) {
+  const auto found = weights.find(name);
+  return found == weights.end() ? nullptr : found->second;
+}
+
 // A unit is a chain of layers beside the residual stream, which forks off at each norm.
 struct Flow {
   // Of the last layer's result; a step replaces it by that of the layer's input.

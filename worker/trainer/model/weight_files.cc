@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "common/proto_json.h"
 #include "worker/trainer/model/lora.h"
 #include "worker/trainer/model/settings.h"
+#include "worker/trainer/model/template_tokens.h"
 
 namespace ballast {
 namespace {
@@ -15,7 +17,9 @@ constexpr int64_t kMaxConfigBytes = 1 << 20;
 constexpr int64_t kMaxIndexBytes = 32 << 20;
 
 // A bad model file is the user's input, whatever the reader called it.
-absl::Status AsInvalid(const absl::Status& status) { return Invalid(status.message()); }
+absl::Status AsInvalid(const absl::Status& status) {
+  return absl::IsUnavailable(status) ? status : Invalid(status.message());
+}
 
 absl::StatusOr<std::string> ReadConfig(const Path& path) {
   absl::StatusOr<std::string> text = ReadFile(path, kMaxConfigBytes);
@@ -82,6 +86,11 @@ absl::Status CheckFits(const WeightFiles::Location& location, const Parameter& p
 absl::Status ReadModelConfigs(v1::ModelSource& source) {
   ASSIGN_OR_RETURN(*source.mutable_config_json(),
                    ReadConfig(Path(source.folder()) / "config.json"));
+  if (const Path path = Path(source.folder()) / kGenerationConfig; Exists(path)) {
+    const absl::StatusOr<std::string> text = ReadFile(path, kMaxConfigBytes);
+    if (!text.ok()) return AsInvalid(text.status());
+    source.set_generation_config_json(AsUtf8(*text));
+  }
   if (source.adapter_folder().empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(*source.mutable_adapter_config_json(),
                    ReadConfig(Path(source.adapter_folder()) / "adapter_config.json"));
@@ -149,26 +158,37 @@ absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool
     }
   }
 
+  const std::string_view prefix = adapter ? kPeftPrefix : "";
+  const std::string head = absl::StrCat(prefix, kHeadWeight);
   for (Parameter& parameter : model.parameters) {
-    if (parameter.is_adapter() != adapter) continue;
-    const std::string name = adapter ? absl::StrCat(kPeftPrefix, parameter.name) : parameter.name;
+    if (adapter ? !parameter.trainable : parameter.is_adapter()) continue;
+    const std::string name = absl::StrCat(prefix, parameter.name);
     const bool is_tied = model.config.tied && &parameter == &model.embedding();
     auto found = unclaimed.extract(name);
     // GPT-2's own files leave out "transformer.", and a tied pair is saved under either name.
     if (!found) found = unclaimed.extract(name.substr(name.find('.') + 1));
-    if (!found && is_tied) found = unclaimed.extract(kHeadWeight);
+    if (!found && is_tied) found = unclaimed.extract(head);
     if (!found) return Invalid(folder.native(), " lacks the tensor ", name, ".");
     RETURN_IF_ERROR(CheckFits(found.mapped(), parameter));
     if (!parameter.trainable) parameter.type = found.mapped().entry->type;
     locations_[parameter.name] = found.mapped();
 
-    if (const auto twin = is_tied ? unclaimed.extract(kHeadWeight) : decltype(found)()) {
+    if (const auto twin = is_tied ? unclaimed.extract(head) : decltype(found)()) {
       ASSIGN_OR_RETURN(const bool same, SameBytes(found.mapped(), twin.mapped()));
       if (!same) {
         return Invalid(folder.native(), ": tie_word_embeddings is true, but ", kHeadWeight,
                        " differs from ", name, ". Set it to false in config.json.");
       }
     }
+  }
+  // PEFT saves a copy of each table that has an adapter.
+  for (const std::string& table : {model.UnitName(0), std::string(kHead)}) {
+    const auto copy = unclaimed.find(absl::StrCat(kPeftPrefix, table, ".base_layer.weight"));
+    const Location* base = Find(model.config.tied ? model.embedding().name : table + ".weight");
+    if (copy == unclaimed.end()) continue;
+    ASSIGN_OR_RETURN(const bool same,
+                     base == nullptr ? absl::StatusOr<bool>(true) : SameBytes(*base, copy->second));
+    if (same) unclaimed.erase(copy);
   }
   if (unclaimed.empty()) return absl::OkStatus();
   return Invalid(folder.native(), " holds the tensor ", unclaimed.begin()->first,

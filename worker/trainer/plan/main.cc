@@ -29,7 +29,7 @@ absl::Status Answer(LineChannel& channel) {
   if (request.spec().checkpoint().has_resume_from() && !request.has_previous()) {
     ASSIGN_OR_RETURN(source, OpenResumeSource(request.spec()));
   }
-  ASSIGN_OR_RETURN(*report.mutable_plan(), MakePlan(request, progress));
+  ASSIGN_OR_RETURN(*report.mutable_plan(), MakePlan(request, source, progress));
   if (source) RETURN_IF_ERROR(CheckResumeSource(*source, request, report.plan()));
   if (source && !request.check_only()) {
     progress("Taking in checkpoint.resume_from.");

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_join.h"
 #include "common/gpus.h"
 #include "common/line_channel.h"
 #include "common/machine.h"
@@ -15,6 +16,7 @@
 #include "common/units.h"
 #include "worker/trainer/data/token_file.h"
 #include "worker/trainer/kernels/choices.h"
+#include "worker/trainer/model/template_tokens.h"
 #include "worker/trainer/model/weight_files.h"
 #include "worker/trainer/optim/schedule.h"
 #include "worker/trainer/plan/memory.h"
@@ -88,6 +90,20 @@ absl::Status CheckData(std::string_view field, const v1::TokenSet& set, const Mo
   return TokenFile::Open(set).status();
 }
 
+absl::Status ChooseTrainedTokens(const v1::ModelSpec& spec, v1::Plan& plan) {
+  ASSIGN_OR_RETURN(Model model, DescribeModel(spec, plan.model()));
+  ASSIGN_OR_RETURN(const WeightFiles files, WeightFiles::Open(plan.model(), model));
+  ASSIGN_OR_RETURN(const std::vector<int32_t> tokens, UnlearnedTokens(plan, model, files));
+  plan.mutable_model()->mutable_trained_tokens()->Assign(tokens.begin(), tokens.end());
+  ASSIGN_OR_RETURN(model, DescribeModel(spec, plan.model()));
+  if (std::ranges::count(model.parameters, Parameter::Role::kTokenRows, &Parameter::role) > 0) {
+    plan.add_warnings(absl::StrCat("The base has not learned ", Count(std::ssize(tokens), "token"),
+                                   " of the template (", absl::StrJoin(tokens, ", "),
+                                   "), so the adapter trains their rows too."));
+  }
+  return absl::OkStatus();
+}
+
 // As if all ranks ran on this machine, under an agent with no flags.
 void SizeSnapshots(bool on_cuda, v1::CheckResult& result) {
   const v1::JobSpec& spec = result.spec();
@@ -105,9 +121,16 @@ void SizeSnapshots(bool on_cuda, v1::CheckResult& result) {
 
 }  // namespace
 
-absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request, const ProgressSink& progress) {
+absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request,
+                                  const std::optional<v1::Manifest>& resumed,
+                                  const ProgressSink& progress) {
   const v1::JobSpec& spec = request.spec();
   ASSIGN_OR_RETURN(v1::Plan plan, Prepare(request, progress));
+  if (resumed) {
+    *plan.mutable_model()->mutable_trained_tokens() = resumed->plan().model().trained_tokens();
+  } else if (spec.model().has_lora() && !request.has_previous()) {
+    RETURN_IF_ERROR(ChooseTrainedTokens(spec.model(), plan));
+  }
   ASSIGN_OR_RETURN(const Model model, DescribeModel(spec.model(), plan.model()));
   RETURN_IF_ERROR(CheckData("data.train", plan.train(), model.config));
   if (plan.has_validation()) {

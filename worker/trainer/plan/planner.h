@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "ballast/v1/manifest.pb.h"
 #include "ballast/v1/plan.pb.h"
 
 namespace ballast {
@@ -13,7 +14,9 @@ namespace ballast {
 using ProgressSink = std::function<void(const std::string&)>;
 
 // INVALID_ARGUMENT for the user's mistakes; another error may pass on a retry.
-absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request, const ProgressSink& progress);
+absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request,
+                                  const std::optional<v1::Manifest>& resumed,
+                                  const ProgressSink& progress);
 
 // What the job would do on this machine.
 absl::StatusOr<v1::CheckResult> CheckPlan(const v1::JobSpec& spec, const v1::Plan& plan);

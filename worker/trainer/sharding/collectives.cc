@@ -1,12 +1,13 @@
 #include "worker/trainer/sharding/collectives.h"
 
+#include <random>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "common/rank_process.h"
 #include "common/spec.h"
 #include "worker/trainer/activity.h"
 #include "worker/trainer/device/cuda.h"
 #include "worker/trainer/sharding/gloo_backend.h"
+#include "worker/trainer/sharding/rendezvous.h"
 
 namespace ballast {
 namespace {
@@ -36,16 +37,10 @@ void Collectives::Guarded(bool on_host, const Call& call) {
 Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
     : device_waits_(device) {
   const int ranks = start.assignment().spec().resources().ranks();
-  c10d::TCPStoreOptions options;
-  options.port = static_cast<uint16_t>(start.rendezvous_port());
-  options.isServer = start.rank() == 0;
-  options.waitWorkers = false;
-  options.timeout = kTimeout;
-  // The agent bound it, so no other process can take the port in between.
-  if (options.isServer) options.masterListenFd = kRendezvousFd;
   Guarded(true, [&] {
-    const auto store = c10::make_intrusive<c10d::TCPStore>(start.rendezvous_address(), options);
+    const auto store = JoinRendezvous(start, kTimeout);
     gloo_ = MakeGlooBackend(store, start.rank(), ranks, start.address(), kTimeout);
+    CheckPeers(*store);
     if (device.is_cpu()) return;
     nccl_ = MakeNcclBackend(c10::make_intrusive<c10d::PrefixStore>("nccl", store), start.rank(),
                             ranks, kTimeout);
@@ -56,6 +51,18 @@ Collectives::Collectives(const v1::RankCommand::Start& start, at::Device device)
   const at::Tensor whole = at::zeros({ranks}, at::device(device));
   FinishGather(StartGather(whole));
   Finish(StartReduce(whole));
+}
+
+// Gloo takes whoever connects first for the peer that it expects.
+void Collectives::CheckPeers(c10d::Store& store) {
+  std::random_device random;
+  const std::string mine = absl::StrCat(random(), random(), random(), random());
+  store.set(absl::StrCat("proof/", rank()), mine);
+  for (int peer = 0; const std::string& shown : ExchangeText(mine)) {
+    TORCH_CHECK(shown == store.get_to_str(absl::StrCat("proof/", peer)),
+                "something else has connected as rank ", peer);
+    ++peer;
+  }
 }
 
 Collectives::Pending& Collectives::Begin(const at::Tensor& whole) {
@@ -154,8 +161,9 @@ std::vector<std::string> Collectives::ExchangeText(const std::string& mine) {
 }
 
 absl::Status Collectives::Agree(const absl::Status& mine) {
-  for (const std::string& error : ExchangeText(std::string(mine.message()))) {
-    if (!error.empty()) return absl::UnavailableError(error);
+  const std::string code(mine.ok() ? 0 : 1, static_cast<char>(mine.code()));
+  for (const std::string& error : ExchangeText(absl::StrCat(code, mine.message()))) {
+    if (!error.empty()) return {static_cast<absl::StatusCode>(error[0]), error.substr(1)};
   }
   return absl::OkStatus();
 }

@@ -60,6 +60,7 @@ class Collectives {
 
   template <typename Call>
   void Guarded(bool on_host, const Call& call);
+  void CheckPeers(c10d::Store& store);
   Pending& Begin(const at::Tensor& whole);
   void Trade(int peer, const at::Tensor& sent, const at::Tensor& received, Pending& pending);
   Pending Finish(Ticket ticket);

@@ -25,6 +25,13 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be written, or none is left to read."""
 
 
+def no_targets(batches: int) -> SetupError:
+    return SetupError(
+        f"There are no targets in {batches} batch{'' if batches == 1 else 'es in a row'}, so there "
+        "is nothing to learn. Are all labels -100, or cut off with the ends of the rows?"
+    )
+
+
 _CAUSES: dict[type, str] = {
     SetupError: "INVALID",
     DivergedError: "DIVERGED",

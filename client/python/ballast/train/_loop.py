@@ -4,12 +4,15 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ballast.train._errors import Stopped
+import torch
+from torch.distributed.tensor import DTensor
+
+from ballast.train._errors import DivergedError, Stopped
 from ballast.train._host import Host
 from ballast.train._poll import Poll
 from ballast.train._ranks import Ranks
@@ -20,12 +23,14 @@ from ballast.train._state import Header, Totals
 
 # Writes everything but the header, on all ranks, and returns the header's notes.
 Writer = Callable[[Path], dict[str, Any]]
+Weights = Callable[[], Iterable[tuple[str, torch.Tensor]]]
 
 
 class Loop:
     """All ranks make the same calls: `begin`; `record` and `between` for each batch; `finish`."""
 
-    def __init__(self, host: Host, kind: str, write: Writer) -> None:
+    def __init__(self, host: Host, kind: str, write: Writer, weights: Weights) -> None:
+        self._weights = weights
         self._host = host
         self._kind = kind
         self._write_files = write
@@ -39,6 +44,7 @@ class Loop:
         self._poll = Poll(self.ranks, self.wish)
         self._validation_loss: float | None = None
         self._owes_save = False
+        self._among_best = False
         self._terminated = False
         self._old_handler: Any = None
         self._clock = time.monotonic()
@@ -94,7 +100,7 @@ class Loop:
                 "seconds": self._clock - began,
                 "end_time": time.time(),
             }
-            self._loose_overflows, self._validation_loss = 0, None
+            self._loose_overflows, self._validation_loss, self._among_best = 0, None, False
             if every := self._host.rules.every_steps:
                 self._owes_save |= totals.step % every == 0
 
@@ -139,7 +145,8 @@ class Loop:
         self._poll.settle()
         self.reporter.validated(self.totals, loss)
         best = sorted([*self.totals.best_losses, loss])[: self._host.rules.keep_best]
-        self._owes_save |= best != self.totals.best_losses[: len(best)]
+        self._among_best = best != self.totals.best_losses[: len(best)]
+        self._owes_save |= self._among_best
         self.totals.best_losses = best
 
     def between(self) -> None:
@@ -151,8 +158,9 @@ class Loop:
             self._poll.settle()
             self._poll.called = self._owes_save = False
             stop, yielding = self.ranks.sum(*self._orders())
+            self._require_finite()
             if not (stop or yielding):
-                self._saver.save(self._validation_loss)
+                self._saver.save(self._validation_loss, among_best=self._among_best)
             elif self._saver.save_durably(self._validation_loss, insist=bool(stop)):
                 self._leave(over=False)
                 # Elsewhere, status 0 would pass for a finished run.
@@ -170,8 +178,22 @@ class Loop:
         if self._saver and not self.finished:
             with self._host.guard():
                 self._poll.settle()
+                self._require_finite()
                 self._saver.save_durably(self._validation_loss, insist=True)
             self._leave(over=True)
+
+    def _require_finite(self) -> None:
+        """Such a state would push the last good checkpoint out."""
+        shards = (
+            (name, weight.to_local() if isinstance(weight, DTensor) else weight)
+            for name, weight in self._weights()
+            if weight.requires_grad
+        )
+        mine = next((name for name, shard in shards if not shard.detach().isfinite().all()), "")
+        if name := next(filter(None, self.ranks.gather(mine)), ""):
+            raise DivergedError(
+                f"After step {self.totals.step}, {name} is not finite, so that step was not saved."
+            )
 
     def _leave(self, *, over: bool) -> None:
         self.finished = True

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ballast.train import _precision, _random
 from ballast.train._batches import Batch, Dealer, Follower
 from ballast.train._checkpoint import Objects, Stateful
-from ballast.train._errors import SetupError
+from ballast.train._errors import SetupError, no_targets
 from ballast.train._host import Host
 from ballast.train._loop import Loop
 from ballast.train._order import Order, ceil_div, mix
@@ -21,6 +21,8 @@ from ballast.train._stepper import Step, Stepper
 from ballast.train._work import LossFunction, TargetCounter, weigh
 
 _T = TypeVar("_T")
+# In batches: what stands for an epoch of a loader that has no length.
+_LONGEST_EPOCH = 1000
 
 
 class Run:
@@ -89,6 +91,8 @@ class Run:
         self._data: dict[str, Any] | None = None
         self._follower: Follower | None = None
         self._batch_is_open = False
+        self._batches_per_epoch = _LONGEST_EPOCH
+        self._without_targets = 0
         self._learning_rate: Any = 0.0
 
     @property
@@ -129,7 +133,7 @@ class Run:
                     raise SetupError(f"{name!r} cannot name an extra. Choose another plain word.")
             things = {k: v for k, v in {**things, **(extra or {})}.items() if v is not None}
             self._model, self._scaler = model, scaler
-            self._loop = loop = Loop(self._host, "run", self._write)
+            self._loop = loop = Loop(self._host, "run", self._write, model.named_parameters)
             self._objects = Objects(things, loop.ranks)
             self._stepper = Stepper(
                 model, optimizer, schedule, self._objects.names, loop, self.dtype, self._rules
@@ -173,6 +177,7 @@ class Run:
             order = Order(len(dataset), self.batch_size, settings.seed or 0, shuffle)
             self._claim_data({"rows": order.rows, "seed": order.seed, "shuffle": shuffle})
         loop, totals = self._loop, self._loop.totals
+        self._batches_per_epoch = ceil_div(order.rows, self.batch_size)
         left = order.batches_left(settings.epochs or 0, totals.rows_seen)
         self._seed_rank()
         loop.begin(
@@ -202,6 +207,7 @@ class Run:
         self._follower = follower = Follower(loader, loop.ranks.count, self._stepper.device)
         saved = self._own.get("loader")
         left = follower.items_left(saved, settings.epochs or 0)
+        self._batches_per_epoch = follower.items_left(None, 1) or _LONGEST_EPOCH
         per_step = ceil_div(settings.batch_size or 1, follower.rows_per_item)
         total = None if left is None else loop.totals.step + ceil_div(left, per_step)
         loop.begin(
@@ -235,7 +241,12 @@ class Run:
                     "would change the batch. Use batches(), or give Run no micro_batch_size."
                 )
             if work := weigh(batch, loss, targets, self._loop.ranks):
+                self._without_targets = 0
                 return self._stepper.step(work, max_grad_norm)
+            self._without_targets += 1
+            # Twice as many hold a whole epoch, wherever they began.
+            if self._without_targets >= self._batches_per_epoch * (2 if self.steps_done else 1):
+                raise no_targets(self._without_targets)
             self._skip(f"A batch before step {self.steps_done + 1} has no targets.")
             return None
 
@@ -295,6 +306,9 @@ class Run:
         """Saves the last step. The loop does this when it ends; call it after a `break`."""
         self._require_restored("finish")
         self._require_sound()
+        with self._host.guard():
+            if self._without_targets and not self.steps_done:
+                raise no_targets(self._without_targets)
         self._loop.finish()
 
     def _iterate(
@@ -323,7 +337,7 @@ class Run:
             self._batch_is_open = False
             # Ends the loader's workers.
             batches.close()
-        loop.finish()
+        self.finish()
 
     def _skip(self, story: str) -> None:
         self._loop.reporter.event("BATCH_SKIPPED", self.steps_done + 1, story)

@@ -48,8 +48,12 @@ class Saver:
         self._collect(wait=False)
         return time.monotonic() >= self._due_time and len(self._unanswered) < _MOST_UNANSWERED
 
-    def save(self, validation_loss: float | None) -> None:
+    def save(self, validation_loss: float | None, *, among_best: bool) -> None:
         """Trains on without waiting for the node, and whether it works or not."""
+        # The best step cannot be put off: the next would be another.
+        if among_best and len(self._unanswered) >= _MOST_UNANSWERED:
+            self._reporter.phase("SAVING")
+            self._collect(wait=True)
         wanted = self._ranks.first(self._ranks.rank == 0 and self._has_room())
         if wanted and (error := self._try(validation_loss)) and self._ranks.rank == 0:
             self._report(error)
@@ -97,7 +101,8 @@ class Saver:
         began, step = time.monotonic(), self._totals.step
         folder = self._store.folder_for(step)
         self._reporter.phase("SAVING")
-        error = self._on_all_ranks(lambda: folder.mkdir(parents=True, exist_ok=True))
+        # Without its parents: if they are away, this would write beside them.
+        error = self._on_all_ranks(lambda: folder.mkdir(exist_ok=True))
         error = error or self._on_all_ranks(lambda: self._write(folder))
         if not error:
             save: dict[str, Any] = {"state": self._totals.message()}

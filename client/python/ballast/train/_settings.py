@@ -97,7 +97,7 @@ class Checkpoint(Section):
     every: str = "10m"
     every_steps: int | None = None
     keep: int = 2
-    keep_best: int = 0
+    keep_best: int = 1
 
     def __post_init__(self) -> None:
         written = re.fullmatch(f"({_DURATION_PART})+", str(self.every))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from ballast.train._errors import SetupError
+from ballast.train._errors import SetupError, no_targets
 from ballast.train._host import Host
 from ballast.train._loop import Loop
 from ballast.train._reporter import Number
@@ -43,7 +43,9 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         self._trainer = trainer
         self._host = Host(Path(trainer.args.output_dir) / "ballast", checkpoint)
         with self._host.guard():
-            self._loop = Loop(self._host, "trainer", self._write)
+            self._loop = Loop(
+                self._host, "trainer", self._write, lambda: trainer.model.named_parameters()
+            )
             self._batch_size, self._micro_batch_size = self._shape_batches()
         self._trained = False
         self._over = False
@@ -52,6 +54,7 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         self._grad_norm: Number = 0.0
         self._learning_rate: Number = 0.0
         self._targets: Any = None
+        self._without_targets = 0
         _wrap(trainer, "train", self._train)
         _wrap(trainer, "get_batch_samples", self._get_batch_samples)
         _wrap(trainer, "training_step", self._training_step)
@@ -93,13 +96,19 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         losses, self._losses = self._losses, []
         whole = args.average_tokens_across_devices or self._loop.ranks.count == 1
         targets = self._targets if whole and self._targets is not None else 0
+        targets = int(torch.as_tensor(targets).flatten()[0])
+        counted = whole and self._targets is not None
+        self._without_targets = self._without_targets + 1 if counted and not targets else 0
+        # A whole epoch, or all of a shorter run.
+        if self._without_targets >= state.max_steps / max(1, state.num_train_epochs):
+            raise no_targets(self._without_targets)
         self._loop.totals.rows_seen += self._batch_size
         self._loop.record_scaled(
             self._trainer.accelerator.scaler,
             sum(losses[1:], losses[0]),
             grad_norm=self._grad_norm,
             learning_rate=self._learning_rate,
-            targets=int(torch.as_tensor(targets).flatten()[0]),
+            targets=targets,
         )
         if control.should_evaluate or control.should_save:
             self._loop.reporter.phase("EVALUATING" if control.should_evaluate else "SAVING")
