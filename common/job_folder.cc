@@ -13,6 +13,21 @@ mode_t ModeOfFoldersIn(const Path& storage) {
   return stat(storage.c_str(), &info) == 0 && (info.st_mode & S_ISGID) != 0 ? 0750 : 0700;
 }
 
+absl::StatusOr<NumberedFolders> ListNumberedFolders(const Path& parent, std::string_view prefix) {
+  NumberedFolders folders;
+  std::error_code error;
+  for (std::filesystem::directory_iterator item(parent, error), end; item != end;
+       item.increment(error)) {
+    const std::string name = item->path().filename();
+    int number = 0;
+    if (name.starts_with(prefix) && absl::SimpleAtoi(name.substr(prefix.size()), &number)) {
+      folders[number] = item->path();
+    }
+  }
+  if (!error || error.value() == ENOENT || error.value() == ENOTDIR) return folders;
+  return absl::UnavailableError(absl::StrCat(parent.native(), ": ", error.message()));
+}
+
 void FollowStorage(const Path& storage, v1::Plan& plan) {
   if (!plan.has_train()) return;
   // Tokens lie in STORAGE/JOB/inputs/ENTRY, or for the first release in STORAGE/cache/ENTRY.

@@ -63,23 +63,18 @@ inline Path CheckpointFolder(const Path& attempt_folder, int step) {
   return attempt_folder / absl::StrCat(kCheckpointPrefix, step);
 }
 
-// Those named PREFIX and a number, by that number. Empty if the folder cannot be read.
-inline std::map<int, Path> NumberedFoldersIn(const Path& parent, std::string_view prefix) {
-  std::map<int, Path> folders;
-  std::error_code error;
-  for (std::filesystem::directory_iterator item(parent, error), end; item != end;
-       item.increment(error)) {
-    const std::string name = item->path().filename();
-    int number = 0;
-    if (name.starts_with(prefix) && absl::SimpleAtoi(name.substr(prefix.size()), &number)) {
-      folders[number] = item->path();
-    }
-  }
-  return folders;
+using NumberedFolders = std::map<int, Path>;
+
+// Those named PREFIX and a number. Empty if there is no such parent, an error if it is unreadable.
+absl::StatusOr<NumberedFolders> ListNumberedFolders(const Path& parent, std::string_view prefix);
+
+// For callers to whom a folder that they miss does no harm.
+inline NumberedFolders NumberedFoldersIn(const Path& parent, std::string_view prefix) {
+  return ListNumberedFolders(parent, prefix).value_or(NumberedFolders());
 }
 
 // By step, whether or not they are complete.
-inline std::map<int, Path> CheckpointFoldersIn(const Path& attempt_folder) {
+inline NumberedFolders CheckpointFoldersIn(const Path& attempt_folder) {
   return NumberedFoldersIn(attempt_folder, kCheckpointPrefix);
 }
 

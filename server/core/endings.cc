@@ -208,11 +208,19 @@ void Lifecycle::AwaitStorage() {
 
 void Lifecycle::EndRescue(const v1::Report::Ended& ended) {
   const Running running = Release();
-  const bool never_tried = !ended.storage_unseen().empty() || !ended.job_folder_unseen().empty();
-  if (running.stop_state() != Job::STATE_UNSPECIFIED) {
-    Stop(running.stop_state(), running.stop_reason());
-  } else if (never_tried && !running.snapshot_lost()) {
+  const std::string& unseen =
+      ended.storage_unseen().empty() ? ended.job_folder_unseen() : ended.storage_unseen();
+  const bool may_retry = !unseen.empty() && !running.snapshot_lost();
+  const bool pauses = running.stop_state() == Job::PAUSED;
+  if (may_retry && (pauses || running.stop_state() == Job::STATE_UNSPECIFIED)) {
     *record_.mutable_snapshot() = running.snapshot();
+    if (!pauses) return;
+    record_.set_pause_reason(running.stop_reason());
+    SetState(Job::RECOVERING,
+             absl::StrCat("Waiting to save step ", running.snapshot().state().step(),
+                          " before it pauses. ", unseen));
+  } else if (running.stop_state() != Job::STATE_UNSPECIFIED) {
+    Stop(running.stop_state(), running.stop_reason());
   }
 }
 

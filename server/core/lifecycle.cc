@@ -220,7 +220,10 @@ void Lifecycle::Adopt(const v1::TrainState& state) {
   }
   v1::JobRecord::Highest& highest = *record_.mutable_highest();
   // A new step is what earns a job its restarts back.
-  if (state.step() > highest.step()) record_.set_fruitless_restarts(0);
+  if (state.step() > highest.step()) {
+    record_.set_fruitless_restarts(0);
+    record_.clear_storage_waits();
+  }
   highest.set_step(std::max(highest.step(), state.step()));
   highest.set_overflows(std::max(highest.overflows(), state.overflows()));
   highest.set_skipped_steps(std::max(highest.skipped_steps(), state.skipped_steps()));

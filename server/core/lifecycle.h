@@ -66,6 +66,8 @@ class Lifecycle {
   void Yield(v1::Attempt::Cause cause, const std::string& reason);
   // Turns the job's snapshot into a checkpoint, or drops it if there is one already.
   void SaveSnapshot();
+  // Carries out a pause that has waited for the storage.
+  void FinishPause() { Stop(v1::Job::PAUSED, std::string(record_.pause_reason())); }
 
   // What agents report (reports.cc), or fail to (parts.cc).
   void Apply(const std::string& node, const v1::Report& report);

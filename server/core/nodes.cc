@@ -34,6 +34,12 @@ void TakeBack(v1::NodeRecord& node) {
   node.clear_fault_times();
 }
 
+// An operator's drain outlasts the trouble.
+void EndTrouble(v1::NodeRecord& node) {
+  if (node.held() == Node::DRAINING && !node.outdated()) return node.clear_storage_unseen();
+  TakeBack(node);
+}
+
 }  // namespace
 
 Node::State StateOf(const Cluster::NodeState& node) {
@@ -70,7 +76,7 @@ absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) 
                 /*cut_off=*/false, now);
     node.record.set_incarnation(hello.incarnation());
     node.record.set_applied_sequence(0);
-    if (node.record.storage_unseen() || node.record.outdated()) TakeBack(node.record);
+    if (node.record.storage_unseen() || node.record.outdated()) EndTrouble(node.record);
   } else if (hello.acknowledged() > node.record.applied_sequence()) {
     LoseTasksOf(name,
                 absl::StrCat("The database is an older copy: it lacks reports of ", name, "."),
@@ -109,17 +115,18 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
     if (report.sequence() <= state.record.applied_sequence()) continue;
     state.record.set_applied_sequence(report.sequence());
     if (report.storage_seen() && state.record.storage_unseen()) {
-      TakeBack(state.record);
+      EndTrouble(state.record);
       effects_.nodes_with_new_orders.insert(node);
       wants_schedule_ = true;
     }
     const auto job = jobs_.find(report.job_id());
     if (job == jobs_.end() || PartOn(job->second, node) == nullptr) continue;
-    if (!report.ended().storage_unseen().empty() &&
-        state.record.held() == Node::STATE_UNSPECIFIED) {
+    if (!report.ended().storage_unseen().empty()) {
       state.record.set_storage_unseen(true);
       effects_.nodes_with_new_orders.insert(node);
-      SetAside(state, report.ended().storage_unseen(), job->second, now);
+      if (state.record.held() == Node::STATE_UNSPECIFIED) {
+        SetAside(state, report.ended().storage_unseen(), job->second, now);
+      }
     }
     Open(job->second, now).Apply(node, report);
     CountFaults(job->second, now);

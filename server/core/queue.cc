@@ -124,6 +124,7 @@ void Cluster::Schedule(absl::Time now) {
     if (IsStopped(job.state())) continue;
     ++active_jobs_;
     ClearNodes(record, now);
+    if (IsStopped(job.state())) continue;
     const Running& running = record.running();
     if (running.kind() == Running::ATTEMPT) {
       any_shrunk =
@@ -145,7 +146,7 @@ void Cluster::Schedule(absl::Time now) {
   if (!prepared.empty() || any_shrunk) ScheduleAttempts(prepared, now);
 }
 
-// Gets the job's state off nodes that it cannot restart on.
+// Gets the job's state off nodes that it will not restart on.
 void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
   const auto goes = [&](const auto& share) {
     const v1::NodeRecord& node = nodes_.at(share.first).record;
@@ -156,8 +157,13 @@ void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
   };
   const bool waits =
       record.unsearched() || (record.storage_waits() > 0 && IsBackingOff(record, now));
-  if (record.has_snapshot() && !waits && std::ranges::any_of(LastSpread(record), goes) &&
-      std::ranges::none_of(LastSpread(record), is_blind)) {
+  const bool can_save =
+      record.has_snapshot() && !waits && std::ranges::none_of(LastSpread(record), is_blind);
+  if (record.has_pause_reason() && !record.has_running()) {
+    if (record.has_snapshot() ? can_save : !record.unsearched()) {
+      Edit(record, now, [](Lifecycle& life) { life.FinishPause(); });
+    }
+  } else if (can_save && std::ranges::any_of(LastSpread(record), goes)) {
     Edit(record, now, [](Lifecycle& life) { life.SaveSnapshot(); });
   }
   const Running& running = record.running();

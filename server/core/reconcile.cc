@@ -72,11 +72,7 @@ void Lifecycle::Reconcile(const Findings& findings) {
   DropCheckpoints(
       [&](const auto& each) { return std::ranges::count(findings.gone, each.path()) > 0; });
   if (!findings.checkpoints.empty()) AdoptFound(findings);
-  if (record_.has_pause_reason()) {
-    Stop(v1::Job::PAUSED, std::string(record_.pause_reason()));
-  } else if (job_.state() == v1::Job::PAUSED) {
-    Rewind();
-  }
+  if (job_.state() == v1::Job::PAUSED) Rewind();
 }
 
 void Lifecycle::AddUnknownAttempt(int ranks) {
@@ -98,6 +94,7 @@ void Lifecycle::AddUnknownAttempt(int ranks) {
 void Lifecycle::AdoptFound(const Findings& findings) {
   const v1::Manifest& manifest = findings.manifest;
   if (!findings.unknown_attempts.empty()) AdoptSettings(manifest);
+  record_.clear_rolling_back();
   bool has_gap = false;
   const auto advance = [&](const v1::RankReport::Progress& progress) {
     const int before = progress.state().step() - (progress.has_step() ? 1 : 0);

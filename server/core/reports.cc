@@ -102,7 +102,8 @@ void Lifecycle::BeginScript(const v1::RankReport::Started& started) {
 }
 
 void Lifecycle::GoOn(absl::Time began) {
-  record_.clear_storage_waits();
+  // Others show by a new step that their files can be read.
+  if (IsSilentCommand(job_)) record_.clear_storage_waits();
   if (record_.has_fault_time()) {
     effects_.recovery_seconds.push_back(
         absl::ToDoubleSeconds(began - FromProto(record_.fault_time())));

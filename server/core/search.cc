@@ -1,5 +1,7 @@
 #include "server/core/search.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <ranges>
 #include <set>
@@ -12,7 +14,7 @@
 namespace ballast {
 namespace {
 
-using Folders = std::map<int, Path>;
+using Folders = NumberedFolders;
 
 int LastOf(const Folders& folders) { return folders.empty() ? 0 : folders.rbegin()->first; }
 
@@ -23,11 +25,13 @@ int RanksIn(const Path& attempt_folder) {
 }
 
 // Its bytes are verified when it is restored.
-bool IsWhole(const v1::Manifest& manifest, const Path& folder) {
-  return std::ranges::all_of(manifest.files(), [&](const v1::FileRecord& file) {
-    std::error_code error;
-    return std::cmp_equal(std::filesystem::file_size(folder / file.path(), error), file.bytes());
-  });
+absl::StatusOr<bool> IsWhole(const v1::Manifest& manifest, const Path& folder) {
+  for (const v1::FileRecord& record : manifest.files()) {
+    const absl::StatusOr<File> file = File::Open(folder / record.path(), O_RDONLY);
+    if (absl::IsUnavailable(file.status())) return file.status();
+    if (!file.ok() || file->size() != record.bytes()) return false;
+  }
+  return true;
 }
 
 int StepOf(const v1::RankReport& report) {
@@ -46,8 +50,8 @@ class Searcher {
     if (!Exists(findings_.folder)) {
       return record_.has_plan() ? Errno(findings_.folder.native()) : absl::OkStatus();
     }
-    Folders attempts = NumberedFoldersIn(findings_.folder, kAttemptPrefix);
-    Folders tasks = NumberedFoldersIn(findings_.folder, kTaskPrefix);
+    ASSIGN_OR_RETURN(Folders attempts, ListNumberedFolders(findings_.folder, kAttemptPrefix));
+    ASSIGN_OR_RETURN(Folders tasks, ListNumberedFolders(findings_.folder, kTaskPrefix));
     if (!is_current()) return absl::AbortedError("the job has moved on");
     findings_.last_task = LastOf(tasks);
     for (int number = known_attempts_ + 1; number <= LastOf(attempts); ++number) {
@@ -77,19 +81,22 @@ class Searcher {
   }
 
   absl::Status LookIn(const Path& task_folder) {
-    if (record_.rolling_back() && findings_.unknown_attempts.empty()) return absl::OkStatus();
+    const bool abandoned = record_.rolling_back() && findings_.unknown_attempts.empty() &&
+                           record_.job().attempts().rbegin()->cause() == v1::Attempt::DIVERGED;
+    if (abandoned) return absl::OkStatus();
     std::set<std::string> known;
     for (const std::string& path : record_.discarded()) known.insert(Here(path));
     for (const StoredCheckpoint& each : view_.checkpoints)
       known.insert(Here(each.checkpoint.path()));
-    for (const auto& [step, folder] : CheckpointFoldersIn(task_folder)) {
+    ASSIGN_OR_RETURN(const Folders saves, ListNumberedFolders(task_folder, kCheckpointPrefix));
+    for (const auto& [step, folder] : saves) {
       if (known.contains(folder)) continue;
       const absl::StatusOr<v1::Manifest> manifest = ReadManifest(folder);
       if (absl::IsUnavailable(manifest.status())) return manifest.status();
       // One of attempt 0 is from checkpoint.resume_from, which a preparation brings in again.
-      if (manifest.ok() && manifest->attempt() > 0 && IsWhole(*manifest, folder)) {
-        found_[manifest->state().step()] = {folder, *manifest};
-      }
+      if (!manifest.ok() || manifest->attempt() == 0) continue;
+      ASSIGN_OR_RETURN(const bool whole, IsWhole(*manifest, folder));
+      if (whole) found_[manifest->state().step()] = {folder, *manifest};
     }
     return absl::OkStatus();
   }

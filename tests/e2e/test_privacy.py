@@ -104,3 +104,22 @@ def test_a_users_own_sitecustomize_still_runs(ballast, scripts):
         scripts("", command=[sys.executable, "-c", ""], env={"PYTHONPATH": scripts.folder})
     )
     assert (scripts.folder / "customized").exists()
+
+
+def test_a_submitter_who_may_run_no_command_cannot_redirect_the_agents_hub(
+    team, text_spec, monkeypatch
+):
+    team.env |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(team.folder / "empty")}
+    team.serve().join("n")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as theirs,
+        Client(team.env["BALLAST_SERVER"], token=team.env["BALLAST_TOKEN"]) as service,
+    ):
+        endpoint = f"HF_ENDPOINT=http://127.0.0.1:{theirs.getsockname()[1]}".encode()
+        variables = {"variables": [endpoint, b"HF_HUB_OFFLINE=0"]}
+        monkeypatch.setattr(service, "_environment", lambda: variables)
+        spec = text_spec(model={"path": "org/model"}, recovery={"max_restarts": 0})
+        team.job_in(service.submit(team.write(spec)).id).wait("FAILED")
+        theirs.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            theirs.accept()

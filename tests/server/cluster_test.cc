@@ -204,6 +204,54 @@ TEST_F(ClusterTest, ASnapshotIsKeptThroughABackOffButNotFromAnAbandonedHistory) 
   EXPECT_EQ(job().attempts(3).restored_from(), Attempt::NOTHING);
 }
 
+TEST_F(ClusterTest, APauseWaitsForTheNodeThatHoldsItsSnapshotToSeeTheStorage) {
+  FinishStep(1);
+  Crash("snapshots { attempt: 1 state { step: 1 } }");
+  Tell("ended { storage_unseen: 'no marker' snapshots { attempt: 1 state { step: 1 } } }");
+  ASSERT_TRUE(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Pause(); }).ok());
+  Tell("ended { storage_unseen: 'no marker' }");
+  Pass(absl::Seconds(30));
+  EXPECT_THAT(job().state_reason(), HasSubstr("Waiting to save step 1 before it pauses"));
+  EXPECT_THAT(cluster_->OrdersFor("n").tasks(), IsEmpty());
+  Tell("storage_seen: true");
+  ASSERT_EQ(record().running().kind(), v1::JobRecord::Running::RESCUE);
+  Save(1);
+  ASSERT_TRUE(MakeFolders(PathOf(1)).ok());
+  Tell("ended { exits {} }");
+  EXPECT_EQ(job().state(), Job::PAUSED);
+  EXPECT_EQ(job().step(), 1);
+}
+
+TEST_F(ClusterTest, ADrainedNodeThatCannotSeeTheStorageIsAskedToSaveOnceAndStaysDrained) {
+  FinishStep(1);
+  ASSERT_TRUE(cluster_->Drain(Proto<v1::DrainNodeRequest>("name: 'n'"), "ada").ok());
+  Crash("snapshots { attempt: 1 state { step: 1 } }");
+  Tell("ended { storage_unseen: 'no marker' }");
+  Pass(absl::Seconds(30));
+  EXPECT_THAT(cluster_->OrdersFor("n").tasks(), IsEmpty());
+  Tell("storage_seen: true");
+  EXPECT_EQ(record().running().kind(), v1::JobRecord::Running::RESCUE);
+  EXPECT_EQ(cluster_->Nodes(0, 1).at(0).state_reason(), "drained by ada");
+}
+
+TEST_F(ClusterTest, AReadThatFailsAfterEveryStartIsTriedEverMoreRarely) {
+  for (int second = 0; second < 100; ++second) {
+    if (record().has_running()) {
+      Tell("from_rank { report { started {} } }");
+      Tell("ended { exits { exit_code: 1 failure { cause: STORAGE storage_away: true } } }");
+    }
+    Pass(absl::Seconds(1));
+  }
+  EXPECT_THAT(job().attempts_size(), testing::AllOf(testing::Gt(3), testing::Lt(10)));
+}
+
+TEST_F(ClusterTest, AFolderThatCannotBeListedIsNotTakenForAnEmptyOne) {
+  const Path loop = TaskFolder(job().folder(), 7);
+  std::filesystem::create_symlink(loop, loop);
+  const Findings findings = Search({record(), {}}, scratch_ / "jobs", [] { return true; });
+  EXPECT_THAT(ErrorOf(findings.readable), HasSubstr("task-7: Too many levels"));
+}
+
 TEST_F(ClusterTest, AJobThatCreepsFromCrashToCrashRaisesOneEvent) {
   for (int step = 1; step <= 8; ++step) {
     FinishStep(step);

@@ -94,3 +94,16 @@ def test_a_trainer_whose_labels_are_all_ignored_fails_by_name(tmp_path):
     BallastCallback.attach(trainer)
     with pytest.raises(SetupError, match="no targets"):
         trainer.train()
+
+
+def test_one_batch_without_targets_does_not_end_a_stream(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for label in [1] * 8 + [-100] * 8 + [1] * 8:
+                yield {"input_ids": torch.arange(4), "labels": torch.full([4], label)}
+
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE))
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=3, use_cpu=True)
+    trainer = transformers.Trainer(model, arguments, train_dataset=Stream())
+    BallastCallback.attach(trainer)
+    assert trainer.train().global_step == 3

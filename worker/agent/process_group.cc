@@ -104,8 +104,9 @@ absl::Status ProcessGroup::StartProgram(const char* name, const Path& log,
   descriptors.insert(descriptors.begin(), ends.second.get());
   Process process;
   process.log = log;
-  // The submitter's settings for the hub go before ours.
-  Environment environment = FromProto(task_.environment());
+  // The submitter's settings for the hub go before ours. They could send our token elsewhere, so
+  // they apply only where a command could read it anyway.
+  Environment environment = node_.allows_commands ? FromProto(task_.environment()) : Environment();
   environment.merge(OwnEnvironment());
   ASSIGN_OR_RETURN(process.pid,
                    node_.launcher.Run(SiblingProgram(name), log, descriptors, environment));

@@ -21,13 +21,17 @@ class Killer(transformers.TrainerCallback):
 
 def train(output, **settings):
     transformers.set_seed(0)
+    settings["learning_rate"] = float(os.environ.get("RATE", "5e-5"))
     arguments = transformers.TrainingArguments(
         output, max_steps=40, save_steps=5, save_total_limit=2, use_cpu=True, **settings
     )
     rows = [{"x": row} for row in torch.randn(40, 4)]
     trainer = transformers.Trainer(Model(4, 2), arguments, train_dataset=rows, callbacks=[Killer])
     trainer.train()
-    print(output, trainer.model.weight.tolist())
+    print(output, weights := trainer.model.weight.tolist())
+    if "AGAIN" in os.environ:
+        trainer.train()
+        print(output, "stood still" if trainer.model.weight.tolist() == weights else "trained on")
 
 
 for name in sys.argv[2:]:

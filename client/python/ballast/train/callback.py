@@ -99,8 +99,10 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         targets = int(torch.as_tensor(targets).flatten()[0])
         counted = whole and self._targets is not None
         self._without_targets = self._without_targets + 1 if counted and not targets else 0
-        # A whole epoch, or all of a shorter run.
-        if self._without_targets >= state.max_steps / max(1, state.num_train_epochs):
+        # A whole epoch, or all of a shorter run. A stream has sys.maxsize epochs.
+        streams = state.num_train_epochs > state.max_steps
+        epoch = state.max_steps / max(1, state.num_train_epochs)
+        if self._without_targets >= (min(state.max_steps, 1000) if streams else epoch):
             raise no_targets(self._without_targets)
         self._loop.totals.rows_seen += self._batch_size
         self._loop.record_scaled(

@@ -6,21 +6,20 @@ safe, they are renamed out of its reach instead. This runs in the user's Python,
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import functools
 import hashlib
 import inspect
 import json
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 _ATTEMPT = Path(__file__).parents[1]
 _STATE = "trainer_state.json"
-# Of train(), in this process, by output folder.
-_calls: collections.Counter[Path] = collections.Counter()
+# In each checkpoint: the job, the attempt and the call of train() that saved it.
+_MARKER = ".ballast-origin.json"
 
 
 def patch(trainer_class: Any) -> None:
@@ -34,27 +33,42 @@ def patch(trainer_class: Any) -> None:
             return train(trainer, *more, **named)
         from accelerate.utils import broadcast_object_list
 
-        asked = call.arguments.get("resume_from_checkpoint")
-        chosen = [_choose(trainer.args, asked) if trainer.args.process_index == 0 else None]
-        if folder := broadcast_object_list(chosen)[0]:
-            call.arguments["resume_from_checkpoint"] = folder
-            _ready_to_resume(trainer, json.loads(Path(folder, _STATE).read_bytes())["global_step"])
-        return train(*call.args, **call.kwargs)
+        with contextlib.ExitStack() as changes:
+            chosen = None
+            if trainer.args.process_index == 0:
+                output = Path(trainer.args.output_dir).resolve()
+                number = _count_call(output)
+                asked = call.arguments.get("resume_from_checkpoint")
+                chosen = _choose(output, number, asked, trainer.args.world_size)
+                changes.enter_context(_marking(trainer, output, number))
+            if folder := broadcast_object_list([chosen])[0]:
+                call.arguments["resume_from_checkpoint"] = folder
+                changes.enter_context(
+                    _resuming(trainer, _read(Path(folder, _STATE))["global_step"])
+                )
+            return train(*call.args, **call.kwargs)
 
     trainer_class.train = resuming
 
 
-def _choose(args: Any, asked: object) -> str | None:
-    output = Path(args.output_dir).resolve()
-    own, only_run = _own_checkpoints(output)
+def _count_call(output: Path) -> int:
+    """Its number among this attempt's calls of train() for that folder, in whichever process."""
+    name = f".trainer-{hashlib.sha256(bytes(output)).hexdigest()[:16]}"
+    with (_ATTEMPT / name).open("ab") as tally:
+        tally.write(b".")
+        return tally.tell()
+
+
+def _choose(output: Path, number: int, asked: object, ranks: int) -> str | None:
+    own = _saved_by_earlier_attempts(output)
     if not own or (isinstance(asked, (str, Path)) and Path(asked).resolve() in own):
         return None
-    whole = [folder for folder in own if _is_whole(folder, args.world_size)]
-    if whole and only_run:
+    whole = [folder for folder in own if _is_whole(folder, ranks)]
+    if whole and set(own.values()) == {number}:
         print(f"Ballast: the Trainer goes on from {whole[-1]}.", file=sys.stderr)
         return str(whole[-1])
-    # It finds its own way among them, or they are those of its last train() in this process.
-    if asked is True or _calls[output] > 1:
+    # It finds its own way among them, or an earlier call has gone on from them.
+    if asked is True or number > 1:
         return None
     for folder in own:
         kept = folder.rename(output / f"before-{_ATTEMPT.name}-step-{_step(folder)}")
@@ -64,21 +78,23 @@ def _choose(args: Any, asked: object) -> str | None:
     return None
 
 
-def _own_checkpoints(output: Path) -> tuple[list[Path], bool]:
-    """Those that this job wrote, oldest first, and whether one call of train() wrote them all."""
-    folders = [path for path in output.glob("checkpoint-*") if _step(path) >= 0]
-    stamps = {path.name: _stamp(path) for path in folders}
-    file = _ATTEMPT.parent / f".trainer-{hashlib.sha256(bytes(output)).hexdigest()[:16]}.json"
-    record: dict[str, Any] = {"found": stamps, "calls": 0}
-    if file.exists():
-        record = json.loads(file.read_bytes())
-    _calls[output] += 1
-    record["calls"] = max(record["calls"], _calls[output])
-    draft = file.with_suffix(f".{os.environ.get('RANK')}.{os.getpid()}")
-    draft.write_text(json.dumps(record))
-    draft.replace(file)
-    own = [path for path in folders if record["found"].get(path.name) != stamps[path.name]]
-    return sorted(own, key=_step), record["calls"] == 1
+def _saved_by_earlier_attempts(output: Path) -> dict[Path, int]:
+    """With the number of the call that saved each, oldest first."""
+    own = {}
+    for folder in sorted(output.glob("checkpoint-*"), key=_step):
+        marker = _read(folder / _MARKER)
+        ours = marker.get("job") == _ATTEMPT.parent.name and marker["attempt"] != _ATTEMPT.name
+        # A run outside Ballast may have saved over it.
+        if ours and _step(folder) >= 0 and marker.get("state") in (None, _digest(folder)):
+            own[folder] = marker["call"]
+    return own
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
 
 
 def _step(folder: Path) -> int:
@@ -86,36 +102,75 @@ def _step(folder: Path) -> int:
     return int(number) if number.isdecimal() else -1
 
 
-def _stamp(folder: Path) -> int:
-    return (folder / _STATE).stat().st_mtime_ns if (folder / _STATE).exists() else 0
+def _digest(folder: Path) -> str:
+    return hashlib.sha256(json.dumps(_read(folder / _STATE)).encode()).hexdigest()
 
 
 def _is_whole(folder: Path, ranks: int) -> bool:
     """Rank 0 writes the state last, and each rank its generators after its optimizer."""
+    return bool(_read(folder / _STATE)) and len(list(folder.glob("rng_state*.pth"))) == ranks
+
+
+@contextlib.contextmanager
+def _wrapped(trainer: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls `wrapper` with the method and its arguments, in a version that has the method."""
+    method = getattr(trainer, name, None)
+    if method:
+        setattr(trainer, name, functools.partial(wrapper, method))
     try:
-        json.loads((folder / _STATE).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return False
-    return len(list(folder.glob("rng_state*.pth"))) == ranks
+        yield
+    finally:
+        if method:
+            setattr(trainer, name, method)
 
 
-def _ready_to_resume(trainer: Any, step: int) -> None:
+def _marking(trainer: Any, output: Path, number: int) -> contextlib.AbstractContextManager[None]:
+    def mark(folder: Path, state: str | None) -> None:
+        origin = {"job": _ATTEMPT.parent.name, "attempt": _ATTEMPT.name, "call": number}
+        draft = folder / f"{_MARKER}.draft"
+        draft.write_text(json.dumps({**origin, "state": state}))
+        draft.replace(folder / _MARKER)
+
+    def save(method: Callable[..., Any], *more: Any, **named: Any) -> Any:
+        folder = output / f"checkpoint-{trainer.state.global_step}"
+        folder.mkdir(parents=True, exist_ok=True)
+        # First too, since the save ends by deleting the one before.
+        (folder / _STATE).unlink(missing_ok=True)
+        mark(folder, None)
+        result = method(*more, **named)
+        if folder.exists():
+            mark(folder, _digest(folder))
+        return result
+
+    return _wrapped(trainer, "_save_checkpoint", save)
+
+
+@contextlib.contextmanager
+def _resuming(trainer: Any, step: int) -> Iterator[None]:
     import torch
     from transformers import TrainerCallback
 
-    # On several CPU ranks it loads its optimizer to "cpu:0", which torch.load does not know.
-    torch.serialization.register_package(
-        1008, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
-    )
-    fetch: Callable[..., Any] = trainer.get_batch_samples
+    _allow_numbered_cpus(torch)
 
-    def fetch_unless_over(*more: Any, **named: Any) -> Any:
-        return ([], None) if step >= trainer.state.max_steps else fetch(*more, **named)
+    def fetch_unless_over(method: Callable[..., Any], *more: Any, **named: Any) -> Any:
+        return ([], None) if step >= trainer.state.max_steps else method(*more, **named)
 
     class StopIfOver(TrainerCallback):  # type: ignore[misc]
         def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             control.should_training_stop |= step >= state.max_steps
 
     # Resumed at its end, it would take one more step.
-    trainer.get_batch_samples = fetch_unless_over
-    trainer.add_callback(StopIfOver())
+    trainer.add_callback(StopIfOver)
+    try:
+        with _wrapped(trainer, "get_batch_samples", fetch_unless_over):
+            yield
+    finally:
+        trainer.remove_callback(StopIfOver)
+
+
+@functools.lru_cache(maxsize=1)  # PyTorch takes a priority only once.
+def _allow_numbered_cpus(torch: Any) -> None:
+    """On several CPU ranks it loads its optimizer to "cpu:0", which torch.load does not know."""
+    torch.serialization.register_package(
+        1008, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
+    )
