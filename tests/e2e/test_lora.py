@@ -50,6 +50,7 @@ def load_adapter(base, folder, trainable=False):
             | {"modules_to_save": ["k_proj", "norm"]},
             "full",
         ),
+        ("gemma3_text", {"head_dim": 16}, {"target_modules": "all-linear"}, "full"),
         ("gpt2", GPT2 | NO_DROPOUT, {"target_modules": ["wte", "wpe", "lm_head"]}, "optimizer"),
         (
             "qwen2",

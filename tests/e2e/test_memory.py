@@ -56,6 +56,8 @@ FAMILIES = {
     "llama": None,
     "qwen3": {"vocab_size": 8192, "hidden_size": 128, "head_dim": 64, "tie_word_embeddings": True},
     "gpt2": {"vocab_size": 512, "n_embd": 128, "n_layer": 4, "n_head": 4, "n_positions": 256},
+    "gemma3_text": {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32},
+    "olmo2": {"hidden_size": 128, "intermediate_size": 512},
 }
 
 
@@ -64,6 +66,7 @@ FAMILIES = {
     [
         *(("llama", case) for case in CASES),
         *((family, case) for family in ("qwen3", "gpt2") for case in ("fp32", "lora", "resident")),
+        *((family, case) for family in ("gemma3_text", "olmo2") for case in ("fp32", "lora")),
     ],
 )
 def test_the_estimate_is_within_a_fifth_of_the_peak(ballast, text_spec, tmp_path, family, case):

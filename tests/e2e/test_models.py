@@ -1,6 +1,7 @@
 """Every family, with its awkward settings on, trains as transformers does."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from tests.e2e import reference
+from tests.e2e.test_8bit import whole_state
 
 ROWS = reference.random_rows([40, 9, 64, 23, 51, 17], masked=True)
 # At the usual 0.02 attention is nearly uniform, and a wrong position or window would not show.
@@ -22,6 +24,17 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GPT2 = {"vocab_size": 256, "n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 64}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+GEMMA3 = {"head_dim": 16, "sliding_window": 6, "query_pre_attn_scalar": 20}
+PHI3 = {"pad_token_id": 3, "eos_token_id": 3}
+
+
+def long_rope(context):
+    factors = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [1.2, 4.0, 9.0]}
+    return {
+        "original_max_position_embeddings": context,
+        "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.5} | factors,
+    }
+
 
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "pad_token_id": 7, "shard_size": "60KB"}),
@@ -35,6 +48,15 @@ FAMILIES = {
     ),
     "qwen2.5": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32, "attention_bias": True, "tie_word_embeddings": True}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA3
+        | {"sliding_window_pattern": 2, "attention_bias": True}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "phi3": ("phi3", PHI3 | {"sliding_window": 7}),
+    "phi4-mini": ("phi3", PHI3 | long_rope(64) | {"tie_word_embeddings": True}),
+    "olmo2": ("olmo2", {"attention_bias": True}),
     "gpt2": ("gpt2", GPT2 | NO_DROPOUT),
     "gpt2-untied": (
         "gpt2",
@@ -53,6 +75,26 @@ def test_family_trains_and_exports_as_transformers_does(ballast, rows_spec, tmp_
     model = reference.load_model(folder)
     reference.assert_follows(job, reference.train(model, ROWS, 4, 10, weight_decay=0.1))
     reference.assert_same_weights(reference.load_model(job.export()), model)
+
+
+def test_every_registered_family_has_autograds_gradients(ballast, rows_spec, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "none"}')
+    refusal = ballast("check", ballast.write(rows_spec(tmp_path, ROWS)), status=2).stderr
+    registered = re.search(r"the supported ones are (.*)\.", refusal)[1].split(", ")
+    examples = dict(FAMILIES.values())
+    assert set(registered) == set(examples), "each needs an entry in FAMILIES"
+    for model_type in registered:
+        settings = SHARP | examples[model_type]
+        folder = reference.save_model(tmp_path / model_type, model_type, **settings)
+        # With these, AdamW's first moment is the gradient.
+        plain = {"betas": [0, 0.9], "max_grad_norm": 0}
+        job = ballast.train(rows_spec(folder, ROWS, training={"steps": 1}, optimizer=plain))
+        state = whole_state(job.checkpoints()[-1])
+        model = reference.load_model(folder)
+        reference.batch_loss(model, ROWS[:4]).backward()
+        for name, parameter in model.named_parameters():
+            error = (state[f"exp_avg/{name}"] - parameter.grad.flatten()).norm()
+            assert error < 1e-4 * parameter.grad.norm() + 1e-7, f"{model_type}: {name}"
 
 
 def first_loss(ballast, rows_spec, folder, **changes):
@@ -85,6 +127,32 @@ def test_every_spelling_of_rope_gives_transformers_loss(ballast, rows_spec, tmp_
     reference.edit_config(folder, torch_dtype="float32", **spelling)
     assert expected_loss(folder) != pytest.approx(plain, rel=1e-4)
     assert first_loss(ballast, rows_spec, folder) == pytest.approx(expected_loss(folder), rel=1e-5)
+
+
+def test_gemmas_two_ropes_are_read_as_transformers_4_wrote_them(ballast, rows_spec, tmp_path):
+    folder = reference.save_model(tmp_path / "m", "gemma3_text", **SHARP, **GEMMA3)
+    reference.edit_config(
+        folder,
+        drop={"rope_parameters", "layer_types", "_sliding_window_pattern"},
+        sliding_window_pattern=2,
+        rope_theta=50.0,
+        rope_local_base_freq=3.0,
+        rope_scaling={"rope_type": "linear", "factor": 2.0},
+    )
+    assert first_loss(ballast, rows_spec, folder) == pytest.approx(expected_loss(folder), rel=1e-5)
+
+
+def test_longrope_stretches_each_row_by_its_own_length(ballast, rows_spec, tmp_path):
+    folder = reference.save_model(tmp_path / "m", "phi3", **SHARP, **PHI3, **long_rope(23))
+    model = reference.load_model(folder)
+    targets = [sum(label != -100 for label in row["labels"][1:]) for row in ROWS[:4]]
+    alone = [reference.batch_loss(model, [row]).item() for row in ROWS[:4]]
+    expected = sum(n * loss for n, loss in zip(targets, alone, strict=True)) / sum(targets)
+    assert expected != pytest.approx(expected_loss(folder), rel=1e-4)
+    # Microsoft's checkpoints still name the code that transformers has taken in.
+    code = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    reference.edit_config(folder, auto_map=code)
+    assert first_loss(ballast, rows_spec, folder) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_transformers_4_window_needs_no_layer_types(ballast, rows_spec, tmp_path):

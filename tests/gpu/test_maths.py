@@ -78,7 +78,9 @@ def test_training_evaluation_and_export_match_transformers(
     assert ({"AllGather", "ReduceScatter"} <= names) == (ranks > 1)
 
 
-@pytest.mark.parametrize("family", ["llama-biases", "mistral", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama-biases", "mistral", "qwen3", "gpt2", "gemma3", "phi4-mini", "olmo2"]
+)
 def test_a_family_with_awkward_settings_follows_transformers(gpus, gpu_spec, tmp_path, family):
     model_type, settings = FAMILIES[family]
     model = reference.save_model(tmp_path / "m", model_type, **settings | SHARP)

@@ -49,6 +49,7 @@ void MultipliesInEveryForm(const Subject& s) {
 void NormsWithAndWithoutTheResidual(const Subject& s) {
   for (const int64_t width : kWidths) {
     for (const bool has_residual : {false, true}) {
+      const NormOptions options{.epsilon = 0.1, .offset = has_residual ? 0.0 : 1.0};
       const auto other = [&] { return s.Random({kTokens, width}, has_residual ? 1 : 0); };
       const auto given = [&](const at::Tensor& x) {
         return has_residual ? s.Put(x) : at::Tensor();
@@ -58,16 +59,18 @@ void NormsWithAndWithoutTheResidual(const Subject& s) {
       const at::Tensor weight = s.Random({width});
       const at::Tensor sum =
           (branch + residual).to(s.type).to(at::kDouble).detach().requires_grad_();
-      const at::Tensor wanted = sum * (sum.square().mean(1, true) + 0.1).rsqrt() * weight;
+      const at::Tensor wanted =
+          sum * (sum.square().mean(1, true) + 0.1).rsqrt() * (weight + options.offset);
       const at::Tensor x = s.Put(branch);
-      s.ExpectNear(s.kernels.RmsNorm(x, given(residual), s.Put(weight), 0.1), wanted, "the norm");
+      s.ExpectNear(s.kernels.RmsNorm(x, given(residual), s.Put(weight), options), wanted,
+                   "the norm");
       s.ExpectNear(x, sum, "the stream");
 
       const at::Tensor gradient = s.Random({kTokens, width});
       const at::Tensor stream = other();
       const auto of = grad({wanted}, {sum, weight}, {gradient});
       const auto [of_x, of_weight, again] =
-          s.kernels.RmsNormBackward(s.Put(gradient), x, given(stream), s.Put(weight), 0.1);
+          s.kernels.RmsNormBackward(s.Put(gradient), x, given(stream), s.Put(weight), options);
       s.ExpectNear(of_x, of[0] + stream, "the input's gradient");
       s.ExpectNear(of_weight, of[1], "the weight's gradient");
       s.ExpectNear(again, wanted, "the norm from the backward pass");
@@ -143,9 +146,9 @@ void PassesOnWhatIsNotFinite(const Subject& s) {
       };
       const at::Tensor weight = ones(130)[0];
       Expect(spoiled(k.Product(with_bad(), ones(130).t())), "a product hid it");
-      Expect(spoiled(k.RmsNorm(with_bad(), {}, weight, 1e-6)), "the norm hid it");
+      Expect(spoiled(k.RmsNorm(with_bad(), {}, weight, {.epsilon = 1e-6})), "the norm hid it");
       const auto [of_x, of_weight, again] =
-          k.RmsNormBackward(with_bad(), ones(130), {}, weight, 1e-6);
+          k.RmsNormBackward(with_bad(), ones(130), {}, weight, {.epsilon = 1e-6});
       Expect(spoiled(of_x) && spoiled(of_weight), "the norm's backward pass hid it");
       Expect(spoiled(k.SwiGlu(with_bad())), "the gate hid it");
       const at::Tensor joined = ones(260);
@@ -228,7 +231,8 @@ void ExpectAdamW(const Subject& s, bool quantized, bool decays) {
 void RepeatsItself(const Subject& s) {
   const at::Tensor x = s.Put(s.Random({300, 700}));
   const auto results = [&] {
-    const auto [of_x, of_weight, again] = s.kernels.RmsNormBackward(x.flip(0), x, {}, x[0], 1e-6);
+    const auto [of_x, of_weight, again] =
+        s.kernels.RmsNormBackward(x.flip(0), x, {}, x[0], {.epsilon = 1e-6});
     return std::array{of_x, of_weight, again, s.kernels.Product(x.t(), x), s.kernels.SwiGlu(x)};
   };
   const auto first = results();

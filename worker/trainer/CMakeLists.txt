@@ -1,3 +1,5 @@
+file(GLOB families CONFIGURE_DEPENDS model/families/*.cc)
+
 # What needs no LibTorch: quick to compile, to start and to test.
 add_library(ballast_trainer_logic STATIC
   activity.cc
@@ -5,7 +7,8 @@ add_library(ballast_trainer_logic STATIC
   data/batch_order.cc data/token_file.cc
   engine/divergence.cc engine/stragglers.cc
   format/safetensors.cc
-  model/config.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
+  ${families}
+  model/builder.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
   model/template_tokens.cc model/weight_files.cc
   optim/code_book.cc optim/scaler.cc optim/schedule.cc
   plan/memory.cc

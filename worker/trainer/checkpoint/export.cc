@@ -56,7 +56,8 @@ class Exporter {
     for (const auto& [name, parameter] : tensors) {
       ASSIGN_OR_RETURN(const at::Tensor exact, Read(*parameter));
       if (model_.lora && name.ends_with(".weight") && !parameter->trainable) {
-        RETURN_IF_ERROR(Merge(*model_.lora, name.substr(0, name.rfind('.')), exact));
+        RETURN_IF_ERROR(Merge(*model_.lora, name.substr(0, name.rfind('.')),
+                              parameter->transposed ? exact.t() : exact));
       }
       const at::Tensor rounded = exact.to(ToScalarType(type_));
       if (type_ == DType::kF16 && rounded.isinf().any().item<bool>()) {
@@ -88,8 +89,7 @@ class Exporter {
       ASSIGN_OR_RETURN(const at::Tensor down, Read(*Adapter(module, a)));
       ASSIGN_OR_RETURN(const at::Tensor up, Read(*Adapter(module, b)));
       const at::Tensor change = at::mm(up, down);
-      const bool transposed = Adapter(module, a)->role == Parameter::Role::kEmbeddingA ||
-                              (model_.config.gpt2 && module != kHead);
+      const bool transposed = Adapter(module, a)->role == Parameter::Role::kEmbeddingA;
       weight.add_(transposed ? change.t() : change, lora.scale());
     }
     if (const Parameter* rows = Adapter(module, kTokenRows)) {
@@ -111,6 +111,7 @@ std::string ConfigFor(const std::string& original, DType type, bool unties) {
   auto config = nlohmann::ordered_json::parse(original);
   config["dtype"] = config["torch_dtype"] = kNames.at(static_cast<size_t>(type));
   if (unties) config["tie_word_embeddings"] = false;
+  config.erase("auto_map");  // The files that it names are not exported.
   return config.dump(2) + "\n";
 }
 

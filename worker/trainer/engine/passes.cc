@@ -121,7 +121,7 @@ void Passes::Backward(Pass& pass) {
     if (!pass.input.batch.empty()) {
       Tape& tape = pass.tapes[unit];
       if (Recomputes(unit)) Compute(pass, unit, std::exchange(pass.inputs[unit], {}), &tape);
-      gradient = tape.Unwind(std::move(gradient));
+      gradient = tape.Unwind(model_.graph[unit], std::move(gradient));
     }
     Release(unit);
     FinishReduce(pass);

@@ -53,7 +53,7 @@ class Passes {
  private:
   struct Pass {
     const PassOptions& options;
-    Network::Input input;
+    PassInput input;
     int64_t index = 0;
     bool is_last = false;
     // By unit. One that is recomputed keeps its input, and the others their tape.

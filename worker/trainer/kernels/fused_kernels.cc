@@ -91,11 +91,12 @@ void FusedKernels::MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, 
 }
 
 at::Tensor FusedKernels::RmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                                 const at::Tensor& weight, double epsilon) const {
+                                 const at::Tensor& weight, const NormOptions& options) const {
   at::Tensor out = at::empty_like(x);
   Run(fused::RmsNorm{.type = NumberOf(x),
                      .width = Width(x),
-                     .epsilon = static_cast<float>(epsilon),
+                     .epsilon = static_cast<float>(options.epsilon),
+                     .offset = static_cast<float>(options.offset),
                      .x = Data(x),
                      .residual = Data(residual),
                      .weight = Data(weight),
@@ -108,14 +109,15 @@ std::array<at::Tensor, 3> FusedKernels::RmsNormBackward(const at::Tensor& gradie
                                                         const at::Tensor& x,
                                                         const at::Tensor& residual,
                                                         const at::Tensor& weight,
-                                                        double epsilon) const {
+                                                        const NormOptions& options) const {
   constexpr int kTokens = fused::RmsNormBackward::kTokens;
   const at::Tensor out = at::empty_like(x);
   const at::Tensor parts =
       at::empty({CeilDiv(x.size(0), kTokens), x.size(1)}, x.options().dtype(at::kFloat));
   Run(fused::RmsNormBackward{.type = NumberOf(x),
                              .width = Width(x),
-                             .epsilon = static_cast<float>(epsilon),
+                             .epsilon = static_cast<float>(options.epsilon),
+                             .offset = static_cast<float>(options.offset),
                              .tokens = x.size(0),
                              .gradient = Data(gradient),
                              .x = Data(x),

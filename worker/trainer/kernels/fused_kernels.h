@@ -13,10 +13,10 @@ class FusedKernels final : public LibTorchKernels {
       : LibTorchKernels(device), cpu_(cpu) {}
 
   at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
-                     double epsilon) const override;
+                     const NormOptions& options) const override;
   std::array<at::Tensor, 3> RmsNormBackward(const at::Tensor& gradient, const at::Tensor& x,
                                             const at::Tensor& residual, const at::Tensor& weight,
-                                            double epsilon) const override;
+                                            const NormOptions& options) const override;
   void Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
               int direction) const override;
   at::Tensor SwiGlu(const at::Tensor& joined) const override;

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "worker/trainer/kernels/norm_options.h"
 #include "worker/trainer/kernels/quantizer.h"
 #include "worker/trainer/torch.h"
 
@@ -68,13 +69,13 @@ class Kernels {
 
   // If `residual` is defined, it is first added to `x`, in place.
   virtual at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                             const at::Tensor& weight, double epsilon) const = 0;
+                             const at::Tensor& weight, const NormOptions& options) const = 0;
   // The gradient of `x`, plus `residual` if that is defined; the gradient of `weight`; and the
   // forward pass's result again. It may spoil `gradient`.
   virtual std::array<at::Tensor, 3> RmsNormBackward(const at::Tensor& gradient, const at::Tensor& x,
                                                     const at::Tensor& residual,
                                                     const at::Tensor& weight,
-                                                    double epsilon) const = 0;
+                                                    const NormOptions& options) const = 0;
 
   // RoPE in place, on whole heads that may be a run of columns. `cos` and `sin` are fp32, with a
   // column for each pair of a head. Direction -1 is the backward pass of direction 1.

@@ -24,6 +24,13 @@ void UpdateTogether(const std::vector<UpdateSlice>& slices, const UpdateRates& r
                     /*grad_scale=*/number(1 / rates.gradient_factor));
 }
 
+at::Tensor Normed(const at::Tensor& x, const at::Tensor& weight, const NormOptions& options) {
+  if (options.offset == 0) return at::rms_norm(x, weight.sizes(), weight, options.epsilon);
+  const at::Tensor shifted = weight.to(at::kFloat) + options.offset;
+  return at::rms_norm(x.to(at::kFloat), weight.sizes(), shifted, options.epsilon)
+      .to(x.scalar_type());
+}
+
 }  // namespace
 
 void LibTorchKernels::MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a,
@@ -43,19 +50,19 @@ void LibTorchKernels::MultiplyIntoRows(const at::Tensor& out, const at::Tensor& 
 }
 
 at::Tensor LibTorchKernels::RmsNorm(const at::Tensor& x, const at::Tensor& residual,
-                                    const at::Tensor& weight, double epsilon) const {
+                                    const at::Tensor& weight, const NormOptions& options) const {
   if (residual.defined()) x.add_(residual);
-  return at::rms_norm(x, weight.sizes(), weight, epsilon);
+  return Normed(x, weight, options);
 }
 
 std::array<at::Tensor, 3> LibTorchKernels::RmsNormBackward(const at::Tensor& gradient,
                                                            const at::Tensor& x,
                                                            const at::Tensor& residual,
                                                            const at::Tensor& weight,
-                                                           double epsilon) const {
+                                                           const NormOptions& options) const {
   const std::vector<at::Tensor> leaves = {x.detach().requires_grad_(),
                                           weight.detach().requires_grad_()};
-  const at::Tensor result = at::rms_norm(leaves[0], weight.sizes(), leaves[1], epsilon);
+  const at::Tensor result = Normed(leaves[0], leaves[1], options);
   const std::vector<at::Tensor> found = torch::autograd::grad({result}, leaves, {gradient});
   return {residual.defined() ? found[0].add_(residual) : found[0], found[1], result.detach()};
 }

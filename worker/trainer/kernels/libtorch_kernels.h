@@ -10,10 +10,10 @@ class LibTorchKernels : public Kernels {
   using Kernels::Kernels;
 
   at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
-                     double epsilon) const override;
+                     const NormOptions& options) const override;
   std::array<at::Tensor, 3> RmsNormBackward(const at::Tensor& gradient, const at::Tensor& x,
                                             const at::Tensor& residual, const at::Tensor& weight,
-                                            double epsilon) const override;
+                                            const NormOptions& options) const override;
   void Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
               int direction) const override;
   at::Tensor SwiGlu(const at::Tensor& joined) const override;

@@ -17,9 +17,9 @@ class Trial {
   Trial(const Kernels& kernels, at::ScalarType type) : kernels_(kernels), type_(type) {
     const at::Tensor x = Random({kTokens, kWidth});
     const at::Tensor weight = Random({kWidth});
-    Keep("RMSNorm", {kernels.RmsNorm(x, Random(x.sizes()), weight, 1e-6), x});
-    Keep("RMSNorm's gradient",
-         kernels.RmsNormBackward(Random(x.sizes()), x, Random(x.sizes()), weight, 1e-6));
+    Keep("RMSNorm", {kernels.RmsNorm(x, Random(x.sizes()), weight, {.epsilon = 1e-6}), x});
+    Keep("RMSNorm's gradient", kernels.RmsNormBackward(Random(x.sizes()), x, Random(x.sizes()),
+                                                       weight, {.epsilon = 1e-6}));
     const at::Tensor angles = Random({kTokens, 100}, at::kFloat);
     kernels.Rotate(x.narrow(1, 0, 400), angles.cos(), angles.sin(), 1);
     Keep("RoPE", {x});

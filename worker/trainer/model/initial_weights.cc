@@ -17,10 +17,10 @@ absl::StatusOr<at::Tensor> InitialWeights::Chunk(const Parameter& parameter, int
   }
 
   using Role = Parameter::Role;
-  if (parameter.role == Role::kNorm) return at::ones({count});
-  if (parameter.role == Role::kBias || parameter.role == Role::kLoraB ||
-      parameter.role == Role::kEmbeddingA)
-    return at::zeros({count});
+  if (parameter.role == Role::kNorm || parameter.role == Role::kBias ||
+      parameter.role == Role::kLoraB || parameter.role == Role::kEmbeddingA) {
+    return at::full({count}, parameter.init_value, at::kFloat);
+  }
   if (parameter.role == Role::kTokenRows) {
     const Parameter* head = parameter.unit > 0 ? model_.Find(kHeadWeight) : nullptr;
     const at::Tensor rows = at::empty(parameter.shape);
@@ -37,9 +37,7 @@ absl::StatusOr<at::Tensor> InitialWeights::Chunk(const Parameter& parameter, int
     const double bound = 1 / std::sqrt(parameter.shape.back());  // PEFT's choice.
     return at::empty({count}).uniform_(-bound, bound, generator);
   }
-  double deviation = parameter.role == Role::kEmbeddingB ? 1 : model_.config.init_deviation;
-  // GPT-2 shrinks the layers that write to the residual stream.
-  if (parameter.name.ends_with(".c_proj.weight")) deviation /= std::sqrt(2 * model_.config.layers);
+  const double deviation = parameter.role == Role::kEmbeddingB ? 1 : parameter.init_deviation;
   return at::empty({count}).normal_(0, deviation, generator);
 }
 

@@ -1,9 +1,7 @@
-// The layers that models are made of. Each computes its result, and notes its backward pass on the
-// tape, so they must be called as a chain: each on the result of the one before.
+// The forward and backward pass of each kind of node.
 #pragma once
 
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "worker/trainer/data/micro_batch.h"
@@ -19,39 +17,28 @@ struct Angles {
   at::Tensor sin;
 };
 
-struct Layers {
+// What the units share while they work on one micro-batch.
+struct PassInput {
+  MicroBatch batch;
+  // For each of Model::ropes.
+  std::vector<Angles> angles;
+  // What the backward pass multiplies the sum of the losses by. None for a forward pass alone,
+  // without dropout.
+  std::optional<double> loss_factor;
+};
+
+struct LayerContext {
   const Model& model;
   const Weights& weights;
   const Kernels& kernels;
   // Lora::tokens, on the device.
   const at::Tensor& trained_tokens;
-  bool drops;
-  // Null if no backward pass follows.
-  Tape* tape;
-
-  // Rows of a table. Embeddings may be added together. `padding_id` may be -1.
-  at::Tensor Embed(const std::string& module, const at::Tensor& ids, int64_t padding_id) const;
-  // `x` is the residual stream; or if `stream` is given, it becomes that by having it added.
-  at::Tensor Norm(const std::string& module, const at::Tensor& x,
-                  const at::Tensor& stream = {}) const;
-  at::Tensor Project(const std::vector<std::string>& modules, const at::Tensor& x) const;
-  at::Tensor Drop(const at::Tensor& x, double share) const;
-  at::Tensor Activate(const at::Tensor& x) const;
-  // The activated first half of each row, times the second.
-  at::Tensor Gate(const at::Tensor& joined) const;
-
-  // These take each token's queries, keys and values, joined. The first two work in place.
-  void NormHeads(const std::string& module, const at::Tensor& joined, int64_t first_head,
-                 int64_t heads) const;
-  void Rotate(const at::Tensor& joined, const Angles& angles) const;
-  at::Tensor Attend(const at::Tensor& joined, const RowBounds& rows,
-                    AttentionOptions options) const;
-
-  at::Tensor Select(const at::Tensor& x, const at::Tensor& places) const;
-  // The fp32 sum of the targets' losses. On a tape it also writes the head's gradients, for that
-  // sum times `factor`, because the logits exist only a chunk at a time.
-  at::Tensor Loss(const at::Tensor& x, const at::Tensor& targets,
-                  std::optional<double> factor) const;
+  bool has_cuda_flash;
+  const PassInput& pass;
 };
+
+// Runs the unit's nodes on `x`, which it leaves as it is. `tape` is null if no backward pass
+// follows. The loss writes the head's gradients at once, since logits exist only a chunk at a time.
+at::Tensor RunUnit(const LayerContext& context, const Unit& unit, const at::Tensor& x, Tape* tape);
 
 }  // namespace ballast

@@ -87,7 +87,7 @@ int Attach(const Lora& lora, const Matcher& is_target, Model& model) {
       Add(base, kEmbeddingB, {base.shape[1], lora.rank}, Role::kEmbeddingB, model);
       continue;
     }
-    const int64_t in = base.shape[model.config.gpt2 && base.role == Role::kLinear ? 0 : 1];
+    const int64_t in = base.shape[base.transposed ? 0 : 1];
     Add(base, kLoraA, {lora.rank, in}, Role::kLoraA, model);
     Add(base, kLoraB, {base.elements() / in, lora.rank}, Role::kLoraB, model);
   }
@@ -246,6 +246,7 @@ std::string PeftConfig(const Model& model, const Lora& lora, const v1::ModelSpec
   for (const std::string& module : adapted) {
     targets.insert(partly_adapted.contains(LastPart(module)) ? module : LastPart(module));
   }
+  const bool transposed = std::ranges::any_of(model.parameters, &Parameter::transposed);
   nlohmann::json config = {{"peft_type", "LORA"},
                            {"task_type", "CAUSAL_LM"},
                            {"base_model_name_or_path", spec.path()},
@@ -254,7 +255,7 @@ std::string PeftConfig(const Model& model, const Lora& lora, const v1::ModelSpec
                            {"lora_dropout", lora.dropout},
                            {"use_rslora", lora.rank_stabilized},
                            {"target_modules", targets},
-                           {"fan_in_fan_out", model.config.gpt2},
+                           {"fan_in_fan_out", transposed},
                            {"bias", "none"},
                            {"inference_mode", true}};
   std::set<std::string> saved(lora.modules_to_save.begin(), lora.modules_to_save.end());

@@ -1,4 +1,4 @@
-// The one table of a model's tensors: their names, shapes and units.
+// A model as the engine knows it: its tensors, and the graph that uses them.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,23 @@
 #include <vector>
 
 #include "ballast/v1/plan.pb.h"
-#include "worker/trainer/model/config.h"
+#include "worker/trainer/format/safetensors.h"
+#include "worker/trainer/model/graph.h"
+#include "worker/trainer/model/rope.h"
 
 namespace ballast {
+
+struct ModelConfig {
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  // A hard limit only if it `learns_positions`.
+  int64_t max_positions = 0;
+  bool learns_positions = false;
+  bool tied = false;
+  double init_deviation = 0;
+  // What the config says its weights are stored as.
+  DType declared_type = DType::kF32;
+};
 
 struct Parameter {
   enum class Role : uint8_t {
@@ -34,6 +48,11 @@ struct Parameter {
   bool trainable = true;
   // How ranks keep it: fp32 if trainable, else as its file does.
   DType type = DType::kF32;
+  // For a matrix that is stored as [in, out].
+  bool transposed = false;
+  // A base that starts at random draws it from N(0, init_deviation), or else sets it to init_value.
+  double init_deviation = 0;
+  double init_value = 0;
 
   int64_t elements() const { return Elements(shape); }
   bool decays() const { return role != Role::kNorm && role != Role::kBias; }
@@ -61,11 +80,13 @@ struct Model {
   std::optional<Lora> lora;
   // In the order in which the forward pass uses them. A tied head has no entry.
   std::vector<Parameter> parameters;
+  // The embedding, each block, and the head.
+  std::vector<Unit> graph;
+  std::vector<Rope> ropes;
 
-  int units() const { return config.layers + 2; }
-  int head_unit() const { return config.layers + 1; }
-  // "model.layers.3", for messages and as the start of its parameters' names.
-  std::string UnitName(int unit) const;
+  int units() const { return static_cast<int>(graph.size()); }
+  int head_unit() const { return units() - 1; }
+  const std::string& UnitName(int unit) const { return graph[unit].name; }
   const Parameter& embedding() const { return parameters.front(); }
   // Null if there is none.
   const Parameter* Find(std::string_view name) const;

@@ -5,10 +5,10 @@
 namespace ballast {
 
 Projection::Projection(const Model& model, const Weights& weights, const Kernels& kernels,
-                       const std::vector<std::string>& modules)
-    : model_(model), kernels_(kernels), transposed_(model.config.gpt2 && modules[0] != kHead) {
+                       const op::Linear& linear)
+    : model_(model), kernels_(kernels), transposed_(linear.transposed) {
   int64_t columns = 0;
-  for (const std::string& module : modules) {
+  for (const std::string& module : linear.modules) {
     Layer& layer = layers_.emplace_back();
     layer.weight = weights.at(module + ".weight");
     layer.bias = FindWeight(weights, module + ".bias");

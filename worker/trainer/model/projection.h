@@ -14,7 +14,7 @@ namespace ballast {
 class Projection {
  public:
   Projection(const Model& model, const Weights& weights, const Kernels& kernels,
-             const std::vector<std::string>& modules);
+             const op::Linear& linear);
 
   at::Tensor Forward(const at::Tensor& x, bool drops);
   // Returns the gradient of `x`.
@@ -56,7 +56,6 @@ class Projection {
 
   const Model& model_;
   const Kernels& kernels_;
-  // As GPT-2's blocks store their matrices.
   bool transposed_;
   std::vector<Layer> layers_;
 };

@@ -62,12 +62,36 @@ Stretch Yarn(const Settings& rope, double context, double theta, double head_siz
           .amplitude = rope.Positive("attention_factor", implied)};
 }
 
+constexpr char kContext[] = "original_max_position_embeddings";
+
+double ContextOf(const Settings& rope, const RopeBasis& basis) {
+  return basis.context.value_or(rope.Positive(kContext, static_cast<double>(basis.max_positions)));
+}
+
+// `change` is given each pair's number and its plain frequency.
+std::vector<float> Frequencies(const Settings& rope, const RopeBasis& basis,
+                               const std::function<double(int64_t, double)>& change) {
+  const double theta = rope.Positive("rope_theta", basis.theta);
+  std::vector<float> frequencies;
+  for (int64_t pair = 0; pair < basis.size / 2; ++pair) {
+    const double exponent = -2 * static_cast<double>(pair) / static_cast<double>(basis.size);
+    frequencies.push_back(static_cast<float>(change(pair, std::pow(theta, exponent))));
+  }
+  return frequencies;
+}
+
 }  // namespace
 
+Settings RopeSettingsIn(const Settings& config) {
+  return config.Child(config.IsOn("rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
+
+const char* RopeKindKey(const Settings& rope) {
+  return rope.Has("rope_type") ? "rope_type" : "type";
+}
+
 Rope ReadRope(const Settings& config, int64_t head_size, int64_t max_positions) {
-  // transformers 4 writes rope_theta and rope_scaling; 5 writes rope_parameters.
-  const Settings rope =
-      config.Child(config.IsOn("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const Settings rope = RopeSettingsIn(config);
   for (const Settings* place : {&config, &rope}) {
     if (place->Positive("partial_rotary_factor", 1) != 1) {
       place->Refuse("partial_rotary_factor", "only 1 is supported.");
@@ -76,33 +100,52 @@ Rope ReadRope(const Settings& config, int64_t head_size, int64_t max_positions) 
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (rope.Has(layer_type)) rope.Refuse(layer_type, "all layers must share their RoPE settings.");
   }
-  const double theta = rope.Positive("rope_theta", config.Positive("rope_theta", 10000));
-  const auto positions = static_cast<double>(max_positions);
-  const auto size = static_cast<double>(head_size);
-  constexpr char kContext[] = "original_max_position_embeddings";
-  const double context = config.Positive(kContext, rope.Positive(kContext, positions));
+  RopeBasis basis{.size = head_size,
+                  .max_positions = max_positions,
+                  .theta = config.Positive("rope_theta", 10000)};
+  if (config.Has(kContext)) basis.context = config.Positive(kContext);
+  return ScaledRope(rope, basis);
+}
 
-  const std::string kind_key = rope.Has("rope_type") ? "rope_type" : "type";
-  const std::string kind = rope.Text(kind_key, "default");
+Rope ScaledRope(const Settings& rope, const RopeBasis& basis) {
+  const std::string kind = rope.Text(RopeKindKey(rope), "default");
   Stretch stretch;
   if (kind == "linear") {
     stretch.factor = rope.Positive("factor");
   } else if (kind == "llama3") {
-    stretch = Llama3(rope, context);
+    stretch = Llama3(rope, ContextOf(rope, basis));
   } else if (kind == "yarn") {
-    stretch = Yarn(rope, context, theta, size, positions);
+    stretch = Yarn(rope, ContextOf(rope, basis), rope.Positive("rope_theta", basis.theta),
+                   static_cast<double>(basis.size), static_cast<double>(basis.max_positions));
   } else if (kind != "default") {
-    rope.Refuse(kind_key, "the supported kinds are default, linear, llama3 and yarn.");
+    rope.Refuse(RopeKindKey(rope), "the supported kinds are default, linear, llama3 and yarn.");
   }
+  const auto stretched = [&](int64_t pair, double plain) {
+    return std::lerp(plain, plain / stretch.factor,
+                     stretch.share(static_cast<double>(pair), plain));
+  };
+  return {.frequencies = Frequencies(rope, basis, stretched), .amplitude = stretch.amplitude};
+}
 
-  Rope result{.frequencies = {}, .amplitude = stretch.amplitude};
-  for (int64_t i = 0; i < head_size / 2; ++i) {
-    const auto pair = static_cast<double>(i);
-    const double plain = std::pow(theta, -2 * pair / size);
-    result.frequencies.push_back(
-        static_cast<float>(std::lerp(plain, plain / stretch.factor, stretch.share(pair, plain))));
-  }
-  return result;
+Rope LongRope(const Settings& rope, const RopeBasis& basis) {
+  const auto divided_by = [&](const char* key) {
+    const nlohmann::json& factors = rope.Raw(key);
+    const bool valid = factors.is_array() && std::ssize(factors) == basis.size / 2 &&
+                       std::ranges::all_of(factors, [](const nlohmann::json& each) {
+                         return each.is_number() && each > 0;
+                       });
+    if (!valid) rope.Refuse(key, absl::StrCat("it must list ", basis.size / 2, " factors."));
+    return Frequencies(rope, basis, [&](int64_t pair, double plain) {
+      return valid ? plain / factors[pair].get<double>() : plain;
+    });
+  };
+  const double context = ContextOf(rope, basis);
+  const double factor = rope.Positive("factor", static_cast<double>(basis.max_positions) / context);
+  const double implied = factor > 1 ? std::sqrt(1 + (std::log(factor) / std::log(context))) : 1;
+  return {.frequencies = divided_by("short_factor"),
+          .amplitude = rope.Positive("attention_factor", implied),
+          .long_frequencies = divided_by("long_factor"),
+          .short_context = static_cast<int64_t>(std::min(context, 0x1p62))};
 }
 
 }  // namespace ballast

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "worker/trainer/model/graph.h"
 #include "worker/trainer/torch.h"
 
 namespace ballast {
@@ -37,39 +38,62 @@ inline Weight* FindWeight(const Weights& weights, const std::string& name) {
   return found == weights.end() ? nullptr : found->second;
 }
 
-// A unit is a chain of layers beside the residual stream, which forks off at each norm.
-struct Flow {
-  // Of the last layer's result; a step replaces it by that of the layer's input.
-  at::Tensor gradient;
-  at::Tensor stream;
-  // What the later layer has left undone, for want of an input that it did not keep.
-  std::function<void(const at::Tensor& input)> unfinished = {};
+// Takes `x` away to be overwritten: as it is if nothing else holds it, or else a copy. Whatever
+// works in place goes through this, so that no wiring of the layers can spoil a value in use.
+inline at::Tensor TakeWritable(at::Tensor& x) {
+  const at::Tensor taken = std::exchange(x, {});
+  return taken.use_count() == 1 && taken.storage().use_count() == 1 ? taken : taken.clone();
+}
 
-  // For a step that has computed its layer's result again.
-  void Finish(const at::Tensor& result) {
-    if (unfinished) std::exchange(unfinished, {})(result);
+// A value of the graph, during the backward pass.
+struct Adjoint {
+  // Summed over the layers that read the value.
+  at::Tensor gradient;
+  // What those layers have left undone until the value is recomputed.
+  std::vector<std::function<void(const at::Tensor& value)>> deferred;
+
+  void Accumulate(at::Tensor more) {
+    gradient = gradient.defined() ? TakeWritable(more).add_(gradient) : std::move(more);
+  }
+  void RunDeferred(const at::Tensor& value) {
+    for (const auto& work : std::exchange(deferred, {})) work(value);
   }
 };
 
 class Tape {
  public:
-  // A step that `recomputes` calls Flow::Finish, so the next layer need not keep its input.
-  void Add(std::function<void(Flow&)> step, bool recomputes) {
-    steps_.push_back(std::move(step));
-    last_recomputes_ = recomputes;
+  // Passes the gradient of a layer's result on to one of its inputs, and to its weights.
+  using Step = std::function<void(Adjoint& result, Adjoint& input)>;
+
+  void Add(Value result, Value input, Step step) {
+    entries_.push_back({.result = result, .input = input, .step = std::move(step)});
   }
-  bool last_recomputes() const { return last_recomputes_; }
 
   // Runs the steps, last first, freeing what each kept. Returns the gradient of the unit's input.
-  at::Tensor Unwind(at::Tensor gradient) {
-    Flow flow{.gradient = gradient, .stream = std::move(gradient)};
-    for (; !steps_.empty(); steps_.pop_back()) steps_.back()(flow);
-    return flow.gradient;
+  at::Tensor Unwind(const Unit& unit, at::Tensor gradient) {
+    std::vector<Adjoint> adjoints(unit.nodes.size());
+    adjoints[unit.output].gradient = std::move(gradient);
+    while (!entries_.empty()) {
+      const Entry entry = std::move(entries_.back());
+      entries_.pop_back();
+      Adjoint& result = adjoints[entry.result];
+      // The loss needs none, and a value that nothing reads has none.
+      if (result.gradient.defined() || entry.result == unit.output) {
+        entry.step(result, adjoints[entry.input]);
+      }
+      if (entries_.empty() || entries_.back().result != entry.result) result = {};
+    }
+    return adjoints.front().gradient;
   }
 
  private:
-  std::vector<std::function<void(Flow&)>> steps_;
-  bool last_recomputes_ = false;
+  struct Entry {
+    Value result;
+    Value input;
+    Step step;
+  };
+
+  std::vector<Entry> entries_;
 };
 
 }  // namespace ballast

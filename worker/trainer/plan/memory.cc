@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "common/records.h"
 #include "common/spec.h"
@@ -35,6 +36,18 @@ int64_t MostRowsOnARank(const v1::JobSpec& spec, const v1::Plan& plan) {
   return CeilDiv(std::min<int64_t>(spec.training().batch_size(), rows), spec.resources().ranks());
 }
 
+template <typename Kind>
+bool Is(const Node& node) {
+  return std::holds_alternative<Kind>(node.op);
+}
+
+// What a node keeps for its backward pass, for each token.
+struct Saved {
+  bool input = false;
+  bool result = false;
+  double other_bytes = 0;
+};
+
 class Estimate {
  public:
   // An fp16 step that no scale can help is `redone` in bf16; or in fp32, half the rows at a time.
@@ -51,8 +64,7 @@ class Estimate {
                      ? kFloat
                      : Real(SizeOf(DTypeOfPrecision(spec_.training().precision())))),
         widens_(on_cpu_ && element_ < kFloat),
-        flash_(IsAmpereOrLater(work.compute_capability) &&
-               FlashTakes(element_ < kFloat, model_.config.head_size)),
+        has_flash_(IsAmpereOrLater(work.compute_capability)),
         length_(work.plan.train().longest_row()) {
     const v1::JobSpec& spec = work.spec;
     const v1::Plan& plan = work.plan;
@@ -70,9 +82,10 @@ class Estimate {
     const ModelConfig& c = model_.config;
     const int head = model_.head_unit();
     const double hidden = Real(c.hidden) * element_;
-    const double inner = Real(c.intermediate) * element_;
+    const auto [before_activation, after_activation] = MlpWidths();
+    const double inner = after_activation * element_;
     const double block = tokens_ * SavedPerToken();
-    const double saved = (Real(c.layers) * ((tokens_ * hidden) + (recompute_ ? 0 : block))) +
+    const double saved = (Real(head - 1) * ((tokens_ * hidden) + (recompute_ ? 0 : block))) +
                          WindowMasks() + (c.tied ? Unreduced(0) : 0);
 
     const double in_head = Gathered(head) + Gathered(1) + Unreduced(head) +
@@ -83,7 +96,7 @@ class Estimate {
     const double in_block =
         (2 * Gathered(1)) + Unreduced(1) + above + (recompute_ ? block : 0) +
         (tokens_ * (hidden + std::max(fused_ ? inner : 3 * inner, InFlash() - (2 * inner)))) +
-        InProduct(tokens_, Real((c.gpt2 ? 1 : 2) * c.intermediate));
+        InProduct(tokens_, before_activation);
     const double in_embedding =
         std::max({Gathered(0) + Gathered(1), Unreduced(0) + InFlight(1), InFlight(0)});
     const double evaluating = Gathered(head) + Gathered(1) + (validation_tokens_ * 3 * hidden) +
@@ -155,16 +168,36 @@ class Estimate {
     return widens_ && !fused_ ? kFloat * ((width * hidden) + (tokens * (width + hidden))) : 0;
   }
 
+  // All blocks have the sizes of the first.
+  const std::vector<Node>& Block() const { return model_.graph[1].nodes; }
+
+  std::pair<double, double> MlpWidths() const {
+    std::pair<int64_t, int64_t> widest;
+    for (const Node& node : Block()) {
+      if (!Is<op::Gate>(node) && !Is<op::Activate>(node)) continue;
+      widest = std::max(widest, {Block()[node.inputs[0]].width, node.width});
+    }
+    return {Real(widest.first), Real(widest.second)};
+  }
+
+  bool UsesFlash(const op::Attention& attention) const {
+    return has_flash_ && FlashTakes(element_ < kFloat, attention.heads.size);
+  }
+
   // For each token, in flash attention's backward pass, by when the MLP's activations are gone.
   double InFlash() const {
-    if (!flash_) return 0;
-    const ModelConfig& c = model_.config;
-    // To be repeatable it sums the queries' gradient in enough parts to fill an H100.
-    constexpr double kMultiprocessors = 132;
-    const double parts = spec_.training().deterministic()
-                             ? std::ceil(kMultiprocessors / (tokens_ / length_ * Real(c.heads)))
-                             : 1;
-    return Real(c.heads * c.head_size) * ((parts * kFloat) + (4 * element_));
+    double bytes = 0;
+    for (const Node& node : Block()) {
+      const auto* attention = std::get_if<op::Attention>(&node.op);
+      if (attention == nullptr || !UsesFlash(*attention)) continue;
+      // To be repeatable it sums the queries' gradient in enough parts to fill an H100.
+      constexpr double kMultiprocessors = 132;
+      const double rows_and_heads = tokens_ / length_ * Real(attention->heads.queries);
+      const double parts =
+          spec_.training().deterministic() ? std::ceil(kMultiprocessors / rows_and_heads) : 1;
+      bytes = std::max(bytes, Real(node.width) * ((parts * kFloat) + (4 * element_)));
+    }
+    return bytes;
   }
 
   double InLoss(double targets) const {
@@ -181,62 +214,72 @@ class Estimate {
   // Attention keeps a mask for each layer whose window is shorter than the rows; flash attention
   // is only told the window.
   double WindowMasks() const {
-    if (flash_) return 0;
-    const int64_t layers = std::ranges::count_if(model_.config.windows, [&](int64_t window) {
-      return window > 0 && Real(window) < length_;
-    });
-    return Real(recompute_ ? std::min<int64_t>(layers, 1) : layers) * length_ * length_ *
+    int64_t masks = 0;
+    for (const Unit& unit : model_.graph) {
+      masks += std::ranges::count_if(unit.nodes, [&](const Node& node) {
+        const auto* op = std::get_if<op::Attention>(&node.op);
+        return op != nullptr && !UsesFlash(*op) && op->window > 0 && Real(op->window) < length_;
+      });
+    }
+    return Real(recompute_ ? std::min<int64_t>(masks, 1) : masks) * length_ * length_ *
            (on_cpu_ ? kFloat : element_);
   }
 
   // What the tape keeps of one block for each token, besides its input.
   double SavedPerToken() const {
-    const ModelConfig& c = model_.config;
-    const double hidden = Real(c.hidden);
-    const double inner = Real(c.intermediate);
-    const double queries = Real(c.heads * c.head_size);
-    const double keys = Real(c.key_value_heads * c.head_size);
-    // Queries, keys, values and their result; and the stream at the second norm.
-    double bytes = (2 * (queries + keys) * (on_cpu_ ? kFloat : element_)) + (hidden * element_);
-    if (!on_cpu_ && !flash_ && keys < queries) bytes += 2 * queries * element_;
-    if (on_cpu_ && c.attention_dropout > 0) bytes += 3 * Real(c.heads) * length_ * kFloat;
-    if (c.qk_norm) bytes += (queries + keys) * element_;
-    if (c.residual_dropout > 0) bytes += 2 * hidden;
-    bytes += (c.gpt2 ? 1 : 2) * inner * element_;
-    // Autograd keeps more of an activation than SwiGLU does.
-    if (c.gpt2 || c.activation != Activation::kSilu) {
-      bytes += ((c.gpt2 ? 0 : 1) + (model_.lora ? 1 : 0)) * inner * element_;
+    std::set<Value> kept;
+    double bytes = 0;
+    for (Value index = 1; index < std::ssize(Block()); ++index) {
+      const Saved saved = SavedBy(Block()[index]);
+      if (saved.input) kept.insert(Block()[index].inputs[0]);
+      if (saved.result) kept.insert(index);
+      bytes += saved.other_bytes;
     }
-    return bytes + LinearInputsPerToken();
+    kept.erase(0);
+    for (const Value value : kept) bytes += Real(Block()[value].width) * element_;
+    return bytes;
   }
 
-  // A linear layer keeps its input only if it, or its adapter, is trained; and not one that an
-  // RMSNorm or SwiGLU will compute again.
-  double LinearInputsPerToken() const {
-    double bytes = 0;
-    for (const Parameter& parameter : model_.parameters) {
-      const bool is_adapter = parameter.role == Parameter::Role::kLoraA;
-      if (parameter.unit != 1 || !parameter.trainable ||
-          (parameter.role != Parameter::Role::kLinear && !is_adapter)) {
-        continue;
-      }
-      const double width = Real(parameter.shape[model_.config.gpt2 && !is_adapter ? 0 : 1]);
-      if (is_adapter) bytes += Real(parameter.shape[0]) * element_;
-      if (model_.lora && model_.lora->dropout > 0) {
-        bytes += width * (element_ + 1);
-        continue;
-      }
-      const auto is = [&](std::string_view part) {
-        return parameter.name.find(part) != std::string::npos;
-      };
-      // Attention keeps its result already, unless it computed in another type.
-      if ((is("o_proj") || is("attn.c_proj")) && !widens_) continue;
-      const ModelConfig& c = model_.config;
-      const bool recomputed =
-          !c.gpt2 && !is("o_proj") && (!is("down_proj") || c.activation == Activation::kSilu);
-      if (!recomputed) bytes += width * element_;
+  Saved SavedBy(const Node& node) const {
+    const double width = Real(node.width);
+    if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
+      return SavedBy(*linear, Block()[node.inputs[0]]);
     }
-    return bytes;
+    if (const auto* attention = std::get_if<op::Attention>(&node.op)) return SavedBy(*attention);
+    if (const auto* norm = std::get_if<op::GroupRmsNorm>(&node.op)) {
+      return {.other_bytes = Real(norm->groups * norm->size) * element_};
+    }
+    if (Is<op::Dropout>(node)) return {.other_bytes = width};
+    if (node.recomputes() || Is<op::LayerNorm>(node)) return {.input = true};
+    // Autograd keeps these.
+    if (Is<op::Activate>(node)) return {.input = true, .result = true};
+    if (Is<op::Gate>(node)) return {.input = true, .result = true, .other_bytes = width * element_};
+    return {};
+  }
+
+  Saved SavedBy(const op::Attention& attention) const {
+    const double queries = Real(attention.heads.query_width());
+    const double keys = Real(attention.heads.key_width());
+    double bytes = widens_ ? 2 * (queries + keys) * kFloat : 0;
+    if (!on_cpu_ && !UsesFlash(attention) && keys < queries) bytes += 2 * queries * element_;
+    if (on_cpu_ && attention.dropout > 0) {
+      bytes += 3 * Real(attention.heads.queries) * length_ * kFloat;
+    }
+    return {.input = !widens_, .result = !widens_, .other_bytes = bytes};
+  }
+
+  // It keeps its input only if it, or its adapter, is trained; and not one that is recomputed.
+  Saved SavedBy(const op::Linear& linear, const Node& input) const {
+    Saved saved;
+    for (const std::string& module : linear.modules) {
+      const bool adapted = model_.Find(module + kLoraA) != nullptr;
+      const bool drops = adapted && model_.lora->dropout > 0;
+      if (adapted) saved.other_bytes += Real(model_.lora->rank) * element_;
+      if (drops) saved.other_bytes += Real(input.width) * (element_ + 1);
+      const bool needs = model_.Find(module + ".weight")->trainable || (adapted && !drops);
+      saved.input = saved.input || (needs && !input.recomputes());
+    }
+    return saved;
   }
 
   const Model& model_;
@@ -251,7 +294,7 @@ class Estimate {
   double element_;
   // The CPU's attention, and LibTorch's products there, take 16-bit values as fp32.
   bool widens_;
-  bool flash_;
+  bool has_flash_;
   double length_;
   double tokens_ = 0;
   double targets_ = 0;

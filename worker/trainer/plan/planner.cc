@@ -83,7 +83,7 @@ absl::Status CheckData(std::string_view field, const v1::TokenSet& set, const Mo
                    ", beyond the model's vocabulary of ", config.vocabulary,
                    ". Does data.tokenizer belong to this model?");
   }
-  if (config.gpt2 && set.longest_row() > config.max_positions) {
+  if (config.learns_positions && set.longest_row() > config.max_positions) {
     return Invalid(field, " has rows of ", set.longest_row(), " tokens, but the model has only ",
                    config.max_positions, " positions. Lower data.sequence_length.");
   }

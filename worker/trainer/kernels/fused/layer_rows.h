@@ -21,6 +21,8 @@ struct RmsNorm {
   Number type;
   int width;
   float epsilon;
+  // Added to each weight.
+  float offset;
   void* x;
   // If not null, it is added to `x`, in place, first.
   void* residual;
@@ -32,12 +34,14 @@ struct RmsNorm {
     T* in = RowOf<T>(x, row, width);
     T* normed = RowOf<T>(out, row, width);
     const T* w = RowOf<T>(weight, 0, 0);
+    const float shift = offset;
     if (residual != nullptr) {
       const T* other = RowOf<T>(residual, row, width);
       team.Each(width, [=](int i) { Store(Widen(in[i]) + Widen(other[i]), in[i]); });
     }
     const float inverse = InverseRms(team, in, width, epsilon);
-    team.Each(width, [=](int i) { Store(Widen(in[i]) * inverse * Widen(w[i]), normed[i]); });
+    team.Each(width,
+              [=](int i) { Store(Widen(in[i]) * inverse * (shift + Widen(w[i])), normed[i]); });
   }
 };
 
@@ -48,6 +52,8 @@ struct RmsNormBackward {
   Number type;
   int width;
   float epsilon;
+  // Added to each weight.
+  float offset;
   int64_t tokens;
   // The forward pass's result takes its place.
   void* gradient;
@@ -62,6 +68,7 @@ struct RmsNormBackward {
   BALLAST_KERNEL void Row(const Team& team, int64_t row) const {
     float* part = RowOf<float>(weight_gradient_parts, row, width);
     const T* w = RowOf<T>(weight, 0, 0);
+    const float shift = offset;
     team.Each(width, [=](int i) { part[i] = 0; });
     for (int64_t token = row * kTokens; token < tokens && token < (row + 1) * kTokens; ++token) {
       T* g = RowOf<T>(gradient, token, width);
@@ -71,13 +78,13 @@ struct RmsNormBackward {
       const float along = team.Sum(width, [=](int i) {
         const float term = Widen(g[i]) * (Widen(in[i]) * inverse);
         part[i] += term;
-        return term * Widen(w[i]);
+        return term * (shift + Widen(w[i]));
       });
       const float mean = along / static_cast<float>(width);
       const auto own = [=](int i) {
         const float normed = Widen(in[i]) * inverse;
-        const float weighted = Widen(g[i]) * Widen(w[i]);
-        Store(normed * Widen(w[i]), g[i]);
+        const float weighted = Widen(g[i]) * (shift + Widen(w[i]));
+        Store(normed * (shift + Widen(w[i])), g[i]);
         return (weighted - (normed * mean)) * inverse;
       };
       if (residual == nullptr) {
