@@ -124,12 +124,12 @@ def count_step(folder: Path, workload: Workload, changes: Record, by_operator: b
     rows[-1][-2:] = "", f"1, {verdict(ours.waits == 1)}"
     add("Launches", ",.0f", lambda c: c.on_card("launches"), 0.5)
     add(
-        "GB moved outside matrix products",
+        "GB moved outside matmuls",
         ",.0f",
         lambda c: c.total("bytes", "attention", "other") / 1e9,
         0.4,
     )
-    add("GB moved in matrix products", ",.0f", lambda c: c.total("bytes", "matmul") / 1e9)
+    add("GB moved in matmuls", ",.0f", lambda c: c.total("bytes", "matmul") / 1e9)
     add("GB to and from the host", ".1f", lambda c: c.total("bytes", "transfer") / 1e9)
     add("TFLOP", ",.0f", lambda c: c.on_card("flops") / 1e12)
     add("Peak GiB", ".1f", lambda c: c.peak_bytes / _GIB, 0.6)

@@ -1,4 +1,4 @@
-"""The machine's matrix peak: the fastest product that PyTorch's libraries have on it."""
+"""The machine's matmul peak: the fastest matmul that PyTorch's libraries have on it."""
 
 import multiprocessing
 import time
@@ -18,11 +18,11 @@ def _start(barrier: Barrier) -> None:
 def _rate(multiply: Callable[[], object], size: int) -> float:
     multiply()
     _barrier.wait()
-    began, products = time.perf_counter(), 0
+    began, matmuls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < _SECONDS:
         multiply()
-        products += 1
-    return products * 2 * size**3 / elapsed
+        matmuls += 1
+    return matmuls * 2 * size**3 / elapsed
 
 
 def _rates(device: str) -> dict[str, float]:

@@ -31,7 +31,7 @@ class Workload:
 
     @property
     def flops_per_token(self) -> int:
-        """Of the matrix products, forwards and backwards, with the causal half of attention."""
+        """Of the matmuls, forwards and backwards, with the causal half of attention."""
         config = json.loads((self.model / "config.json").read_text())
         hidden = config["hidden_size"]
         keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -87,7 +87,7 @@ def add_text_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--text",
         type=filled_file,
-        default=_BENCH.parent / "docs/data.md",
+        default=_BENCH / "workloads/text.txt",
         metavar="FILE",
-        help="to train on; a short one is repeated (default: docs/data.md)",
+        help="to train on; a short one is repeated (default: bench/workloads/text.txt)",
     )

@@ -36,7 +36,11 @@ def _spec(folder: Path, steps: int) -> Record:
     return {
         "resources": {"ranks": 2, "device": "cpu"},
         "model": {"path": folder, "init": "random"},
-        "data": {"train": _ROOT / "docs/data.md", "tokenizer": "bytes", "sequence_length": 128},
+        "data": {
+            "train": _ROOT / "bench/workloads/text.txt",
+            "tokenizer": "bytes",
+            "sequence_length": 128,
+        },
         "training": {
             "steps": steps,
             "batch_size": 6,

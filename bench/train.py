@@ -4,7 +4,7 @@ The sides take short turns in a rotating order. A figure is the median over the 
 is the median of those taken within a round. The status is 1 if the sides' losses disagree; a missed
 target is no failure. docs/performance.md gives the method.
 
-tiny       fp32 against every peer, and against the machine's matrix peak
+tiny       fp32 against every peer, and against the machine's matmul peak
 small      the same, with targets
 precision  fp16 and bf16 against Ballast's own fp32
 large      speed and memory against FSDP2, with snapshots off
@@ -56,7 +56,7 @@ _MIB = 1 << 20
 
 _SPEED = Figure("Tokens a second", ",.0f")
 _MEMORY = Figure("Peak resident MiB a rank", ",.0f")
-_SHARE = Figure("Share of the matrix peak", ".0%")
+_SHARE = Figure("MFU", ".0%")
 _SECONDS = Figure("Seconds", ".2f")
 _PACE = Figure("Milliseconds a step", ".1f")
 _OWN_MEMORY = Figure("A rank's MiB, mapped files aside", ".1f")
@@ -146,7 +146,7 @@ class Bench:
 
 
 def _against_peak(bench: Bench, workload: Workload, sides: dict[str, Turn], rounds: int) -> Results:
-    """Interleaves the sides with the matrix peak, and prints that."""
+    """Interleaves the sides with the matmul peak, and prints that."""
     with MatrixPeak(workload.device, workload.ranks) as peak:
         peak.measure()  # Or the workers would still be importing during the first turn.
 
@@ -164,7 +164,7 @@ def _against_peak(bench: Bench, workload: Workload, sides: dict[str, Turn], roun
     methods = "; ".join(f"{way.name}: {rate:.0f}" for way, rate in medians.items())
     print(
         f"A token of `{workload.model.name}` counts as {workload.flops_per_token / 1e6:.1f} MFLOP. "
-        f"The matrix peak is the best of these fp32 GFLOP/s, with {workload.ranks} cores busy, "
+        f"The matmul peak is the best of these fp32 GFLOP/s, with {workload.ranks} cores busy, "
         f"by library and size. {methods}.\n"
     )
     return results

@@ -23,7 +23,7 @@ groups:
           summary: "{{ $labels.job_id }} has given up batches without an update."
           description: "`ballast events` says which, and why."
 
-      # The causes of the RESTART_LOOP event. Memory rungs and rollbacks end by themselves.
+      # The causes of the RESTART_LOOP event. Memory fallbacks and rollbacks end by themselves.
       - alert: BallastRestartLoop
         expr: |
           round(sum without (cause) (

@@ -42,7 +42,7 @@ tests:
               description: "`ballast events` says which, and why."
       - {eval_time: 30m, alertname: BallastStepsSkipped, exp_alerts: []}
 
-  - name: five faults of any mix, but not four, nor memory rungs, nor a job that has stopped
+  - name: five faults of any mix, but not four, nor memory fallbacks, nor a job that has stopped
     interval: 1m
     input_series:
       - {series: 'ballast_job_restarts_total{job_id="five",cause="CRASH"}', values: 0x60 1 2 3x80}

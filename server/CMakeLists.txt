@@ -6,12 +6,14 @@ include(EmbedFiles)
 
 # The logic, which tests drive with a clock of their own.
 add_library(ballast_server_logic STATIC
-  core/cluster.cc core/core.cc core/endings.cc core/janitor.cc core/lifecycle.cc core/nodes.cc
-  core/parts.cc core/queue.cc core/readers.cc core/reconcile.cc core/reports.cc core/requests.cc
-  core/search.cc core/sweep.cc core/tasks.cc core/watchers.cc
+  cluster/cluster.cc cluster/nodes.cc cluster/queue.cc
+  core/core.cc core/readers.cc core/watchers.cc
+  job/endings.cc job/lifecycle.cc job/parts.cc job/reconcile.cc job/reports.cc job/requests.cc
+  job/tasks.cc
   metrics/job_series.cc metrics/metrics.cc
-  recovery/command_diagnosis.cc recovery/diagnosis.cc recovery/memory_rungs.cc recovery/policy.cc
+  recovery/command_diagnosis.cc recovery/diagnosis.cc recovery/memory_fallback.cc recovery/policy.cc
   scheduler/packing.cc scheduler/scheduler.cc
+  storage/janitor.cc storage/search.cc storage/sweep.cc
   store/database.cc store/history.cc store/steps.cc store/store.cc)
 target_link_libraries(ballast_server_logic PUBLIC ballast_rpc SQLiteCpp prometheus-cpp::core)
 

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <string>
 
-#include "common/files.h"
+#include "common/base/files.h"
 #include "google/protobuf/text_format.h"
 
 namespace ballast {

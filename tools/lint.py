@@ -105,6 +105,7 @@ def main() -> int:
             ["ruff", "format", "--check"],
             ["ruff", "check"],
             ["mypy"],
+            ["python", "tools/layers.py"],
             ["buf", "lint"],
             ["buf", "format", "--diff", "--exit-code"],
         )

@@ -5,7 +5,7 @@
 
 #include "absl/synchronization/notification.h"
 #include "ballast/v1/agent.grpc.pb.h"
-#include "common/units.h"
+#include "common/base/units.h"
 
 namespace ballast {
 
@@ -68,7 +68,7 @@ class SimulatedNode final : public grpc::ClientBidiReactor<v1::AgentMessage, v1:
     StartWrite(&written_);
   }
 
-  void Obey(const v1::Task& task) {
+  void HandleOrder(const v1::Task& task) {
     const Key key(task.job_id(), task.number());
     if (task.order() != v1::Task::RUN) {
       if (training_.erase(key) > 0 || begun_.insert(key).second) Add(key).mutable_ended();
@@ -86,7 +86,7 @@ class SimulatedNode final : public grpc::ClientBidiReactor<v1::AgentMessage, v1:
   void OnReadDone(bool ok) override {
     const std::scoped_lock lock(mutex_);
     if (!ok || ended_) return;
-    for (const v1::Task& task : read_.orders().tasks()) Obey(task);
+    for (const v1::Task& task : read_.orders().tasks()) HandleOrder(task);
     if (!next_.reports().empty()) Speak();
     StartRead(&read_);
   }

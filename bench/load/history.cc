@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_format.h"
 #include "bench/load/test_server.h"
-#include "common/spec.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/job/spec.h"
 #include "server/store/database.h"
 #include "server/store/store.h"
 

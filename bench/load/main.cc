@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "bench/load/fleet.h"
 #include "bench/load/history.h"
-#include "common/command_line.h"
+#include "common/rpc/command_line.h"
 
 namespace ballast {
 namespace {

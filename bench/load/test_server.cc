@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "common/line_channel.h"
-#include "common/process.h"
+#include "common/ipc/line_channel.h"
+#include "common/ipc/process.h"
 #include "google/protobuf/text_format.h"
 
 namespace ballast {

@@ -8,7 +8,7 @@
 #include "absl/time/clock.h"
 #include "ballast/v1/coordinator.grpc.pb.h"
 #include "ballast/v1/plan.pb.h"
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 
 namespace ballast {
 

@@ -4,14 +4,14 @@
 #include "client/cli/commands.h"
 #include "client/cli/job_file.h"
 #include "client/cli/output.h"
-#include "common/command_job.h"
-#include "common/job_folder.h"
-#include "common/line_channel.h"
-#include "common/process.h"
-#include "common/proto_json.h"
-#include "common/script_checkpoint.h"
-#include "common/snapshot_slot.h"
-#include "common/units.h"
+#include "common/base/proto_json.h"
+#include "common/base/units.h"
+#include "common/checkpoint/script_checkpoint.h"
+#include "common/checkpoint/snapshot_slot.h"
+#include "common/ipc/line_channel.h"
+#include "common/ipc/process.h"
+#include "common/job/command_job.h"
+#include "common/storage/job_folder.h"
 
 namespace ballast {
 namespace {

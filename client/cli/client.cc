@@ -8,8 +8,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
-#include "common/process.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/ipc/process.h"
 
 namespace ballast {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "ballast/v1/coordinator.grpc.pb.h"
 #include "client/cli/home.h"
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 
 namespace ballast {
 

@@ -7,8 +7,9 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "common/command_job.h"
-#include "common/process.h"
+#include "common/ipc/process.h"
+#include "common/job/abilities.h"
+#include "common/job/command_job.h"
 
 namespace ballast {
 namespace {
@@ -56,7 +57,7 @@ absl::Status CheckIsBest(Client& client, const v1::Job& job, const v1::Checkpoin
 
 absl::Status ExportModel(Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
-  if (IsCommand(job.spec())) {
+  if (!AbilitiesOf(job.spec()).exports) {
     return Invalid(job.id(), " ran a command, whose files only it can read. `ballast checkpoints ",
                    job.id(), "` lists its checkpoints, and its own folder is ",
                    LastingFolder(job.folder()).native(), ".");

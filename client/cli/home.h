@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

@@ -9,10 +9,11 @@
 #include "client/cli/job_file.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
-#include "common/command_job.h"
-#include "common/process.h"
-#include "common/proto_json.h"
-#include "common/units.h"
+#include "common/base/proto_json.h"
+#include "common/base/units.h"
+#include "common/ipc/process.h"
+#include "common/job/abilities.h"
+#include "common/job/command_job.h"
 
 namespace ballast {
 namespace {
@@ -46,7 +47,7 @@ std::string HowToContinue(const Job& job) {
 
 // A command that reports nothing has no step to name.
 std::string WithStep(std::string_view words, const Job& job) {
-  return IsSilentCommand(job) ? "" : absl::StrCat(words, job.step());
+  return HasSteps(job) ? absl::StrCat(words, job.step()) : "";
 }
 
 absl::Status Outcome(const Job& job) {
@@ -68,9 +69,9 @@ absl::Status Follow(Client& client, const std::string& id) {
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> checkpoints, FetchCheckpoints(client, id));
   ASSIGN_OR_RETURN(const v1::Server server, client.Call(&Stub::GetServer, {}));
   Print(id, " SUCCEEDED. ", job.state_reason(), " ",
-        IsSilentCommand(job) ? "" : Count(job.overflows(), "overflow") + ", ",
+        !HasSteps(job) ? "" : Count(job.overflows(), "overflow") + ", ",
         Count(job.restarts(), "restart"), ".");
-  if (IsCommand(job.spec())) {
+  if (AbilitiesOf(job.spec()).runs_user_code) {
     if (!checkpoints.empty()) Print("Saved:    ", checkpoints.back().path());
     Print("Folder:   ", LastingFolder(job.folder()).native());
   } else if (!checkpoints.empty()) {
@@ -94,7 +95,8 @@ absl::Status RunJob(Client& client, const Arguments& arguments) {
   const Signals interrupts({SIGINT});
   ASSIGN_OR_RETURN(const Job job, Submit(client, arguments));
   Print("Submitted ", job.name(), " as ", job.id(), ". Ctrl-C pauses it.");
-  if (IsCommand(job.spec())) Print("Its output: ballast logs ", job.id(), " --follow");
+  if (AbilitiesOf(job.spec()).runs_user_code)
+    Print("Its output: ballast logs ", job.id(), " --follow");
 
   std::atomic<bool> done = false;
   std::thread listener([&, own = client]() mutable {
@@ -104,8 +106,9 @@ absl::Status RunJob(Client& client, const Arguments& arguments) {
         WriteLine(stderr, absl::StrCat("\nIt pauses in the background. ", HowToContinue(job)));
         _exit(1);
       }
-      WriteLine(stderr, absl::StrCat("\nPausing", IsCommand(job.spec()) ? "" : " after this step",
-                                     ". Ctrl-C again stops waiting for that."));
+      WriteLine(stderr,
+                absl::StrCat("\nPausing", AbilitiesOf(job.spec()).resumes ? " after this step" : "",
+                             ". Ctrl-C again stops waiting for that."));
       const absl::Status status = Ask(own, &Stub::PauseJob, job.id()).status();
       if (!status.ok()) WriteLine(stderr, status.message());
     }

@@ -6,9 +6,9 @@
 #include <regex>
 
 #include "client/cli/yaml_reader.h"
-#include "common/command_job.h"
-#include "common/proto_json.h"
-#include "common/spec.h"
+#include "common/base/proto_json.h"
+#include "common/job/command_job.h"
+#include "common/job/spec.h"
 
 namespace ballast {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ballast/v1/spec.pb.h"
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

@@ -7,10 +7,10 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/since.h"
-#include "common/proto_json.h"
-#include "common/records.h"
-#include "common/suggest.h"
-#include "common/units.h"
+#include "common/base/proto_json.h"
+#include "common/base/suggest.h"
+#include "common/base/units.h"
+#include "common/job/records.h"
 
 namespace ballast {
 namespace {

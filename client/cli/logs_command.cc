@@ -6,9 +6,9 @@
 #include "absl/time/clock.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "common/proto_json.h"
-#include "common/records.h"
-#include "common/units.h"
+#include "common/base/proto_json.h"
+#include "common/base/units.h"
+#include "common/job/records.h"
 
 namespace ballast {
 namespace {

@@ -6,7 +6,7 @@
 #include "client/cli/completion.h"
 #include "client/cli/output.h"
 #include "client/cli/supervisor.h"
-#include "common/command_line.h"
+#include "common/rpc/command_line.h"
 
 namespace ballast {
 namespace {

@@ -5,8 +5,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "common/command_job.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/job/abilities.h"
 
 namespace ballast {
 namespace {
@@ -43,8 +43,9 @@ std::string Grouped(int64_t number) {
 }
 
 std::string StepsOf(const v1::Job& job, std::string_view separator) {
-  if (IsSilentCommand(job)) return "-";
-  if (IsCommand(job.spec()) && job.total_steps() == 0) return absl::StrCat(job.step());
+  if (!HasSteps(job)) return "-";
+  if (!AbilitiesOf(job.spec()).has_fixed_inputs && job.total_steps() == 0)
+    return absl::StrCat(job.step());
   return absl::StrCat(job.step(), separator, job.total_steps());
 }
 

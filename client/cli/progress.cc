@@ -9,7 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/output.h"
-#include "common/units.h"
+#include "common/base/units.h"
 
 namespace ballast {
 namespace {

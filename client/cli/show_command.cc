@@ -6,11 +6,12 @@
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "common/command_job.h"
-#include "common/proto_json.h"
-#include "common/records.h"
-#include "common/snapshot_slot.h"
-#include "common/units.h"
+#include "common/base/proto_json.h"
+#include "common/base/units.h"
+#include "common/checkpoint/snapshot_slot.h"
+#include "common/job/abilities.h"
+#include "common/job/command_job.h"
+#include "common/job/records.h"
 
 namespace ballast {
 namespace {
@@ -28,14 +29,14 @@ void AppendWord(std::string* out, const std::string& word) {
 
 void PrintWork(const v1::Job& job) {
   const v1::JobSpec& spec = job.spec();
-  if (IsCommand(spec)) {
+  if (AbilitiesOf(spec).runs_user_code) {
     Print("Command    ", absl::StrJoin(spec.command(), " ", AppendWord));
     Print("Workdir    ", WorkdirOf(spec, job.folder()).native());
   } else {
     Print("Model      ", spec.model().path(), job.model_revision().empty() ? "" : " at ",
           job.model_revision());
   }
-  if (IsSilentCommand(job)) {
+  if (!HasSteps(job)) {
     Print("Restarts   ", job.restarts());
     return;
   }
@@ -53,7 +54,7 @@ void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
       absl::StrCat(", step ", attempt.start_step(), " to ", attempt.end_step());
   Print("\nAttempt ", attempt.number(), ": ",
         ended ? v1::Attempt::Cause_Name(attempt.cause()) : "running",
-        IsSilentCommand(job) && attempt.end_step() == 0 ? "" : steps, ", ",
+        !HasSteps(job) && attempt.end_step() == 0 ? "" : steps, ", ",
         FormatSpan(end - FromProto(attempt.start_time())), " from ",
         FormatTime(attempt.start_time()));
   const v1::Attempt::Rank& fullest =
@@ -73,7 +74,8 @@ void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
     absl::StrAppend(&layout, ", at most ", FormatBytes(fullest.peak_memory_bytes()), " a rank");
   }
   PrintIndented(layout + ".");
-  if (!IsCommand(job.spec()) && !attempt.snapshots() && attempt.end_step() > attempt.start_step()) {
+  if (AbilitiesOf(job.spec()).takes_snapshots && !attempt.snapshots() &&
+      attempt.end_step() > attempt.start_step()) {
     PrintIndented("No snapshots. " + CostOfNoSnapshots(job.spec().checkpoint()));
   }
   PrintIndented(attempt.detail());

@@ -2,8 +2,8 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
-#include "common/status.h"
-#include "common/units.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
 
 namespace ballast {
 

@@ -9,11 +9,11 @@
 #include "absl/strings/numbers.h"
 #include "client/cli/client.h"
 #include "client/cli/output.h"
-#include "common/line_channel.h"
-#include "common/log.h"
-#include "common/process.h"
-#include "common/rpc.h"
-#include "common/units.h"
+#include "common/base/log.h"
+#include "common/base/units.h"
+#include "common/ipc/line_channel.h"
+#include "common/ipc/process.h"
+#include "common/rpc/rpc.h"
 
 namespace ballast {
 namespace {
@@ -52,7 +52,7 @@ class Supervisor {
       RETURN_IF_ERROR(Revive());
       Observe();
       const int signal = signals_.Wait(published_ ? absl::Seconds(1) : absl::Milliseconds(20));
-      // A closing terminal may hang up twice, and that is no wish to skip the saves.
+      // A closing terminal may hang up twice, and that is no request to skip the saves.
       const bool hangup = signal == SIGHUP && !leaving_ && !IsIgnored(SIGHUP);
       if (hangup || signal == SIGTERM || signal == SIGINT) Leave();
       Reap(server_, "server");

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "client/cli/home.h"
-#include "common/job_folder.h"
+#include "common/storage/job_folder.h"
 
 namespace ballast {
 

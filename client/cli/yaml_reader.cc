@@ -12,9 +12,9 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "client/cli/yaml_text.h"
-#include "common/proto_json.h"
-#include "common/status.h"
-#include "common/suggest.h"
+#include "common/base/proto_json.h"
+#include "common/base/status.h"
+#include "common/base/suggest.h"
 
 namespace ballast {
 namespace {

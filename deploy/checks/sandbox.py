@@ -16,7 +16,11 @@ ADDRESS = "192.0.2.1"
 JOB = {
     "resources": {"ranks": 2, "device": "cpu"},
     "model": {"path": ROOT / "bench/workloads/tiny", "init": "random"},
-    "data": {"train": ROOT / "docs/data.md", "tokenizer": "bytes", "sequence_length": 128},
+    "data": {
+        "train": ROOT / "bench/workloads/text.txt",
+        "tokenizer": "bytes",
+        "sequence_length": 128,
+    },
     "training": {"steps": 200, "batch_size": 16, "precision": "fp16"},
 }
 

@@ -1,7 +1,7 @@
 #include "server/api/agent_service.h"
 
-#include "common/log.h"
-#include "common/rpc.h"
+#include "common/base/log.h"
+#include "common/rpc/rpc.h"
 
 namespace ballast {
 namespace {

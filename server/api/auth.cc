@@ -7,10 +7,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "common/command_job.h"
-#include "common/rpc.h"
-#include "common/spec.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/job/command_job.h"
+#include "common/job/spec.h"
+#include "common/rpc/rpc.h"
 
 namespace ballast {
 namespace {

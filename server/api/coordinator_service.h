@@ -4,7 +4,7 @@
 #include <string>
 
 #include "ballast/v1/coordinator.grpc.pb.h"
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 #include "server/api/auth.h"
 
 namespace ballast {

@@ -1,6 +1,6 @@
 #include "server/api/pages.h"
 
-#include "common/job_folder.h"
+#include "common/storage/job_folder.h"
 
 namespace ballast {
 namespace {

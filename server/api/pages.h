@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
-#include "common/rank_log.h"
+#include "common/storage/rank_log.h"
 #include "server/core/core.h"
 
 namespace ballast {

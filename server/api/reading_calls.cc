@@ -1,5 +1,5 @@
 // CoordinatorService: the calls that change nothing.
-#include "common/units.h"
+#include "common/base/units.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "server/api/coordinator_service.h"
 #include "server/api/pages.h"

@@ -1,7 +1,7 @@
 #include "server/api/transport.h"
 
 #include "absl/strings/numbers.h"
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 #include "grpcpp/security/auth_metadata_processor.h"
 #include "grpcpp/security/server_credentials.h"
 

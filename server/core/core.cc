@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <future>
 
-#include "common/job_folder.h"
-#include "common/rpc.h"
-#include "server/core/sweep.h"
+#include "common/rpc/rpc.h"
+#include "common/storage/job_folder.h"
+#include "server/storage/sweep.h"
 #include "server/store/database.h"
 
 namespace ballast {

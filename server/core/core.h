@@ -7,12 +7,12 @@
 #include <mutex>
 #include <thread>
 
-#include "common/units.h"
-#include "server/core/cluster.h"
-#include "server/core/janitor.h"
+#include "common/base/units.h"
+#include "server/cluster/cluster.h"
 #include "server/core/readers.h"
 #include "server/core/watchers.h"
 #include "server/metrics/metrics.h"
+#include "server/storage/janitor.h"
 
 namespace ballast {
 

@@ -1,7 +1,7 @@
 #include "server/core/readers.h"
 
 #include "absl/cleanup/cleanup.h"
-#include "common/log.h"
+#include "common/base/log.h"
 #include "server/store/database.h"
 
 namespace ballast {

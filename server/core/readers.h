@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "common/files.h"
+#include "common/base/files.h"
 #include "server/store/store.h"
 
 namespace ballast {

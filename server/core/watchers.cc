@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "common/units.h"
+#include "common/base/units.h"
 
 namespace ballast {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/command_job.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/job/abilities.h"
 
 namespace ballast {
 namespace {
@@ -56,7 +56,8 @@ std::vector<JobSeries> MakeSeries() {
        [](Record r, Time) { return r.job().total_steps(); }},
       {"ballast_job_goodput_ratio", "Time on kept steps over time spent training.",
        [](Record r, Time) {
-         return If(!IsCommand(r.job().spec()) || r.highest().step() > 0, r.job().goodput());
+         return If(AbilitiesOf(r.job().spec()).reports_steps || r.highest().step() > 0,
+                   r.job().goodput());
        }},
       {"ballast_job_loss", "The last step's loss, in nats per token.",
        [](Record r, Time) { return If(r.has_last_step(), r.last_step().loss()); }},
@@ -88,7 +89,7 @@ std::vector<JobSeries> MakeSeries() {
        CheckpointInterval},
       {"ballast_job_unsaved_steps", "Steps since the newest checkpoint.",
        [](Record r, Time) { return r.job().step() - r.last_checkpoint_step(); }},
-      {"ballast_job_overflows_total", "Tries whose gradients were not finite.",
+      {"ballast_job_overflows_total", "Steps and replays whose gradients were not finite.",
        [](Record r, Time) { return r.highest().overflows(); }},
       {"ballast_job_skipped_steps_total", "Batches given up without an update.",
        [](Record r, Time) { return r.highest().skipped_steps(); }},

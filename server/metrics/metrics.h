@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "server/core/cluster.h"
+#include "server/cluster/cluster.h"
 
 namespace ballast {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/strip.h"
-#include "common/process.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/ipc/process.h"
 
 namespace ballast {
 namespace {
@@ -32,11 +32,11 @@ bool IsFirstCause(const RankExit& exit) {
 
 // Of a rank that its agent killed.
 bool RaisedItsOwn(const RankExit& exit) {
-  return exit.has_last_words() && !exit.last_words().lost_peer();
+  return exit.has_logged_failure() && !exit.logged_failure().lost_peer();
 }
 
 RankExit TakenAtItsWord(RankExit exit) {
-  if (exit.has_last_words()) *exit.mutable_failure() = exit.last_words();
+  if (exit.has_logged_failure()) *exit.mutable_failure() = exit.logged_failure();
   return exit;
 }
 
@@ -67,7 +67,7 @@ Diagnosis BlameHang(const v1::Report::Ended& ended, const std::string& when) {
     return Blame(*exit, Attempt::HANG, "was suspended", when, ", and the job stood still for ",
                  span);
   }
-  if (const auto exit = std::ranges::find_if(exits, &RankExit::has_last_words);
+  if (const auto exit = std::ranges::find_if(exits, &RankExit::has_logged_failure);
       exit != exits.end()) {
     return Blame(TakenAtItsWord(*exit), Attempt::HANG, "raised an exception", when,
                  " but did not exit, and the job stood still for ", span);
@@ -87,25 +87,25 @@ Diagnosis BlameFault(const v1::Report::Ended& ended, const std::string& when) {
     const auto other = std::ranges::find_if(exits, RaisedItsOwn);
     if (other != exits.end()) {
       absl::StrAppend(&diagnosis.detail, " Rank ", other->rank(), " had also raised ",
-                      absl::StripSuffix(other->last_words().message(), "."), ".");
+                      absl::StripSuffix(other->logged_failure().message(), "."), ".");
     }
     return diagnosis;
   }
   if (ended.hung_seconds() > 0) return BlameHang(ended, when);
-  const auto echo = std::ranges::find_if(exits, &RankExit::has_failure);
-  if (echo == exits.end()) {
+  const auto cut_off = std::ranges::find_if(exits, &RankExit::has_failure);
+  if (cut_off == exits.end()) {
     return Because(Attempt::NODE_LOST, "Its agent had to end it", when, ", before it could stop.");
   }
-  // The rank behind the echo may have been slow to exit.
+  // The peer that was lost may have been slow to exit.
   if (const auto slow = std::ranges::find_if(exits, RaisedItsOwn); slow != exits.end()) {
     return BlameExit(TakenAtItsWord(*slow), when);
   }
   const auto early = std::ranges::find_if(exits, &RankExit::has_finished);
   Diagnosis diagnosis = Because(
-      Attempt::CRASH, "Rank ", echo->rank(), " lost touch with the others", when,
+      Attempt::CRASH, "Rank ", cut_off->rank(), " lost touch with the others", when,
       early == exits.end() ? "" : absl::StrCat(", and rank ", early->rank(), " exited with 0"),
-      ": ", echo->failure().message());
-  diagnosis.exit = *echo;
+      ": ", cut_off->failure().message());
+  diagnosis.exit = *cut_off;
   return diagnosis;
 }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/strip.h"
-#include "common/process.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/ipc/process.h"
 
 namespace ballast {
 namespace {
@@ -127,11 +127,11 @@ Diagnosis Diagnose(const v1::Report::Ended& ended, v1::Task::Order order, int st
     return With(*first, Blame(*first, step));
   }
   if (ended.hung_seconds() > 0) return BlameHang(ended, step);
-  if (const auto echo = std::ranges::find_if(exits, &v1::RankExit::has_failure);
-      echo != exits.end()) {
-    return With(*echo, Because(Attempt::CRASH, std::nullopt, "Rank ", echo->rank(),
-                               " lost touch with the others", After(step), ": ",
-                               echo->failure().message()));
+  if (const auto cut_off = std::ranges::find_if(exits, &v1::RankExit::has_failure);
+      cut_off != exits.end()) {
+    return With(*cut_off, Because(Attempt::CRASH, std::nullopt, "Rank ", cut_off->rank(),
+                                  " lost touch with the others", After(step), ": ",
+                                  cut_off->failure().message()));
   }
   return Because(Attempt::NODE_LOST, std::nullopt, "Its agent had to end it after step ", step,
                  ", before it could save.");

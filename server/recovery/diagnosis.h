@@ -18,7 +18,7 @@ struct Diagnosis {
   bool node_set_aside = false;
 };
 
-// Picks the first cause of an attempt's end, and not its echoes on the other
+// Picks the first cause of an attempt's end, and not its consequences on the other
 // ranks. `order` is what the server had asked for, and `step` the last step that
 // was reported. Pure.
 Diagnosis Diagnose(const v1::Report::Ended& ended, v1::Task::Order order, int step);

@@ -4,10 +4,10 @@
 #include <ranges>
 
 #include "absl/strings/str_format.h"
-#include "common/command_job.h"
-#include "common/spec.h"
-#include "common/units.h"
-#include "server/recovery/memory_rungs.h"
+#include "common/base/units.h"
+#include "common/job/abilities.h"
+#include "common/job/spec.h"
+#include "server/recovery/memory_fallback.h"
 
 namespace ballast {
 namespace {
@@ -23,8 +23,8 @@ RecoveryDecision Become(Job::State next, const Parts&... parts) {
 std::string RestorePoint(const JobHistory& history, const v1::JobSpec& spec) {
   if (history.snapshot_step) return absl::StrCat("the snapshot of step ", *history.snapshot_step);
   if (history.checkpoint_steps.empty()) {
-    return IsCommand(spec) ? "whatever the command has saved for itself"
-                           : "the beginning, as there is no checkpoint yet";
+    return !AbilitiesOf(spec).resumes ? "whatever the command has saved for itself"
+                                      : "the beginning, as there is no checkpoint yet";
   }
   return absl::StrCat("the checkpoint of step ", history.checkpoint_steps.back());
 }
@@ -34,7 +34,9 @@ RecoveryDecision Restart(const JobHistory& history, const v1::JobSpec& spec, std
   const int limit = spec.recovery().max_restarts();
   if (history.fruitless_restarts >= limit) {
     return Become(Job::FAILED, "Giving up after ", Count(history.fruitless_restarts, "restart"),
-                  IsCommand(spec) && history.step == 0 ? "" : " in a row that reached no new step",
+                  !AbilitiesOf(spec).reports_steps && history.step == 0
+                      ? ""
+                      : " in a row that reached no new step",
                   " (recovery.max_restarts is ", limit, ").");
   }
   const absl::Duration delay = BackOff(history.fruitless_restarts);
@@ -72,7 +74,7 @@ RecoveryDecision AfterScriptRanOut(const JobHistory& history, const v1::JobSpec&
 
 RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& history,
                                   const v1::JobSpec& spec) {
-  if (IsCommand(spec)) return AfterScriptRanOut(history, spec);
+  if (!AbilitiesOf(spec).estimates_memory) return AfterScriptRanOut(history, spec);
   if (!history.sizing.has_present()) {
     // It held next to nothing, so unless its own limit refused it, the need was another process's
     // and may have passed.
@@ -80,12 +82,12 @@ RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& hi
       return Restart(history, spec, "from " + RestorePoint(history, spec));
     return Become(Job::FAILED, "It had not even begun to load the model. Give it more memory.");
   }
-  const MemoryRung rung = NextRung(exit, history.sizing);
-  if (!rung.layout) return Become(Job::FAILED, rung.reason);
+  const MemoryFallback fallback = NextFallback(exit, history.sizing);
+  if (!fallback.layout) return Become(Job::FAILED, fallback.reason);
   RecoveryDecision decision =
       Become(Job::RECOVERING, "Restarting from ", RestorePoint(history, spec), " with ",
-             rung.reason, "; the batch is still ", spec.training().batch_size(), ".");
-  decision.layout = rung.layout;
+             fallback.reason, "; the batch is still ", spec.training().batch_size(), ".");
+  decision.layout = fallback.layout;
   return decision;
 }
 
@@ -93,7 +95,7 @@ RecoveryDecision AfterDivergence(const v1::RankFailure& failure, const JobHistor
                                  const v1::JobSpec& spec) {
   if (!failure.has_batch() || spec.recovery().on_divergence() != "rollback") {
     return Become(Job::FAILED, "A restart would meet the same fault, so there is none.",
-                  failure.has_batch() && !IsCommand(spec)
+                  failure.has_batch() && AbilitiesOf(spec).rolls_back
                       ? " No weight was changed. Resume it with a lower optimizer.learning_rate, "
                         "or with recovery.on_divergence set to skip or rollback."
                       : "");
@@ -170,7 +172,7 @@ RecoveryDecision Decide(const Diagnosis& diagnosis, const JobHistory& history,
                         const v1::JobSpec& spec) {
   RecoveryDecision decision = Choose(diagnosis, history, spec);
   const bool goes_on = decision.next == Job::RECOVERING || decision.next == Job::QUEUED;
-  // A rung or a rollback still holds, for the resume.
+  // A fallback or a rollback still holds, for the resume.
   if (history.pause_wanted && goes_on) {
     decision.next = Job::PAUSED;
     decision.reason = "It was to pause, so it does.";
@@ -188,7 +190,7 @@ std::optional<std::string> FindRestartLoop(const Job& job, absl::Time now) {
     if (++faults < kFaults) continue;
     const std::string start = absl::StrCat("The job keeps failing: ", faults, " faults in ",
                                            FormatSpan(now - FromProto(attempt.end_time())));
-    if (IsSilentCommand(job)) return start + ".";
+    if (!HasSteps(job)) return start + ".";
     return absl::StrFormat("%s, while it went from step %d to step %d. Its goodput is %.0f%%.",
                            start, attempt.end_step(), job.step(), 100 * job.goodput());
   }

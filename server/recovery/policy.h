@@ -36,7 +36,7 @@ struct RecoveryDecision {
   v1::Job::State next = v1::Job::FAILED;
   absl::Duration delay = absl::ZeroDuration();
   std::string reason;
-  // A memory rung. It does not count towards recovery.max_restarts.
+  // A memory fallback. It does not count towards recovery.max_restarts.
   std::optional<v1::Layout> layout = {};
   // Abandon everything after this step, and leave out the batch that diverged.
   std::optional<int> rollback_step = {};

@@ -9,7 +9,7 @@
 #include <ranges>
 
 #include "absl/strings/str_cat.h"
-#include "common/units.h"
+#include "common/base/units.h"
 
 namespace ballast {
 namespace {

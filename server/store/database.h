@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

@@ -1,7 +1,7 @@
 // How the files that make up Store bind and read values.
 #pragma once
 
-#include "common/units.h"
+#include "common/base/units.h"
 #include "server/store/store.h"
 
 namespace ballast {

@@ -3,7 +3,7 @@
 #define CPPHTTPLIB_OPENSSL_SUPPORT
 #include <httplib.h>
 
-#include "common/rpc.h"
+#include "common/rpc/rpc.h"
 #include "server/web/json_api.h"
 
 namespace ballast {

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
-#include "common/command_job.h"
-#include "common/proto_json.h"
+#include "common/base/proto_json.h"
+#include "common/job/command_job.h"
 #include "google/protobuf/util/json_util.h"
 #include "server/api/pages.h"
 

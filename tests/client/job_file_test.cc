@@ -1,7 +1,7 @@
 #include "client/cli/job_file.h"
 
 #include "absl/strings/str_replace.h"
-#include "common/proto_json.h"
+#include "common/base/proto_json.h"
 #include "tests/support.h"
 
 namespace ballast {

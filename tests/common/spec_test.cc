@@ -1,6 +1,6 @@
-#include "common/spec.h"
+#include "common/job/spec.h"
 
-#include "common/units.h"
+#include "common/base/units.h"
 #include "tests/support.h"
 
 namespace ballast {

@@ -136,11 +136,15 @@ def rows_spec(tmp_path):
 
 @pytest.fixture(scope="session")
 def text_spec():
-    """Makes the spec of a job that learns Ballast's manual from random weights."""
+    """Makes the spec of a job that learns made-up sentences from random weights."""
     base = {
         "resources": {"ranks": 2, "device": "cpu"},
         "model": {"path": ROOT / "bench/workloads/tiny", "init": "random"},
-        "data": {"train": ROOT / "docs/data.md", "tokenizer": "bytes", "sequence_length": 128},
+        "data": {
+            "train": ROOT / "bench/workloads/text.txt",
+            "tokenizer": "bytes",
+            "sequence_length": 128,
+        },
         "training": {"steps": 10, "batch_size": 16, "micro_batch_size": 4, "precision": "fp16"},
         "optimizer": {"learning_rate": 3e-3},
     }

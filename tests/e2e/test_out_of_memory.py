@@ -61,7 +61,7 @@ def roomy(ballast, spec):
         (54, (2, True, "full")),
     ],
 )
-def test_one_restart_goes_straight_to_the_first_rung_that_fits(
+def test_one_restart_goes_straight_to_the_first_layout_that_fits(
     ballast, spec, roomy, mebibytes, layout
 ):
     job = ballast.train(limited(spec, mebibytes))
@@ -73,13 +73,13 @@ def test_one_restart_goes_straight_to_the_first_rung_that_fits(
     assert job.metric("ballast_job_restarts_total", cause="OUT_OF_MEMORY") == 1
 
 
-def test_out_of_rungs_it_fails_with_the_bytes_and_skips_what_is_hopeless(ballast, spec):
+def test_out_of_fallbacks_it_fails_with_the_bytes_and_skips_what_is_hopeless(ballast, spec):
     job = ballast.submit(limited(spec, 10))
     assert re.search(r"a rank needs about [\d.]+ MiB and has 10.0 MiB", job.failure())
     assert job.causes() == ["OUT_OF_MEMORY"]
 
 
-def test_rungs_last_until_the_user_sets_the_field_again(ballast, spec):
+def test_fallbacks_last_until_the_user_sets_the_field_again(ballast, spec):
     job = ballast.train(limited(spec, 110))
     job.resume("training.steps=3")
     assert job.wait().attempts("micro_batch_size") == [8, 4, 4]

@@ -3,9 +3,9 @@
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
-#include "common/version.h"
+#include "common/base/version.h"
+#include "worker/trainer/device/capability.h"
 #include "worker/trainer/device/cuda.h"
-#include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/kernels/fused_kernels.h"
 
 namespace ballast {

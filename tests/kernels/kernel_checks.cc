@@ -35,15 +35,15 @@ void MultipliesInEveryForm(const Subject& s) {
                          {.adds = adds, .factor = adds ? 0.5 : 1});
       // Only the result is rounded, so one in fp32 is as good as from fp32 factors.
       Subject{s.kernels, out.scalar_type()}.ExpectNear(
-          out, adds ? before.addmm(a, b, 1, 0.5) : a.mm(b), "a product");
+          out, adds ? before.addmm(a, b, 1, 0.5) : a.mm(b), "a matmul");
       Expect(at::cat({wide.slice(1, 0, 8), wide.slice(1, -8)}).eq(7).all().item<bool>(),
-             "a product wrote outside its columns");
+             "a matmul wrote outside its columns");
     }
   }
   const at::Tensor a = s.Random({24, 40});
   const at::Tensor out = s.Put(at::zeros({24, 24}), at::kFloat);
   s.kernels.Multiply(out, s.Put(a), s.Put(a).t(), {});
-  Subject{s.kernels, at::kFloat}.ExpectNear(out, a.mm(a.t()), "a product into a whole buffer");
+  Subject{s.kernels, at::kFloat}.ExpectNear(out, a.mm(a.t()), "a matmul into a whole buffer");
 }
 
 void NormsWithAndWithoutTheResidual(const Subject& s) {
@@ -145,7 +145,7 @@ void PassesOnWhatIsNotFinite(const Subject& s) {
         return x;
       };
       const at::Tensor weight = ones(130)[0];
-      Expect(spoiled(k.Product(with_bad(), ones(130).t())), "a product hid it");
+      Expect(spoiled(k.Matmul(with_bad(), ones(130).t())), "a matmul hid it");
       Expect(spoiled(k.RmsNorm(with_bad(), {}, weight, {.epsilon = 1e-6})), "the norm hid it");
       const auto [of_x, of_weight, again] =
           k.RmsNormBackward(with_bad(), ones(130), {}, weight, {.epsilon = 1e-6});
@@ -159,7 +159,7 @@ void PassesOnWhatIsNotFinite(const Subject& s) {
     }
   }
   const at::Tensor large = ones(130) * 300;
-  Expect(spoiled(k.Product(large, large.t())) == (s.type == at::kHalf), "a product's range");
+  Expect(spoiled(k.Matmul(large, large.t())) == (s.type == at::kHalf), "a matmul's range");
   Expect(spoiled(k.SwiGlu(large)) == (s.type == at::kHalf), "the gate's range");
 }
 
@@ -233,7 +233,7 @@ void RepeatsItself(const Subject& s) {
   const auto results = [&] {
     const auto [of_x, of_weight, again] =
         s.kernels.RmsNormBackward(x.flip(0), x, {}, x[0], {.epsilon = 1e-6});
-    return std::array{of_x, of_weight, again, s.kernels.Product(x.t(), x), s.kernels.SwiGlu(x)};
+    return std::array{of_x, of_weight, again, s.kernels.Matmul(x.t(), x), s.kernels.SwiGlu(x)};
   };
   const auto first = results();
   Expect(std::ranges::equal(first, results(), at::equal), "a second run differs");
@@ -249,7 +249,7 @@ void RepeatsItself(const Subject& s) {
 
 std::vector<Check> KernelChecks() {
   return {
-      {"products in every form", MultipliesInEveryForm},
+      {"matmuls in every form", MultipliesInEveryForm},
       {"RMSNorm and the residual", NormsWithAndWithoutTheResidual},
       {"RoPE", RotatesOnlyItsColumns},
       {"SwiGLU", GatesOverTheWholeRange},

@@ -1,10 +1,10 @@
 // The real server logic and database, with a scripted agent and clock.
-#include "server/core/cluster.h"
+#include "server/cluster/cluster.h"
 
-#include "common/job_folder.h"
-#include "common/rpc.h"
-#include "server/core/sweep.h"
+#include "common/rpc/rpc.h"
+#include "common/storage/job_folder.h"
 #include "server/metrics/metrics.h"
+#include "server/storage/sweep.h"
 #include "server/store/database.h"
 #include "tests/support.h"
 

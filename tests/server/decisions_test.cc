@@ -1,8 +1,8 @@
 // The server's pure functions: diagnosis, recovery and retention.
-#include "common/retention.h"
+#include "common/checkpoint/retention.h"
 #include "server/recovery/command_diagnosis.h"
 #include "server/recovery/diagnosis.h"
-#include "server/recovery/memory_rungs.h"
+#include "server/recovery/memory_fallback.h"
 #include "server/recovery/policy.h"
 #include "tests/support.h"
 
@@ -16,32 +16,32 @@ Diagnosis DiagnoseExits(const std::string& exits, v1::Task::Order order = v1::Ta
   return Diagnose(Proto<v1::Report::Ended>(exits), order, 7);
 }
 
-constexpr std::string_view kEcho =
+constexpr std::string_view kLostPeer =
     "exits { rank: 0 exit_code: 1 failure { cause: CRASH lost_peer: true } }";
 
-TEST(Diagnosis, TheFirstCauseIsBlamedAndNotAnEchoThatCameBeforeIt) {
+TEST(Diagnosis, TheFirstCauseIsBlamedAndNotALostPeerThatCameBeforeIt) {
   const Diagnosis found =
-      DiagnoseExits(absl::StrCat(kEcho,
+      DiagnoseExits(absl::StrCat(kLostPeer,
                                  "exits { rank: 1 signal: 9 killed_by_agent: true } exits { rank: "
                                  "2 signal: 11 last_lines: 'oops' }"));
   EXPECT_EQ(found.cause, Attempt::CRASH);
   EXPECT_EQ(found.culprit_rank, 2);
   EXPECT_EQ(found.detail, "Rank 2 was killed by SIGSEGV after step 7.");
   EXPECT_EQ(found.exit.last_lines(), "oops");
-  EXPECT_EQ(DiagnoseExits(std::string(kEcho)).culprit_rank, std::nullopt);
+  EXPECT_EQ(DiagnoseExits(std::string(kLostPeer)).culprit_rank, std::nullopt);
 }
 
 TEST(Diagnosis, ACommandsCulpritIsFoundEvenIfItWasSlowToExit) {
   const auto diagnose = [](std::string_view rest) {
-    return DiagnoseCommand(Proto<v1::Report::Ended>(absl::StrCat(kEcho, rest)), {});
+    return DiagnoseCommand(Proto<v1::Report::Ended>(absl::StrCat(kLostPeer, rest)), {});
   };
   EXPECT_EQ(diagnose("exits { rank: 1 exit_code: 3 }").detail, "Rank 1 exited with status 3.");
   EXPECT_EQ(diagnose("exits { rank: 1 signal: 9 killed_by_agent: true "
-                     "last_words { cause: CRASH message: 'KeyError' } }")
+                     "logged_failure { cause: CRASH message: 'KeyError' } }")
                 .detail,
             "Rank 1 failed: KeyError.");
   EXPECT_EQ(diagnose("exits { rank: 1 exit_code: 3 } exits { rank: 2 signal: 9 "
-                     "killed_by_agent: true last_words { cause: CRASH message: 'KeyError' } }")
+                     "killed_by_agent: true logged_failure { cause: CRASH message: 'KeyError' } }")
                 .detail,
             "Rank 1 exited with status 3. Rank 2 had also raised KeyError.");
   EXPECT_THAT(diagnose("exits { rank: 1 finished: true }").detail,
@@ -126,23 +126,23 @@ constexpr char kSizing[] = R"pb(
     layout { micro_batch_size: 8 }
     bytes: 900
   }
-  rungs {
+  fallbacks {
     layout { micro_batch_size: 4 }
     bytes: 500
   }
-  rungs {
+  fallbacks {
     layout { micro_batch_size: 2 }
     bytes: 300
   }
-  rungs {
+  fallbacks {
     layout { micro_batch_size: 1 }
     bytes: 200
   }
-  rungs {
+  fallbacks {
     layout { micro_batch_size: 8 recompute_activations: true }
     bytes: 500
   }
-  rungs {
+  fallbacks {
     layout { micro_batch_size: 1 recompute_activations: true }
     bytes: 150
   }
@@ -150,33 +150,33 @@ constexpr char kSizing[] = R"pb(
   evaluation_rows: 8
 )pb";
 
-std::string RungAfter(int needed, int limit, const std::string& phase = "FORWARD") {
+std::string FallbackAfter(int needed, int limit, const std::string& phase = "FORWARD") {
   const auto exit = Proto<v1::RankExit>(absl::StrCat("phase: ", phase,
                                                      " failure { memory { asked_bytes: ", needed,
                                                      " limit_bytes: ", limit, " } }"));
-  return NextRung(exit, Proto<v1::Sizing>(kSizing)).reason;
+  return NextFallback(exit, Proto<v1::Sizing>(kSizing)).reason;
 }
 
-TEST(MemoryRungs, ThoseThatCannotHelpArePassedOver) {
-  EXPECT_EQ(RungAfter(610, 600), "micro-batch 8 -> 4");
-  EXPECT_EQ(RungAfter(310, 300), "micro-batch 8 -> 2");
-  EXPECT_EQ(RungAfter(1100, 600), "micro-batch 8 -> 2") << "the estimate was 200 short";
-  EXPECT_EQ(RungAfter(130, 120), "micro-batch 8 -> 1 and recomputed activations");
-  EXPECT_THAT(RungAfter(100, 90), HasSubstr("a rank needs about 150 B and has 90 B"));
-  EXPECT_EQ(RungAfter(0, 0), "micro-batch 8 -> 4") << "no numbers";
+TEST(MemoryFallbacks, ThoseThatCannotHelpArePassedOver) {
+  EXPECT_EQ(FallbackAfter(610, 600), "micro-batch 8 -> 4");
+  EXPECT_EQ(FallbackAfter(310, 300), "micro-batch 8 -> 2");
+  EXPECT_EQ(FallbackAfter(1100, 600), "micro-batch 8 -> 2") << "the estimate was 200 short";
+  EXPECT_EQ(FallbackAfter(130, 120), "micro-batch 8 -> 1 and recomputed activations");
+  EXPECT_THAT(FallbackAfter(100, 90), HasSubstr("a rank needs about 150 B and has 90 B"));
+  EXPECT_EQ(FallbackAfter(0, 0), "micro-batch 8 -> 4") << "no numbers";
 }
 
-TEST(MemoryRungs, AnEvaluationShrinksOnlyItself) {
-  EXPECT_EQ(RungAfter(900, 600, "EVALUATING"), "evaluation's micro-batch 8 -> 4");
-  EXPECT_EQ(RungAfter(900, 350, "EVALUATING"), "evaluation's micro-batch 8 -> 2");
+TEST(MemoryFallbacks, AnEvaluationShrinksOnlyItself) {
+  EXPECT_EQ(FallbackAfter(900, 600, "EVALUATING"), "evaluation's micro-batch 8 -> 4");
+  EXPECT_EQ(FallbackAfter(900, 350, "EVALUATING"), "evaluation's micro-batch 8 -> 2");
 }
 
-TEST(MemoryRungs, AfterTheKernelsKillSnapshotsGoFirst) {
+TEST(MemoryFallbacks, AfterTheKernelsKillSnapshotsGoFirst) {
   const auto exit = Proto<v1::RankExit>("killed_for_memory: true phase: FORWARD");
   auto sizing = Proto<v1::Sizing>(kSizing);
-  EXPECT_EQ(NextRung(exit, sizing).reason, "micro-batch 8 -> 4");
+  EXPECT_EQ(NextFallback(exit, sizing).reason, "micro-batch 8 -> 4");
   sizing.set_snapshots(true);
-  EXPECT_EQ(NextRung(exit, sizing).reason, "snapshots off");
+  EXPECT_EQ(NextFallback(exit, sizing).reason, "snapshots off");
 }
 
 TEST(Retention, TheNewestAndTheBestStayAndDamageCountsApart) {

@@ -1,7 +1,7 @@
 // Queries over the history, against plain loops over the same rows.
 #include <random>
 
-#include "common/units.h"
+#include "common/base/units.h"
 #include "server/store/database.h"
 #include "server/store/store.h"
 #include "tests/support.h"

@@ -1,10 +1,10 @@
 #include "tests/server/simulated_agent.h"
 
-#include "common/fence.h"
-#include "common/job_folder.h"
-#include "common/journal.h"
-#include "common/manifest.h"
-#include "common/rpc.h"
+#include "common/checkpoint/manifest.h"
+#include "common/rpc/rpc.h"
+#include "common/storage/fence.h"
+#include "common/storage/job_folder.h"
+#include "common/storage/journal.h"
 #include "tests/support.h"
 
 namespace ballast {
@@ -93,7 +93,7 @@ void SimulatedAgent::Start(const v1::Task& task) {
   Tell(running, Proto<v1::Report>("launched { rendezvous_port: 1 }"));
   if (task.first_rank() > 0) return;
   Tell(running, Proto<v1::RankReport>(R"(sizing {
-    present { layout { micro_batch_size: 2 } bytes: 9 } rungs { layout { micro_batch_size: 1 } bytes: 1 }
+    present { layout { micro_batch_size: 2 } bytes: 9 } fallbacks { layout { micro_batch_size: 1 } bytes: 1 }
     snapshots: true })"));
   v1::RankReport said;
   *said.mutable_started()->mutable_state() = running.state;

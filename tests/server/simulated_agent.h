@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "ballast/v1/agent.pb.h"
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

@@ -39,7 +39,7 @@ def test_a_node_that_reads_nothing_holds_no_step_up(node):
             assert node.heard == []
             assert len(run._host.link._waiting) <= MOST_WAITING
             node.awake.set()
-    until(lambda: node.all("finished") == [True], "the last words")
+    until(lambda: node.all("finished") == [True], "the exit report")
     reported = [progress["state"]["step"] for progress in node.all("progress")]
     assert reported == sorted(reported)
     assert reported[-1000:] == [*range(steps - 998, steps + 1), steps]
@@ -78,7 +78,7 @@ def told_at_step_2(node, order):
 
 def test_a_failed_save_calls_a_yield_off(node, tmp_path):
     told_at_step_2(node, "yield")
-    until(lambda: node.all("finished") == [True], "the last words")
+    until(lambda: node.all("finished") == [True], "the exit report")
     (failure,) = node.all("save_failed")
     assert (failure["yield_called_off"], failure["blocking"]) == (True, False)
     assert "step 3 could not be saved: No space left" in failure["message"]
@@ -89,7 +89,7 @@ def test_a_stop_waits_until_a_save_succeeds(node, tmp_path):
     with pytest.raises(Stopped) as stop:
         told_at_step_2(node, "stop")
     assert stop.value.code == 0
-    until(lambda: node.all("finished") == [False], "the last words")
+    until(lambda: node.all("finished") == [False], "the exit report")
     assert [failure["blocking"] for failure in node.all("save_failed")] == [True]
     assert [save["state"]["step"] for save in node.all("save")] == [3, 3]
     assert (tmp_path / "step-3/ballast.json").exists()
@@ -105,7 +105,7 @@ def stopped_on_rank_1(folder):
                 node.say({"stop": True})
                 until(lambda link=run._host.link: link.told_to_stop, "the order")
     except Stopped:
-        until(lambda: node.all("finished"), "the last words")
+        until(lambda: node.all("finished"), "the exit report")
     return run.steps_done, {p["state"]["step"]: p["step"]["loss"] for p in node.all("progress")}
 
 

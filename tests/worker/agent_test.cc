@@ -1,11 +1,11 @@
 // The agent's logic that needs no processes: snapshot slots and the watchdog.
 #include <array>
 
-#include "common/machine.h"
-#include "common/snapshot_slot.h"
+#include "common/checkpoint/snapshot_slot.h"
+#include "common/machine/machine.h"
 #include "tests/support.h"
-#include "worker/agent/snapshot_store.h"
-#include "worker/agent/watchdog.h"
+#include "worker/agent/task/snapshot_store.h"
+#include "worker/agent/watch/watchdog.h"
 
 namespace ballast {
 namespace {

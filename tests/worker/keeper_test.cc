@@ -1,10 +1,10 @@
 // What the agent works out about a command, without processes.
-#include "common/rank_log.h"
+#include "common/storage/rank_log.h"
 #include "tests/support.h"
 #include "worker/agent/keeper/environment.h"
-#include "worker/agent/keeper/last_words.h"
-#include "worker/agent/script_watchdog.h"
-#include "worker/agent/watchdog.h"
+#include "worker/agent/keeper/exit_report.h"
+#include "worker/agent/watch/script_watchdog.h"
+#include "worker/agent/watch/watchdog.h"
 
 namespace ballast {
 namespace {
@@ -45,7 +45,7 @@ std::string Raised(std::string_view exception, std::string_view prefix = "") {
                       "  File \"train.py\", line 1, in <module>\n", prefix, exception, "\n");
 }
 
-TEST(LastWords, TheExceptionThatEndedTheProcessIsFoundAmongTheNoise) {
+TEST(ExitReport, TheExceptionThatEndedTheProcessIsFoundAmongTheNoise) {
   const std::string log = absl::StrCat(
       Raised("OSError: dealt with"), "10%\r20%\r", Raised("ValueError: the one", "[rank12]: "),
       "Exception ignored in: <function Loader.__del__>\n", Raised("AttributeError: an aside"));
@@ -56,7 +56,7 @@ TEST(LastWords, TheExceptionThatEndedTheProcessIsFoundAmongTheNoise) {
   EXPECT_EQ(FailureInLog(Raised("OSError: x") + "a\nb\n", 1, /*lines_after=*/1), std::nullopt);
 }
 
-TEST(LastWords, AnExceptionThatTheScriptOutlivedIsNotItsCause) {
+TEST(ExitReport, AnExceptionThatTheScriptOutlivedIsNotItsCause) {
   const auto followed = [](std::string_view line, size_t lines_after) {
     std::string log = Raised("MemoryError");
     for (int count = 0; count < 50; ++count) absl::StrAppend(&log, line, "\n");
@@ -68,7 +68,7 @@ TEST(LastWords, AnExceptionThatTheScriptOutlivedIsNotItsCause) {
   }
 }
 
-TEST(LastWords, WhatPythonOrAShellCannotFindIsNotTriedAgain) {
+TEST(ExitReport, WhatPythonOrAShellCannotFindIsNotTriedAgain) {
   for (const auto& [line, status] : std::vector<std::pair<std::string, int>>{
            {"sh: 0: cannot open x.sh: No such file", 2},
            {"sh: 1: cd: can't cd to x", 2},
@@ -79,7 +79,7 @@ TEST(LastWords, WhatPythonOrAShellCannotFindIsNotTriedAgain) {
   }
 }
 
-TEST(LastWords, RunningOutOfMemoryIsToldFromOtherFaults) {
+TEST(ExitReport, RunningOutOfMemoryIsToldFromOtherFaults) {
   for (const std::string& log :
        {Raised("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"),
         Raised("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
@@ -97,16 +97,16 @@ TEST(LastWords, RunningOutOfMemoryIsToldFromOtherFaults) {
   EXPECT_EQ(FailureInErrorFile(kRecorded).value().cause(), Attempt::OUT_OF_MEMORY);
 }
 
-TEST(LastWords, OnlyACollectivesErrorIsAnEcho) {
-  const auto echo = [](std::string_view exception) {
+TEST(ExitReport, OnlyACollectivesErrorMeansALostPeer) {
+  const auto cut_off = [](std::string_view exception) {
     return FailureInLog(Raised(exception), 1).value().lost_peer();
   };
-  EXPECT_TRUE(echo("RuntimeError: [gloo/transport/tcp/pair.cc:1] Connection closed by peer"));
-  EXPECT_TRUE(echo("torch.distributed.DistBackendError: NCCL error: remote process exited"));
-  EXPECT_FALSE(echo("ConnectionResetError: [Errno 104] Connection reset by peer"));
+  EXPECT_TRUE(cut_off("RuntimeError: [gloo/transport/tcp/pair.cc:1] Connection closed by peer"));
+  EXPECT_TRUE(cut_off("torch.distributed.DistBackendError: NCCL error: remote process exited"));
+  EXPECT_FALSE(cut_off("ConnectionResetError: [Errno 104] Connection reset by peer"));
 }
 
-TEST(LastWords, TextsAreCutToTheirLimitsAndStayUtf8) {
+TEST(ExitReport, TextsAreCutToTheirLimitsAndStayUtf8) {
   std::string long_text = "\xff";
   for (int count = 0; count < 10'000; ++count) long_text += "€";
   const v1::RankFailure failure = FailureInLog(Raised("E: " + long_text), 1).value();

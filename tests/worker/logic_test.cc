@@ -1,4 +1,4 @@
-// The trainer's pure functions: the scaler, the batch order, the shard layout and the alarms.
+// The trainer's pure functions: the batch order, the shard layout and the alarms.
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -7,37 +7,10 @@
 #include "worker/trainer/data/batch_order.h"
 #include "worker/trainer/engine/divergence.h"
 #include "worker/trainer/engine/stragglers.h"
-#include "worker/trainer/optim/scaler.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {
 namespace {
-
-// The scale after each step of `history`, in which X is an overflow.
-std::vector<double> Scales(const std::string& settings, std::string_view history) {
-  const auto spec = Proto<v1::LossScaleSpec>(settings);
-  auto scaler = Proto<v1::Scaler>("scale: 16");
-  std::vector<double> scales;
-  for (const char step : history) {
-    scaler = NextScaler(spec, scaler, step == 'X');
-    scales.push_back(scaler.scale());
-  }
-  return scales;
-}
-
-TEST(Scaler, AnOverflowHalvesItAndRestartsTheCountToGrowth) {
-  EXPECT_THAT(Scales("growth_interval: 2 minimum: 3", ".X..XXXX"),
-              ElementsAre(16, 8, 8, 16, 8, 4, 3, 3));
-}
-
-TEST(Scaler, HysteresisIsSpentUntilTheScaleGrows) {
-  EXPECT_THAT(Scales("growth_interval: 2 hysteresis: 2", "X.XX..XX"),
-              ElementsAre(16, 16, 8, 4, 4, 8, 8, 4));
-}
-
-TEST(Scaler, ToleranceCountsFromTheLastChange) {
-  EXPECT_THAT(Scales("growth_interval: 99 tolerance: 0.5", "..XXX"), ElementsAre(16, 16, 16, 8, 4));
-}
 
 TEST(BatchOrder, EveryEpochIsAPermutationWhateverTheSizes) {
   std::mt19937 random(1);

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <set>
 
-#include "common/command_job.h"
-#include "common/log.h"
-#include "common/units.h"
-#include "worker/agent/command_group.h"
-#include "worker/agent/process_group.h"
+#include "common/base/log.h"
+#include "common/base/units.h"
+#include "common/job/abilities.h"
+#include "worker/agent/command/command_group.h"
+#include "worker/agent/trainer/process_group.h"
 
 namespace ballast {
 namespace {
@@ -23,7 +23,8 @@ std::string Describe(const v1::Task& task) {
 }
 
 std::unique_ptr<Group> GroupFor(const v1::Task& task, const NodeResources& node) {
-  if (IsCommand(task.train().spec()) || IsCommand(task.prepare().spec())) {
+  if (AbilitiesOf(task.train().spec()).runs_user_code ||
+      AbilitiesOf(task.prepare().spec()).runs_user_code) {
     return std::make_unique<CommandGroup>(task, node);
   }
   return std::make_unique<ProcessGroup>(task, node);

@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
-#include "common/process.h"
-#include "worker/agent/group.h"
-#include "worker/agent/server_link.h"
+#include "common/ipc/process.h"
+#include "worker/agent/link/server_link.h"
+#include "worker/agent/task/group.h"
 
 namespace ballast {
 

@@ -7,15 +7,15 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "common/command_line.h"
-#include "common/gpus.h"
-#include "common/log.h"
-#include "common/machine.h"
-#include "common/rpc.h"
-#include "common/units.h"
+#include "common/base/log.h"
+#include "common/base/units.h"
+#include "common/machine/gpus.h"
+#include "common/machine/machine.h"
+#include "common/rpc/command_line.h"
+#include "common/rpc/rpc.h"
 #include "worker/agent/agent.h"
 #include "worker/agent/keeper/keeper.h"
-#include "worker/agent/network.h"
+#include "worker/agent/link/network.h"
 
 namespace ballast {
 namespace {

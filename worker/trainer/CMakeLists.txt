@@ -2,7 +2,7 @@ file(GLOB families CONFIGURE_DEPENDS model/families/*.cc)
 
 # What needs no LibTorch: quick to compile, to start and to test.
 add_library(ballast_trainer_logic STATIC
-  activity.cc
+  base/activity.cc
   checkpoint/reader.cc
   data/batch_order.cc data/token_file.cc
   engine/divergence.cc engine/stragglers.cc
@@ -10,15 +10,12 @@ add_library(ballast_trainer_logic STATIC
   ${families}
   model/builder.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
   model/template_tokens.cc model/weight_files.cc
-  optim/code_book.cc optim/scaler.cc optim/schedule.cc
-  plan/memory.cc
+  kernels/code_book.cc optim/scaler.cc optim/schedule.cc
+  memory/estimate.cc
   sharding/shard_layout.cc)
 target_link_libraries(ballast_trainer_logic PUBLIC ballast_common)
 
-add_executable(ballast-plan plan/main.cc plan/planner.cc plan/resume_from.cc)
-target_link_libraries(ballast-plan PRIVATE ballast_trainer_logic)
 target_precompile_headers(ballast_trainer_logic REUSE_FROM ballast_messages)
-target_precompile_headers(ballast-plan REUSE_FROM ballast_messages)
 
 add_subdirectory(kernels/fused)
 
@@ -33,7 +30,7 @@ else()
 endif()
 target_link_libraries(ballast_kernels PUBLIC ballast_fused ballast_trainer_logic LibTorch::LibTorch)
 # A plain file name would be made absolute, and no other clone could reuse the result.
-target_precompile_headers(ballast_kernels PRIVATE <worker/trainer/torch.h>)
+target_precompile_headers(ballast_kernels PRIVATE <worker/trainer/base/torch.h>)
 
 add_executable(ballast-trainer
   main.cc warm_parent.cc

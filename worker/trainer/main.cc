@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "ballast/v1/rank.pb.h"
-#include "common/line_channel.h"
-#include "common/version.h"
+#include "common/base/version.h"
+#include "common/ipc/line_channel.h"
 #include "worker/trainer/checkpoint/export.h"
 #include "worker/trainer/device/cuda.h"
 #include "worker/trainer/engine/rank.h"

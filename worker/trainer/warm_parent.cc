@@ -5,9 +5,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/descriptors.h"
-#include "common/line_channel.h"
-#include "common/process.h"
+#include "common/ipc/descriptors.h"
+#include "common/ipc/line_channel.h"
+#include "common/ipc/process.h"
 
 namespace ballast {
 namespace {

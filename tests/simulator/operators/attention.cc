@@ -140,7 +140,7 @@ double AttentionFlops(const Call& call) {
   for (const Row& row : RowsOf(call)) {
     pairs += static_cast<double>(row.length * row.Of(OnHost(call.tensor("key"))).size(1));
   }
-  // Two products forwards, and five backwards, since the scores are computed again.
+  // Two matmuls forwards, and five backwards, since the scores are computed again.
   return (IsBackward(call) ? 10 : 4) * (IsCausal(call) ? pairs / 2 : pairs) *
          static_cast<double>(queries.size(-2) * queries.size(-1));
 }

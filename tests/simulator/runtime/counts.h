@@ -16,7 +16,7 @@ struct Cost {
   int launches = 1;
   // Each argument once if it is read, and once if it is written.
   double bytes = 0;
-  // Of matrix products only.
+  // Of matmuls only.
   double flops = 0;
   bool in_16_bits = false;
   // Whether a real card would add its terms in an order that varies from run to run.

@@ -1,4 +1,4 @@
-// cuBLAS's products only note a launch: the operator that calls them computes the values. The
+// cuBLAS's matmuls only note a launch: the operator that calls them computes the values. The
 // descriptors of cuBLASLt need no card, and stay the library's own.
 #include <cublasLt.h>
 
@@ -15,7 +15,7 @@ struct cublasContext {
 namespace ballast::simulator {
 namespace {
 
-cublasStatus_t NoteProduct(cudaStream_t stream) {
+cublasStatus_t NoteMatmul(cudaStream_t stream) {
   OperatorScope::NoteLaunch("of cuBLAS", stream);
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -29,22 +29,22 @@ cublasStatus_t Assign(T& to, T value) {
 }  // namespace
 
 // Under another name in C++, since the arguments after the handle are left out.
-#define BALLAST_PRODUCT(name)                                       \
+#define BALLAST_GEMM(name)                                          \
   cublasStatus_t Simulated##name(cublasHandle_t handle) asm(#name); \
-  cublasStatus_t Simulated##name(cublasHandle_t handle) { return NoteProduct(handle->stream); }
+  cublasStatus_t Simulated##name(cublasHandle_t handle) { return NoteMatmul(handle->stream); }
 
-BALLAST_PRODUCT(cublasGemmEx)
-BALLAST_PRODUCT(cublasSgemmEx)
-BALLAST_PRODUCT(cublasSgemm_v2)
-BALLAST_PRODUCT(cublasDgemm_v2)
-BALLAST_PRODUCT(cublasGemmStridedBatchedEx)
-BALLAST_PRODUCT(cublasSgemmStridedBatched)
-BALLAST_PRODUCT(cublasDgemmStridedBatched)
-BALLAST_PRODUCT(cublasSgemv_v2)
-BALLAST_PRODUCT(cublasDgemv_v2)
-BALLAST_PRODUCT(cublasDotEx)
-BALLAST_PRODUCT(cublasSdot_v2)
-BALLAST_PRODUCT(cublasDdot_v2)
+BALLAST_GEMM(cublasGemmEx)
+BALLAST_GEMM(cublasSgemmEx)
+BALLAST_GEMM(cublasSgemm_v2)
+BALLAST_GEMM(cublasDgemm_v2)
+BALLAST_GEMM(cublasGemmStridedBatchedEx)
+BALLAST_GEMM(cublasSgemmStridedBatched)
+BALLAST_GEMM(cublasDgemmStridedBatched)
+BALLAST_GEMM(cublasSgemv_v2)
+BALLAST_GEMM(cublasDgemv_v2)
+BALLAST_GEMM(cublasDotEx)
+BALLAST_GEMM(cublasSdot_v2)
+BALLAST_GEMM(cublasDdot_v2)
 
 extern "C" {
 
@@ -97,7 +97,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void
                               const void*, const void*, cublasLtMatrixLayout_t, void*,
                               cublasLtMatrixLayout_t, const cublasLtMatmulAlgo_t*, void*, size_t,
                               cudaStream_t stream) {
-  return NoteProduct(stream);
+  return NoteMatmul(stream);
 }
 
 }  // extern "C"

@@ -8,9 +8,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "common/command_job.h"
-#include "common/spec.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/job/command_job.h"
+#include "common/job/spec.h"
 #include "worker/agent/keeper/python_hook.h"
 
 namespace ballast {

@@ -5,8 +5,8 @@
 
 #include "ballast/v1/keeper.pb.h"
 #include "ballast/v1/script.pb.h"
-#include "common/environment.h"
-#include "common/files.h"
+#include "common/base/files.h"
+#include "common/job/environment.h"
 
 namespace ballast {
 

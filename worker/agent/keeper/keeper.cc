@@ -8,23 +8,24 @@
 #include <array>
 
 #include "absl/strings/match.h"
-#include "common/command_job.h"
-#include "common/fence.h"
-#include "common/job_folder.h"
-#include "common/line_channel.h"
-#include "common/machine.h"
-#include "common/proto_json.h"
-#include "common/script_checkpoint.h"
-#include "common/units.h"
-#include "worker/agent/keeper/last_words.h"
+#include "common/base/proto_json.h"
+#include "common/base/units.h"
+#include "common/checkpoint/script_checkpoint.h"
+#include "common/ipc/line_channel.h"
+#include "common/job/command_job.h"
+#include "common/machine/machine.h"
+#include "common/storage/fence.h"
+#include "common/storage/job_folder.h"
+#include "worker/agent/keeper/exit_report.h"
 #include "worker/agent/keeper/log_pump.h"
 #include "worker/agent/keeper/python_hook.h"
 #include "worker/agent/keeper/script_account.h"
 #include "worker/agent/keeper/script_process.h"
 #include "worker/agent/keeper/script_saver.h"
 #include "worker/agent/keeper/script_socket.h"
-#include "worker/agent/process_tree.h"
-#include "worker/agent/watchdog.h"
+#include "worker/agent/keeper/shutdown.h"
+#include "worker/agent/watch/process_tree.h"
+#include "worker/agent/watch/watchdog.h"
 
 namespace ballast {
 namespace {
@@ -33,11 +34,6 @@ using v1::Attempt;
 using v1::KeeperCommand;
 using v1::KeeperReport;
 
-constexpr absl::Time kNever = absl::InfiniteFuture();
-// For a script that has said that it failed.
-constexpr absl::Duration kTimeToExit = absl::Seconds(3);
-// A cluster manager's SIGTERM may reach the command before it reaches us.
-constexpr absl::Duration kSignalSpread = absl::Milliseconds(200);
 // A large process takes seconds to die of the kernel's kill.
 constexpr absl::Duration kOomWindow = absl::Seconds(10);
 // For so long, a command that has not made a sound yet is alive if it computes, as imports do.
@@ -59,7 +55,8 @@ class Keeper {
         greeting_(GreetingOf(start_)),
         socket_(std::move(socket)),
         account_(RankOf(start_), attempt_.attempt(), attempt_.checkpoint_step(), absl::Now()),
-        saver_(attempt_) {}
+        saver_(attempt_),
+        shutdown_(RankOf(start_) == 0, absl::Seconds(start_.stop_grace_seconds())) {}
 
   void Run() {
     if (const absl::Status status = Launch(); !status.ok()) {
@@ -69,12 +66,12 @@ class Keeper {
     while (!exited_ || saver_.pending() > 0) {
       Wait();
       const absl::Time now = SteadyNow();
-      Obey(now);
+      HandleCommands(now);
       Listen(now);
       Answer();
       if (exited_) continue;
       if (now >= tick_time_) Tick(now);
-      Tend(now);
+      EnforceDeadlines(now);
     }
   }
 
@@ -123,69 +120,46 @@ class Keeper {
       watched.push_back({.fd = fd, .events = POLLIN, .revents = 0});
     }
     const bool held_back = saver_.pending() < kMostPendingSaves && !socket_.Watch(watched, now);
-    const bool soon = held_back || backlog_ || killing_ || process_.status();
+    const bool soon = held_back || backlog_ || killing() || process_.status();
     poll(watched.data(), watched.size(),
          soon ? 5 : static_cast<int>(absl::ToInt64Milliseconds(Watchdog::kPeriod)));
   }
 
-  void Obey(absl::Time now) {
+  void HandleCommands(absl::Time now) {
     while (const int signal = signals_.Wait(absl::ZeroDuration())) {
-      if (signal == kFenceSignal) Kill();
-      if (signal == SIGCHLD || signal == kFenceSignal) continue;
-      // The command has had it too, and may have exited already.
-      signalled_ = signalled_ || !listens_;
-      Stop(now);
+      if (signal == SIGCHLD) continue;
+      Do(signal == kFenceSignal ? shutdown_.Kill() : shutdown_.OnSignal(now));
     }
     for (KeeperCommand command; !orphaned_;) {
       const LineChannel::Got got = agent_.Poll(command).value_or(LineChannel::Got::kClosed);
       if (got == LineChannel::Got::kNothingYet) break;
       orphaned_ = got == LineChannel::Got::kClosed;
       if (orphaned_ || command.kill()) {
-        Kill();
+        Do(shutdown_.Kill());
         continue;
       }
       Listen(now);  // Its `hello` may be waiting.
-      if (command.stop()) Stop(now);
-      if (command.yield()) Yield(now);
-      if (command.terminate()) Terminate(now);
+      if (command.stop()) Do(shutdown_.Stop(now));
+      if (command.yield()) Do(shutdown_.Yield(now));
+      if (command.terminate()) Do(shutdown_.Terminate(now));
     }
   }
 
-  void Stop(absl::Time now) {
-    if (std::exchange(stopping_, true)) return;
-    Ask(&v1::ScriptCommand::set_stop, now);
-  }
+  bool killing() const { return shutdown_.stage() == Shutdown::Stage::kKilling; }
 
-  void Yield(absl::Time now) {
-    if (listens_ && RankOf(start_) != 0) return;
-    yielding_ = true;
-    Ask(&v1::ScriptCommand::set_yield, now);
-  }
-
-  void Ask(void (v1::ScriptCommand::*kind)(bool), absl::Time now) {
-    if (!listens_) {
-      Terminate(now);
-      return;
+  void Do(Shutdown::Action action) {
+    using enum Shutdown::Action;
+    if (action == kAskToStop || action == kAskToYield) {
+      v1::ScriptCommand command;
+      action == kAskToStop ? command.set_stop(true) : command.set_yield(true);
+      socket_.Send(command);
+    } else if (action == kSigterm && process_.IsAlive()) {
+      shutdown_.OnSigtermDelivered();
+      process_.Terminate();
+    } else if (action == kSigkill) {
+      killed_ = process_.IsAlive();
+      suspended_ = killed_ && LookAtDescendants().any_suspended;
     }
-    v1::ScriptCommand command;
-    (command.*kind)(true);
-    socket_.Send(command);
-    // The others cannot tell whether a save is under way.
-    if (RankOf(start_) == 0) terminate_time_ = std::min(terminate_time_, now + kStorageDeadline);
-  }
-
-  void Terminate(absl::Time now) {
-    if (killing_ || std::exchange(terminated_, true)) return;
-    kill_time_ = std::min(kill_time_, now + absl::Seconds(start_.stop_grace_seconds()));
-    if (!process_.IsAlive()) return;
-    signalled_ = true;
-    process_.Terminate();
-  }
-
-  void Kill() {
-    if (std::exchange(killing_, true)) return;
-    killed_ = process_.IsAlive();
-    suspended_ = killed_ && LookAtDescendants().any_suspended;
   }
 
   void Listen(absl::Time now) {
@@ -201,14 +175,7 @@ class Keeper {
   }
 
   void Take(v1::ScriptReport said, absl::Time now) {
-    const bool saving =
-        said.has_save() || said.has_save_failed() || said.phase() == Attempt::SAVING;
-    if (saving && terminate_time_ != kNever) terminate_time_ = now + kStorageDeadline;
-    if (said.save_failed().yield_called_off() || said.save_failed().blocking()) {
-      yielding_ = false;
-      if (!stopping_) terminate_time_ = kNever;
-    }
-    if (said.has_failure()) kill_time_ = std::min(kill_time_, now + kTimeToExit);
+    shutdown_.OnReport(said, now);
     if (said.has_hello()) {
       Greet(said.hello(), now);
     } else if (said.has_save()) {
@@ -220,18 +187,15 @@ class Keeper {
   }
 
   void Greet(const v1::ScriptReport::Hello& hello, absl::Time now) {
-    listens_ = hello.listens();
     account_.NoteHello();
     v1::ScriptCommand command;
     *command.mutable_start() = greeting_;
     socket_.Send(command);
-    if (stopping_ || yielding_) {
-      Ask(stopping_ ? &v1::ScriptCommand::set_stop : &v1::ScriptCommand::set_yield, now);
-    }
+    Do(shutdown_.OnHello(hello.listens(), now));
   }
 
   void Forward(v1::RankReport said) {
-    if (said.has_started()) said.mutable_started()->set_listens(listens_);
+    if (said.has_started()) said.mutable_started()->set_listens(shutdown_.listens());
     if (RankOf(start_) == 0 && (said.has_progress() || said.has_event())) saver_.Journal(said);
     KeeperReport report;
     *report.mutable_report() = std::move(said);
@@ -268,7 +232,7 @@ class Keeper {
     bool alive = log_->TakeHeard() || spoke;
     if (alive) quiet_until_ = absl::InfinitePast();
     KeeperReport report;
-    if (!alive && !killing_ && now - look_time_ >= kLookPeriod) {
+    if (!alive && !killing() && now - look_time_ >= kLookPeriod) {
       look_time_ = now;
       const TreeState before = std::exchange(tree_, LookAtDescendants());
       alive = now < quiet_until_ && tree_.cpu_ticks != before.cpu_ticks;
@@ -283,24 +247,14 @@ class Keeper {
   }
 
   // Keeps the deadlines, and sees the tree to its end.
-  void Tend(absl::Time now) {
-    if (now >= terminate_time_) Terminate(now);
-    if (now >= kill_time_) Kill();
+  void EnforceDeadlines(absl::Time now) {
+    Do(shutdown_.OnTick(now));
     process_.Reap();
-    if (process_.status() && !killing_) {
-      death_time_ = std::min(death_time_, now);
-      const bool by_sigterm =
-          WIFSIGNALED(*process_.status()) && WTERMSIG(*process_.status()) == SIGTERM;
-      if (by_sigterm && stopping_) {
-        signalled_ = true;
-        Terminate(now);
-      }
-      // A shell dies of SIGTERM at once, while the script that it started is still saving.
-      const bool waits =
-          signalled_ ? !process_.GroupIsEmpty() : by_sigterm && now < death_time_ + kSignalSpread;
-      if (!waits) Kill();
+    if (const std::optional<int> status = process_.status()) {
+      const bool by_sigterm = WIFSIGNALED(*status) && WTERMSIG(*status) == SIGTERM;
+      Do(shutdown_.OnExited(by_sigterm, process_.GroupIsEmpty(), now));
     }
-    if (!killing_ || process_.Kill()) return;
+    if (!killing() || process_.Kill()) return;
     socket_.Drain();
     Listen(now);
     if (backlog_) return;
@@ -317,20 +271,21 @@ class Keeper {
     exit.set_signal(WIFSIGNALED(status) ? WTERMSIG(status) : 0);
     exit.set_killed_by_agent(killed_ && exit.signal() == SIGKILL);
     exit.set_phase(account_.phase());
-    exit.set_asked_to_stop(stopping_ || yielding_);
+    exit.set_asked_to_stop(shutdown_.request() != Shutdown::Request::kNone);
     exit.set_suspended(suspended_);
     // A handler of SIGTERM may exit with 0, although the run is not over.
-    if (status == 0 && !account_.failure() && (account_.finished() || !signalled_)) {
+    if (status == 0 && !account_.failure() && (account_.finished() || !shutdown_.signalled())) {
       exit.set_finished(account_.finished().value_or(true));
       return exit;
     }
-    exit.set_signalled(signalled_);
+    exit.set_signalled(shutdown_.signalled());
     exit.set_last_lines(EndOfLog(tail));
     std::optional<v1::RankFailure> failure = account_.failure();
     if (!failure) failure = FailureInErrorFile(ReadFile(ErrorFileOf(start_), 1 << 20).value_or(""));
     if (!failure && exit.killed_by_agent()) {
       // Unless it is the very end, the script dealt with it.
-      if (auto last = FailureInLog(tail, 0, /*lines_after=*/3)) *exit.mutable_last_words() = *last;
+      if (auto last = FailureInLog(tail, 0, /*lines_after=*/3))
+        *exit.mutable_logged_failure() = *last;
     } else if (!failure && (exit.signal() == 0 || exit.signal() == SIGABRT)) {
       failure = FailureInLog(tail, exit.exit_code());
     }
@@ -364,6 +319,7 @@ class Keeper {
   ScriptSocket socket_;
   ScriptAccount account_;
   ScriptSaver saver_;
+  Shutdown shutdown_;
   ScriptProcess process_;
   std::optional<LogPump> log_;
 
@@ -374,22 +330,12 @@ class Keeper {
   absl::Time tick_time_ = absl::InfinitePast();
   absl::Time look_time_ = absl::InfinitePast();
   absl::Time quiet_until_;
-  absl::Time terminate_time_ = kNever;
-  absl::Time kill_time_ = kNever;
-  absl::Time death_time_ = kNever;
 
-  bool listens_ = false;
   // Lines may be waiting that the socket will not wake us for.
   bool backlog_ = false;
   // The agent is gone.
   bool orphaned_ = false;
-  // What it has been asked.
-  bool stopping_ = false;
-  bool yielding_ = false;
-  bool terminated_ = false;
-  bool killing_ = false;
-  // What met the command while it lived.
-  bool signalled_ = false;
+  // The command's state when it was to be killed.
   bool killed_ = false;
   bool suspended_ = false;
   bool exited_ = false;

@@ -1,9 +1,9 @@
 // A keeper stands between the agent and one rank of a command. It ends the rank's whole tree,
-// even when the agent has been killed, and it alone meets the script's output, messages and
+// even when the agent has been killed, and it alone handles the script's output, messages and
 // files, so that none of those can hold up the agent. It is the agent's program under another name.
 #pragma once
 
-#include "common/process.h"
+#include "common/ipc/process.h"
 
 namespace ballast {
 

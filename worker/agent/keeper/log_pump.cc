@@ -7,7 +7,7 @@
 #include <array>
 
 #include "absl/time/clock.h"
-#include "common/rank_log.h"
+#include "common/storage/rank_log.h"
 
 namespace ballast {
 namespace {

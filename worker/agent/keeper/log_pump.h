@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

@@ -2,7 +2,7 @@
 // They keep an unchanged transformers Trainer from starting again over its own saves.
 #pragma once
 
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "common/proto_json.h"
-#include "common/status.h"
-#include "common/units.h"
-#include "worker/agent/keeper/last_words.h"
+#include "common/base/proto_json.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "worker/agent/keeper/exit_report.h"
 
 namespace ballast {
 namespace {

@@ -5,9 +5,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/command_job.h"
-#include "common/process.h"
-#include "worker/agent/process_tree.h"
+#include "common/ipc/process.h"
+#include "common/job/command_job.h"
+#include "worker/agent/watch/process_tree.h"
 
 namespace ballast {
 namespace {

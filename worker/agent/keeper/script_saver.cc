@@ -2,9 +2,9 @@
 
 #include <sys/eventfd.h>
 
-#include "common/job_folder.h"
-#include "common/journal.h"
-#include "common/script_checkpoint.h"
+#include "common/checkpoint/script_checkpoint.h"
+#include "common/storage/job_folder.h"
+#include "common/storage/journal.h"
 
 namespace ballast {
 namespace {

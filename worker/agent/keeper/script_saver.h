@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "ballast/v1/script.pb.h"
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

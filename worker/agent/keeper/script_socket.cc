@@ -6,9 +6,9 @@
 
 #include <array>
 
-#include "common/proto_json.h"
-#include "common/rpc.h"
-#include "common/units.h"
+#include "common/base/proto_json.h"
+#include "common/base/units.h"
+#include "common/rpc/rpc.h"
 #include "worker/agent/keeper/environment.h"
 
 namespace ballast {

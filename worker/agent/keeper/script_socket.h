@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ballast/v1/script.pb.h"
-#include "common/files.h"
+#include "common/base/files.h"
 #include "worker/agent/keeper/allowance.h"
 
 namespace ballast {

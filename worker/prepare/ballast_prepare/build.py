@@ -16,7 +16,7 @@ from .holdout import Holdout
 from .part import Part, Place, Tally
 from .reports import Json, Reporter
 from .rows import RowReader
-from .token_sets import Settings
+from .settings import Settings
 
 
 @dataclass

@@ -10,8 +10,8 @@ import numpy as np
 from .examples import Tokens
 from .overlap import write_identities
 from .reports import Json
+from .settings import Settings
 from .token_files import TokenWriter
-from .token_sets import Settings
 from .tokenizer import Piece
 
 # Text is handed to the tokenizer in batches, which it spreads over the cores.

@@ -8,9 +8,10 @@ from .columns import Columns
 from .errors import InvalidInputError
 from .files import find_files
 from .reports import Json, Reporter
+from .settings import Settings
 from .sources import read_config, resolve_model, resolve_tokenizer
 from .templates import read_template
-from .token_sets import Settings, date_of, prepare
+from .token_sets import date_of, prepare
 from .tokenizer_source import TokenizerSource
 
 

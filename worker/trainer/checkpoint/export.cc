@@ -5,9 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/cleanup/cleanup.h"
-#include "common/job_folder.h"
+#include "common/storage/job_folder.h"
 #include "worker/trainer/checkpoint/reader.h"
 #include "worker/trainer/format/scalar_type.h"
+#include "worker/trainer/model/families/registry.h"
 #include "worker/trainer/model/initial_weights.h"
 #include "worker/trainer/model/lora.h"
 #include "worker/trainer/model/template_tokens.h"

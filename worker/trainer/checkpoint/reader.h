@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/manifest.h"
+#include "common/checkpoint/manifest.h"
 #include "worker/trainer/format/safetensors.h"
 
 namespace ballast {

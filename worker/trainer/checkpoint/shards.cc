@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/finite.h"
-#include "worker/trainer/activity.h"
+#include "common/checkpoint/finite.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/format/scalar_type.h"
 
 namespace ballast {

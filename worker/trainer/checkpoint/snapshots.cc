@@ -4,9 +4,9 @@
 #include <ctime>
 
 #include "absl/time/clock.h"
-#include "common/rank_process.h"
-#include "common/units.h"
-#include "worker/trainer/activity.h"
+#include "common/base/units.h"
+#include "common/ipc/rank_process.h"
+#include "worker/trainer/base/activity.h"
 
 namespace ballast {
 namespace {

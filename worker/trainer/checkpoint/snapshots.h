@@ -1,7 +1,7 @@
 // Copies a rank's state into the two slots that its agent owns, beside the next step.
 //
 // Invariant: some snapshot is sealed on every rank at every moment after the first. The
-// slot that is overwritten is never the only sealed one, and callers let all ranks meet
+// slot that is overwritten is never the only sealed one, and callers put a barrier
 // between Await and the next Take.
 #pragma once
 
@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "absl/time/time.h"
-#include "common/snapshot_slot.h"
+#include "common/checkpoint/snapshot_slot.h"
 #include "worker/trainer/checkpoint/writer.h"
 #include "worker/trainer/device/device.h"
 

@@ -3,8 +3,8 @@
 #include <set>
 #include <thread>
 
-#include "common/job_folder.h"
-#include "common/proto_json.h"
+#include "common/base/proto_json.h"
+#include "common/storage/job_folder.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {

@@ -11,7 +11,7 @@
 namespace ballast {
 
 // Takes one checkpoint from shards to a published manifest. The file work runs on side
-// threads, and the ranks meet only between its stages, so training can go on meanwhile.
+// threads, and the ranks synchronize only between its stages, so training can go on meanwhile.
 // Every rank gets the same result, and a failed save leaves no folder.
 class CheckpointWriter {
  public:

@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "common/checksum.h"
+#include "common/storage/checksum.h"
 
 namespace ballast {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ballast/v1/plan.pb.h"
-#include "common/files.h"
+#include "common/base/files.h"
 
 namespace ballast {
 

@@ -8,8 +8,8 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
-#include "common/units.h"
-#include "worker/trainer/torch.h"
+#include "common/base/units.h"
+#include "worker/trainer/base/torch.h"
 
 namespace ballast {
 namespace {

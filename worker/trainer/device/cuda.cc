@@ -5,7 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ballast {
 namespace {

@@ -8,9 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "ballast/v1/rank.pb.h"
+#include "worker/trainer/base/torch.h"
 #include "worker/trainer/device/host_copy.h"
 #include "worker/trainer/kernels/fused/work.h"
-#include "worker/trainer/torch.h"
 
 namespace ballast {
 

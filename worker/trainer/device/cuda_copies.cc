@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "common/log.h"
-#include "worker/trainer/activity.h"
+#include "common/base/log.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/device/cuda.h"
 
 namespace ballast {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "common/out_of_memory.h"
+#include "common/job/out_of_memory.h"
 #include "worker/trainer/device/cuda.h"
 
 namespace ballast {

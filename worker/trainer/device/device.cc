@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "common/spec.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/job/spec.h"
 #include "worker/trainer/device/cpu_allocator.h"
 #include "worker/trainer/device/cuda.h"
 

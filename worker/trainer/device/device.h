@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "ballast/v1/rank.pb.h"
+#include "worker/trainer/base/torch.h"
+#include "worker/trainer/device/capability.h"
 #include "worker/trainer/device/host_copy.h"
-#include "worker/trainer/kernels/choices.h"
-#include "worker/trainer/torch.h"
 
 namespace ballast {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "worker/trainer/torch.h"
+#include "worker/trainer/base/torch.h"
 
 namespace ballast {
 

@@ -1,7 +1,7 @@
 #include "worker/trainer/device/wait_clock.h"
 
 #include "absl/time/clock.h"
-#include "common/units.h"
+#include "common/base/units.h"
 
 namespace ballast {
 namespace {

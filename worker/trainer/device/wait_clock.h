@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "worker/trainer/torch.h"
+#include "worker/trainer/base/torch.h"
 
 namespace ballast {
 

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <csignal>
 
-#include "common/journal.h"
-#include "common/log.h"
+#include "common/base/log.h"
+#include "common/storage/journal.h"
 
 namespace ballast {
 
@@ -26,7 +26,7 @@ absl::StatusOr<v1::RankCommand::Start> AgentLink::AwaitStart() {
   return command.start();
 }
 
-int AgentLink::TakeWishes() {
+int AgentLink::TakeRequests() {
   bool yield = false;
   for (v1::RankCommand command; channel_.Poll(command).value_or(Got::kClosed) == Got::kMessage;) {
     if (command.stop()) stop_wanted = true;

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "ballast/v1/rank.pb.h"
-#include "common/line_channel.h"
+#include "common/ipc/line_channel.h"
 
 namespace ballast {
 
@@ -13,9 +13,9 @@ namespace ballast {
 class AgentLink {
  public:
   absl::StatusOr<v1::RankCommand::Start> AwaitStart();
-  enum Wish : uint8_t { kStop = 1, kYield = 2 };
+  enum Request : uint8_t { kStop = 1, kYield = 2 };
   // What the agent has asked for. SIGTERM asks for a stop. A yield is given only once.
-  int TakeWishes();
+  int TakeRequests();
   void AwaitClose();
 
   void Send(const v1::RankReport& report);

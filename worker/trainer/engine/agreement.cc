@@ -4,7 +4,7 @@
 
 #include "worker/trainer/format/scalar_type.h"
 #include "worker/trainer/kernels/self_check.h"
-#include "worker/trainer/plan/memory.h"
+#include "worker/trainer/memory/estimate.h"
 
 namespace ballast {
 namespace {

@@ -3,8 +3,8 @@
 
 #include "absl/strings/cord.h"
 #include "ballast/v1/rank.pb.h"
-#include "common/proto_json.h"
-#include "common/status.h"
+#include "common/base/proto_json.h"
+#include "common/base/status.h"
 
 namespace ballast {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/spec.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/job/spec.h"
 #include "worker/trainer/engine/failure.h"
 
 namespace ballast {
@@ -24,7 +24,7 @@ absl::StatusOr<bool> Loop::Run() {
   v1::Step row;
   row.set_step(state.step());
   // A restart may have cut a checkpoint short that is still due.
-  bool stop = assignment.has_snapshot() && Meet({});
+  bool stop = assignment.has_snapshot() && Synchronize({});
   while (!finished() && !stop) {
     Stragglers::Load load;
     ASSIGN_OR_RETURN(const std::optional<v1::Step> next, Advance(load));
@@ -43,7 +43,7 @@ absl::StatusOr<bool> Loop::Run() {
                                   " steps did not fit in fp16 and ran twice. This job "
                                   "should use training.precision: bf16."));
     }
-    stop = Meet(load);
+    stop = Synchronize(load);
     RETURN_IF_ERROR(saver.fault());
   }
   if (state.step() == 0) {
@@ -109,21 +109,21 @@ absl::Status Loop::Evaluate(v1::Step& row) {
   return absl::OkStatus();
 }
 
-bool Loop::Meet(const Stragglers::Load& load) {
+bool Loop::Synchronize(const Stragglers::Load& load) {
   const int step = now.state().step();
-  int wishes = 0;
+  int requests = 0;
   int tally = 0;
   std::vector<Stragglers::Load> loads;
-  for (const auto& theirs : ranks.Exchange(
-           {1.0 * agent.TakeWishes(), 1.0 * saver.VoteAt(step), load.busy_seconds, load.tokens})) {
-    wishes |= static_cast<int>(theirs[0]);
+  for (const auto& theirs : ranks.Exchange({1.0 * agent.TakeRequests(), 1.0 * saver.VoteAt(step),
+                                            load.busy_seconds, load.tokens})) {
+    requests |= static_cast<int>(theirs[0]);
     tally |= static_cast<int>(theirs[1]);
     loads.push_back({.busy_seconds = theirs[2], .tokens = theirs[3]});
   }
   if (const auto message = stragglers.Note(loads))
     agent.Announce(v1::Event::STRAGGLER, step, *message);
-  if ((wishes & AgentLink::kStop) != 0 || finished()) return true;
-  if ((wishes & AgentLink::kYield) != 0) return saver.SaveToYield(now);
+  if ((requests & AgentLink::kStop) != 0 || finished()) return true;
+  if ((requests & AgentLink::kYield) != 0) return saver.SaveToYield(now);
   saver.Act(now, tally);
   return false;
 }

@@ -30,8 +30,8 @@ struct Loop {
   // Until an update is applied, or the data ends in skipped batches.
   absl::StatusOr<std::optional<v1::Step>> Advance(Stragglers::Load& load);
   absl::Status Evaluate(v1::Step& row);
-  // The one meeting between two steps. Returns whether to stop.
-  bool Meet(const Stragglers::Load& load);
+  // The one all-gather between two steps. Returns whether to stop.
+  bool Synchronize(const Stragglers::Load& load);
   void Report(const v1::Step* row);
   bool finished() const;
 };

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "common/checksum.h"
-#include "common/units.h"
-#include "worker/trainer/activity.h"
+#include "common/base/units.h"
+#include "common/storage/checksum.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/data/batch_order.h"
 
 namespace ballast {

@@ -2,18 +2,19 @@
 
 #include <algorithm>
 
-#include "common/fence.h"
-#include "common/log.h"
-#include "common/out_of_memory.h"
-#include "common/spec.h"
-#include "common/units.h"
-#include "worker/trainer/activity.h"
+#include "common/base/log.h"
+#include "common/base/units.h"
+#include "common/job/out_of_memory.h"
+#include "common/job/spec.h"
+#include "common/storage/fence.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/engine/agreement.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/engine/loop.h"
 #include "worker/trainer/engine/restore.h"
+#include "worker/trainer/memory/estimate.h"
+#include "worker/trainer/model/families/registry.h"
 #include "worker/trainer/optim/schedule.h"
-#include "worker/trainer/plan/memory.h"
 
 namespace ballast {
 namespace {
@@ -49,7 +50,7 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
       SizeUp({model, job.spec(), job.plan(), device.compute_capability()}, layout);
   report.mutable_sizing()->set_snapshots(has_slots);
   agent.Announce(report);
-  // The server must know the rungs before any rank can run out of memory.
+  // The server must know the fallbacks before any rank can run out of memory.
   ranks.Barrier();
 
   Stepper stepper(model, job.spec(), layout, ranks, device);

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "worker/trainer/activity.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/model/initial_weights.h"
 #include "worker/trainer/optim/scaler.h"

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "common/finite.h"
-#include "common/job_folder.h"
-#include "common/journal.h"
-#include "common/log.h"
-#include "common/proto_json.h"
-#include "common/units.h"
-#include "worker/trainer/activity.h"
+#include "common/base/log.h"
+#include "common/base/proto_json.h"
+#include "common/base/units.h"
+#include "common/checkpoint/finite.h"
+#include "common/storage/job_folder.h"
+#include "common/storage/journal.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/engine/failure.h"
 
 namespace ballast {

@@ -19,7 +19,7 @@ struct StepOutcome {
   // Absent if the batch was skipped. The caller fills in its times and attempt.
   std::optional<v1::Step> row;
   std::vector<v1::Event> events;
-  // What this rank computed on, over all tries.
+  // What this rank computed on, over all replays.
   int64_t tokens = 0;
 };
 
@@ -43,7 +43,7 @@ class Stepper {
 
  private:
   // The tries at one batch.
-  struct Tries {
+  struct Replays {
     Verdict first;
     Verdict last;
     double scale = 1;
@@ -56,13 +56,13 @@ class Stepper {
   };
 
   // Names the rows at fault, and fails unless the batch may be skipped.
-  absl::StatusOr<v1::Event> HandleDivergence(const Tries& tries, const TokenFile& data,
+  absl::StatusOr<v1::Event> HandleDivergence(const Replays& replays, const TokenFile& data,
                                              const std::vector<int64_t>& rows,
                                              const v1::TrainState& state);
-  v1::Step Update(const Tries& tries, const Batch& batch, v1::TrainState& state);
-  absl::StatusOr<Tries> TryUntilSettled(const Batch& batch, const v1::TrainState& state);
-  v1::Scaler ScalerAfter(const Tries& tries, const v1::TrainState& state) const;
-  std::vector<v1::Event> Describe(const Tries& tries, const v1::TrainState& before,
+  v1::Step Update(const Replays& replays, const Batch& batch, v1::TrainState& state);
+  absl::StatusOr<Replays> ReplayUntilSettled(const Batch& batch, const v1::TrainState& state);
+  v1::Scaler ScalerAfter(const Replays& replays, const v1::TrainState& state) const;
+  std::vector<v1::Event> Describe(const Replays& replays, const v1::TrainState& before,
                                   const v1::Scaler& after) const;
   PassOptions Options(int64_t micro_batch, bool widened) const;
 

@@ -1,4 +1,4 @@
-// One judgement of a try at a batch, which every rank shares.
+// One judgement of one forward and backward pass over a batch, which every rank shares.
 #pragma once
 
 #include <string>

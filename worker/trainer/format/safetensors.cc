@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_join.h"
-#include "common/units.h"
+#include "common/base/units.h"
 
 namespace ballast {
 namespace {

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/checksum.h"
-#include "common/files.h"
+#include "common/base/files.h"
+#include "common/storage/checksum.h"
 
 namespace ballast {
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <array>
 
+#include "worker/trainer/base/torch.h"
 #include "worker/trainer/format/safetensors.h"
-#include "worker/trainer/torch.h"
 
 namespace ballast {
 

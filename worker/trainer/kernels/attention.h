@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "worker/trainer/torch.h"
+#include "worker/trainer/base/torch.h"
 
 namespace ballast {
 

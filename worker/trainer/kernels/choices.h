@@ -11,8 +11,8 @@ namespace ballast {
 // self-check.
 constexpr bool UsesFusedKernels(std::string_view choice) { return choice != "libtorch"; }
 
-// Such a card has bf16 and flash attention. A CPU's compute capability is 0.
-constexpr bool IsAmpereOrLater(int compute_capability) { return compute_capability >= 80; }
+// The elements that share a scale in 8-bit moments, and the unit of sharding.
+inline constexpr int64_t kBlock = 256;
 
 constexpr bool FlashTakes(bool in_16_bits, int64_t head_size) {
   return in_16_bits && head_size % 8 == 0 && head_size <= 128;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/units.h"
+#include "common/base/units.h"
 #include "worker/trainer/device/cuda.h"
-#include "worker/trainer/sharding/shard_layout.h"
+#include "worker/trainer/kernels/choices.h"
 
 namespace ballast {
 namespace {
@@ -58,21 +58,21 @@ void FusedKernels::Run(const fused::Work& work, int64_t rows, int64_t width) con
 }
 
 void FusedKernels::MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                                    const ProductOptions& options) const {
+                                    const MatmulOptions& options) const {
   if (!device().is_cpu()) return LibTorchKernels::MultiplyIntoRows(out, a, b, options);
   const auto matrix = [](const at::Tensor& x) {
     TORCH_INTERNAL_ASSERT(x.numel() > 0 && (x.stride(0) == 1 || x.stride(1) == 1));
-    return fused::Product::Matrix{x.data_ptr(), x.stride(0), x.stride(1)};
+    return fused::Matmul::Matrix{x.data_ptr(), x.stride(0), x.stride(1)};
   };
-  const fused::Product product{.type = NumberOf(a),
-                               .wide = out.scalar_type() == at::kFloat,
-                               .adds = options.adds,
-                               .factor = static_cast<float>(options.factor),
-                               .depth = a.size(1),
-                               .a = matrix(a),
-                               .b = matrix(b),
-                               .out = matrix(out)};
-  using Task = fused::Product::Task;
+  const fused::Matmul matmul{.type = NumberOf(a),
+                             .wide = out.scalar_type() == at::kFloat,
+                             .adds = options.adds,
+                             .factor = static_cast<float>(options.factor),
+                             .depth = a.size(1),
+                             .a = matrix(a),
+                             .b = matrix(b),
+                             .out = matrix(out)};
+  using Task = fused::Matmul::Task;
   const int64_t width = PartOf(out.size(1), CeilDiv(out.size(1), Task::kMostColumns), 48);
   const int64_t across = CeilDiv(out.size(1), width);
   // As many tasks for each thread.
@@ -83,10 +83,10 @@ void FusedKernels::MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, 
   Share(CeilDiv(out.size(0), height) * across, [&](int64_t task) {
     const int64_t row = task / across * height;
     const int64_t column = task % across * width;
-    cpu_.run_product(product, {.row = row,
-                               .column = column,
-                               .rows = static_cast<int>(std::min(height, out.size(0) - row)),
-                               .columns = static_cast<int>(std::min(width, out.size(1) - column))});
+    cpu_.run_matmul(matmul, {.row = row,
+                             .column = column,
+                             .rows = static_cast<int>(std::min(height, out.size(0) - row)),
+                             .columns = static_cast<int>(std::min(width, out.size(1) - column))});
   });
 }
 

@@ -5,7 +5,7 @@
 
 namespace ballast {
 
-// Hands tensors to the kernels in fused/. A GPU's matrix products stay cuBLAS's. On a CPU, the
+// Hands tensors to the kernels in fused/. A GPU's matmuls stay cuBLAS's. On a CPU, the
 // rows and blocks of a result are shared among the threads.
 class FusedKernels final : public LibTorchKernels {
  public:
@@ -28,7 +28,7 @@ class FusedKernels final : public LibTorchKernels {
 
  private:
   void MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                        const ProductOptions& options) const override;
+                        const MatmulOptions& options) const override;
   // Each row works on about `width` values.
   void Run(const fused::Work& work, int64_t rows, int64_t width) const;
 

@@ -8,14 +8,14 @@
 #include <span>
 #include <string_view>
 
+#include "worker/trainer/base/torch.h"
 #include "worker/trainer/kernels/norm_options.h"
 #include "worker/trainer/kernels/quantizer.h"
-#include "worker/trainer/torch.h"
 
 namespace ballast {
 
-struct ProductOptions {
-  // Whether the product is added to what is there.
+struct MatmulOptions {
+  // Whether the matmul is added to what is there.
   bool adds = false;
   double factor = 1;
 };
@@ -57,11 +57,11 @@ class Kernels {
   // Sums in fp32. `out` has the factors' type or is fp32. Each may be transposed, or a run of
   // another matrix's columns.
   void Multiply(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                const ProductOptions& options) const {
+                const MatmulOptions& options) const {
     if (out.stride(1) == 1) return MultiplyIntoRows(out, a, b, options);
     MultiplyIntoRows(out.t(), b.t(), a.t(), options);
   }
-  at::Tensor Product(const at::Tensor& a, const at::Tensor& b, double factor = 1) const {
+  at::Tensor Matmul(const at::Tensor& a, const at::Tensor& b, double factor = 1) const {
     at::Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
     MultiplyIntoRows(out, a, b, {.factor = factor});
     return out;
@@ -100,7 +100,7 @@ class Kernels {
 
  protected:
   virtual void MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                                const ProductOptions& options) const = 0;
+                                const MatmulOptions& options) const = 0;
 
  private:
   at::Device device_;

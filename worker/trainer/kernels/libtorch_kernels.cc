@@ -1,7 +1,6 @@
 #include "worker/trainer/kernels/libtorch_kernels.h"
 
 #include "worker/trainer/kernels/choices.h"
-#include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {
 namespace {
@@ -34,11 +33,11 @@ at::Tensor Normed(const at::Tensor& x, const at::Tensor& weight, const NormOptio
 }  // namespace
 
 void LibTorchKernels::MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a,
-                                       const at::Tensor& b, const ProductOptions& options) const {
+                                       const at::Tensor& b, const MatmulOptions& options) const {
   at::Tensor sum = out;
   const int kept = options.adds ? 1 : 0;
   if (a.is_cpu() && a.scalar_type() != at::kFloat) {
-    // The CPU's 16-bit products are over ten times slower than widened ones, which are also what
+    // The CPU's 16-bit matmuls are over ten times slower than widened ones, which are also what
     // tensor cores compute.
     const at::Tensor wide = at::mm(a.to(at::kFloat), b.to(at::kFloat));
     options.adds ? out.add_(wide, options.factor) : out.copy_(wide.mul_(options.factor));

@@ -25,7 +25,7 @@ class LibTorchKernels : public Kernels {
 
  protected:
   void MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                        const ProductOptions& options) const override;
+                        const MatmulOptions& options) const override;
 
  private:
   void UpdateQuantized(const UpdateSlice& slice, const UpdateRates& rates) const;

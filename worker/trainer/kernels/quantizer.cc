@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "worker/trainer/optim/code_book.h"
-#include "worker/trainer/sharding/shard_layout.h"
+#include "worker/trainer/kernels/choices.h"
+#include "worker/trainer/kernels/code_book.h"
 
 namespace ballast {
 

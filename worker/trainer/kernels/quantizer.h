@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/trainer/torch.h"
+#include "worker/trainer/base/torch.h"
 
 namespace ballast {
 

@@ -1,8 +1,8 @@
 #include "worker/trainer/kernels/self_check.h"
 
 #include "absl/strings/str_cat.h"
+#include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/kernels/kernels.h"
-#include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "worker/trainer/torch.h"
+#include "worker/trainer/base/torch.h"
 
 namespace ballast {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "common/checksum.h"
+#include "common/storage/checksum.h"
 #include "worker/trainer/format/scalar_type.h"
 
 namespace ballast {

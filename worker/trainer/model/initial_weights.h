@@ -1,7 +1,7 @@
 #pragma once
 
+#include "worker/trainer/base/torch.h"
 #include "worker/trainer/model/weight_files.h"
-#include "worker/trainer/torch.h"
 
 namespace ballast {
 

@@ -80,13 +80,13 @@ class UnitRunner : LayerContext {
       Record([=, with = &kernels, up_value = up->value](const Adjoint& result, Adjoint&) {
         with->Multiply(up->gradient, result.gradient.t(), narrow,
                        {.adds = up->NoteWrite(), .factor = scale});
-        scatter(*down, 1, with->Product(result.gradient, up_value, scale));
+        scatter(*down, 1, with->Matmul(result.gradient, up_value, scale));
       });
     }
     if (Weight* rows = FindWeight(weights, op.module + kTokenRows)) {
       const at::Tensor matches = ids.unsqueeze(1).eq(trained_tokens);
       const at::Tensor picks = matches.to(x.scalar_type());
-      x = at::where(matches.any(1, /*keepdim=*/true), kernels.Product(picks, rows->value), x);
+      x = at::where(matches.any(1, /*keepdim=*/true), kernels.Matmul(picks, rows->value), x);
       Record([=, with = &kernels](const Adjoint& result, Adjoint&) {
         with->Multiply(rows->gradient, less_padding(picks).t(), result.gradient,
                        {.adds = rows->NoteWrite()});
@@ -259,7 +259,7 @@ class UnitRunner : LayerContext {
       Projection head(model, weights, kernels, {.modules = {kHead}});
       const at::Tensor logits = head.Forward(some, drops());
       if (rows != nullptr) {
-        logits.index_copy_(1, trained_tokens, kernels.Product(some, rows->value.t()));
+        logits.index_copy_(1, trained_tokens, kernels.Matmul(some, rows->value.t()));
       }
       const at::Tensor targets = pass.batch.targets.slice(0, begin, begin + chunk);
       sum.add_(kernels.CrossEntropy(logits, targets, pass.loss_factor).sum());

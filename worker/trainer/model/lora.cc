@@ -6,7 +6,7 @@
 #include <set>
 
 #include "absl/strings/strip.h"
-#include "common/suggest.h"
+#include "common/base/suggest.h"
 #include "worker/trainer/model/settings.h"
 
 namespace ballast {

@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "worker/trainer/model/families/registry.h"
-#include "worker/trainer/model/lora.h"
-
 namespace ballast {
 
 double Lora::scale() const {
@@ -23,18 +20,6 @@ int64_t Model::CountParameters(bool trainable_only) const {
     if (parameter.trainable || !trainable_only) count += parameter.elements();
   }
   return count;
-}
-
-absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSource& source) {
-  absl::StatusOr<Model> base = DescribeBaseModel(source.config_json());
-  RETURN_IF_ERROR(Within(source.folder() + "/config.json", base.status()));
-  Model model = *std::move(base);
-  if (spec.has_lora()) RETURN_IF_ERROR(AddNewAdapters(spec.lora(), source, model));
-  if (spec.has_adapter()) {
-    RETURN_IF_ERROR(Within(source.adapter_folder() + "/adapter_config.json",
-                           AddPeftAdapters(source.adapter_config_json(), model)));
-  }
-  return model;
 }
 
 }  // namespace ballast

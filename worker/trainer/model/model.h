@@ -103,7 +103,4 @@ inline constexpr char kEmbeddingA[] = ".lora_embedding_A";
 inline constexpr char kEmbeddingB[] = ".lora_embedding_B";
 inline constexpr char kTokenRows[] = ".token_adapter.trainable_tokens_delta";
 
-// From the configs in `source` alone; it opens no file.
-absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSource& source);
-
 }  // namespace ballast

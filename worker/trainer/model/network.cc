@@ -1,7 +1,5 @@
 #include "worker/trainer/model/network.h"
 
-#include "worker/trainer/kernels/choices.h"
-
 namespace ballast {
 namespace {
 

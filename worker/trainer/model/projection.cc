@@ -66,7 +66,7 @@ at::Tensor Projection::Forward(const at::Tensor& x, bool drops) {
     if (drops && model_.lora->dropout > 0) {
       std::tie(layer.dropped, layer.mask) = at::native_dropout(x, model_.lora->dropout, true);
     }
-    layer.narrow = kernels_.Product(layer.Seen(x), layer.down->value.t());
+    layer.narrow = kernels_.Matmul(layer.Seen(x), layer.down->value.t());
     kernels_.Multiply(layer.Columns(y), layer.narrow, layer.up->value.t(),
                       {.adds = true, .factor = model_.lora->scale()});
   }
@@ -82,9 +82,9 @@ at::Tensor Projection::Backward(const at::Tensor& gradient) {
   for (Layer& layer : layers_) {
     if (layer.down == nullptr) continue;
     const Lora& lora = *model_.lora;
-    layer.of_narrow = kernels_.Product(layer.Columns(gradient), layer.up->value, lora.scale());
+    layer.of_narrow = kernels_.Matmul(layer.Columns(gradient), layer.up->value, lora.scale());
     if (layer.mask.defined()) {
-      sum.add_(at::native_dropout_backward(kernels_.Product(layer.of_narrow, layer.down->value),
+      sum.add_(at::native_dropout_backward(kernels_.Matmul(layer.of_narrow, layer.down->value),
                                            layer.mask, 1 / (1 - lora.dropout)));
     } else {
       kernels_.Multiply(sum, layer.of_narrow, layer.down->value, {.adds = true});

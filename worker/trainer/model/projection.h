@@ -10,7 +10,7 @@
 namespace ballast {
 
 // Linear layers that share an input, with their biases and adapters. Their results lie side by
-// side, and take one product if their weights lie end to end.
+// side, and take one matmul if their weights lie end to end.
 class Projection {
  public:
   Projection(const Model& model, const Weights& weights, const Kernels& kernels,

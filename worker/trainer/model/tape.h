@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "worker/trainer/base/torch.h"
 #include "worker/trainer/model/graph.h"
-#include "worker/trainer/torch.h"
 
 namespace ballast {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "common/proto_json.h"
+#include "common/base/proto_json.h"
 #include "worker/trainer/model/lora.h"
 #include "worker/trainer/model/settings.h"
 #include "worker/trainer/model/template_tokens.h"

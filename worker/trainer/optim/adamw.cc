@@ -1,8 +1,8 @@
 #include "worker/trainer/optim/adamw.h"
 
-#include "common/units.h"
+#include "common/base/units.h"
 #include "worker/trainer/checkpoint/reader.h"
-#include "worker/trainer/optim/code_book.h"
+#include "worker/trainer/kernels/code_book.h"
 
 namespace ballast {
 

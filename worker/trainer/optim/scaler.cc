@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/spec.h"
+#include "common/job/spec.h"
 
 namespace ballast {
 

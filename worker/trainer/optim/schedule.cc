@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ballast {
 namespace {

@@ -3,8 +3,8 @@
 #include <random>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "common/spec.h"
-#include "worker/trainer/activity.h"
+#include "common/job/spec.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/device/cuda.h"
 #include "worker/trainer/sharding/gloo_backend.h"
 #include "worker/trainer/sharding/rendezvous.h"

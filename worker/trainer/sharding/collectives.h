@@ -7,8 +7,8 @@
 
 #include "absl/status/status.h"
 #include "ballast/v1/rank.pb.h"
+#include "worker/trainer/base/torch.h"
 #include "worker/trainer/device/wait_clock.h"
-#include "worker/trainer/torch.h"
 
 namespace ballast {
 

@@ -8,9 +8,9 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
-#include "common/checksum.h"
-#include "common/line_channel.h"
-#include "common/rank_process.h"
+#include "common/ipc/line_channel.h"
+#include "common/ipc/rank_process.h"
+#include "common/storage/checksum.h"
 
 namespace ballast {
 namespace {

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "common/units.h"
+#include "common/base/units.h"
 
 namespace ballast {
 

@@ -9,11 +9,10 @@
 #include <vector>
 
 #include "ballast/v1/rank.pb.h"
+#include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/model/model.h"
 
 namespace ballast {
-
-inline constexpr int64_t kBlock = 256;
 
 // The part of one parameter that one rank owns.
 struct Piece {

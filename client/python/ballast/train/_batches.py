@@ -41,7 +41,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Dealer:
+class BatchSource:
     """A data set of whole batches, keyed by the number of rows seen before each."""
 
     dataset: Any
@@ -62,7 +62,7 @@ class Dealer:
         borrowed = [self.order.row_at(rows_seen)] * min(2, self.micro_batch_size)
         return [self._fetch(some or borrowed) for some in rows], rows
 
-    def deal(
+    def batches(
         self, rows_seen: int, epochs: int | None, options: dict[str, Any]
     ) -> Generator[Batch, None, None]:
         def places() -> Iterator[int]:
@@ -93,14 +93,14 @@ class Dealer:
 def _start_worker(rank_pid: int, theirs: Callable[[int], None] | None, number: int) -> None:
     """Slurm and systemd send SIGTERM to every process, and a worker's death would end the save."""
 
-    def obey_only_the_rank() -> None:
+    def exit_only_for_the_rank() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != rank_pid:
             pass
         os._exit(0)
 
     if sys.platform == "linux":
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=obey_only_the_rank, daemon=True).start()
+        threading.Thread(target=exit_only_for_the_rank, daemon=True).start()
     if theirs:
         theirs(number)
 

@@ -41,7 +41,10 @@ _CAUSES: dict[type, str] = {
 
 # PyTorch's CPU allocator, CUDA, cuBLAS, cuDNN and NCCL raise other types, and say so only in words.
 _OUT_OF_MEMORY = (
-    "DefaultCPUAllocator:",
+    "DefaultCPUAllocator: not enough memory",
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "MemoryError",
     "std::bad_alloc",
     "out of memory",
     "_ALLOC_FAILED",

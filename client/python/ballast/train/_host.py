@@ -58,7 +58,7 @@ class Host:
                 failure = as_failure(error)
                 if isinstance(error, DivergedError):
                     failure["batch"] = self.batch_place
-                self.reporter.last_words({"failure": failure})
+                self.reporter.report_exit({"failure": failure})
             raise
 
     def release(self) -> None:

@@ -41,7 +41,7 @@ class Loop:
         self.totals = self.saved.totals if self.saved else Totals()
         self._loose_overflows = self.saved.loose_overflows if self.saved else 0
         self._saver: Saver | None = None
-        self._poll = Poll(self.ranks, self.wish)
+        self._poll = Poll(self.ranks, self.wants_save)
         self._validation_loss: float | None = None
         self._owes_save = False
         self._among_best = False
@@ -58,10 +58,10 @@ class Loop:
         if threading.current_thread() is threading.main_thread():
             self._old_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
         self.reporter.started(self.totals, **sizes)
-        self.ranks.meet()
+        self.ranks.barrier()
         self.restart_clock()
 
-    def wish(self) -> bool:
+    def wants_save(self) -> bool:
         """Whether this rank wants all to save."""
         assert self._saver
         return any(self._orders()) or self._saver.is_due()
@@ -79,7 +79,7 @@ class Loop:
     ) -> None:
         """Counts a batch, skipped if it has no loss.
 
-        Ranks that have agreed already give the mean loss, and whether any `wish` has `called`.
+        Ranks that have agreed already give the mean loss, and whether any has `called` for a save.
         """
         totals = self.totals
         began, self._clock = self._clock, time.monotonic()
@@ -111,7 +111,7 @@ class Loop:
             self.reporter.phase("FORWARD")
         else:
             self._poll.settle()
-            self._poll.called |= self.wish() if called is None else called
+            self._poll.called |= self.wants_save() if called is None else called
             self.reporter.progress(totals, row, mine)
 
     def record_scaled(self, scaler: Any, loss: Number, **row: Any) -> None:
@@ -197,9 +197,9 @@ class Loop:
 
     def _leave(self, *, over: bool) -> None:
         self.finished = True
-        self.reporter.last_words({"finished": over})
+        self.reporter.report_exit({"finished": over})
         self._host.release()
-        self.ranks.meet()
+        self.ranks.barrier()
         # While it stops, a second SIGTERM must not turn a clean exit into a crash.
         if over and self._old_handler is not None:
             signal.signal(signal.SIGTERM, self._old_handler)

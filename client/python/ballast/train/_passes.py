@@ -52,7 +52,7 @@ class Passes:
         self._ranks = ranks = loop.ranks
         self._device = device
         self._enter = loop.reporter.phase
-        self._wish = loop.wish
+        self._wants_save = loop.wants_save
         ddps = (module for module in model.modules() if isinstance(module, DistributedDataParallel))
         self._ddp = next(ddps, None)
         built = [w for w in self._ddp.parameters() if w.requires_grad] if self._ddp else []
@@ -91,9 +91,9 @@ class Passes:
         self._reduce()
         *mine, squares = torch.stack([*losses, self._squares()]).tolist()
         total = sum(loss * share for loss, share in zip(mine, work.shares, strict=True))
-        loss, squares, wishes = self._ranks.sum(total, squares, self._wish())
+        loss, squares, requests = self._ranks.sum(total, squares, self._wants_save())
         # The gradients are means over the ranks, of terms that should be added.
-        return Verdict(loss, math.sqrt(squares) * self._ranks.count / scale, wishes > 0, mine)
+        return Verdict(loss, math.sqrt(squares) * self._ranks.count / scale, requests > 0, mine)
 
     def unscale(self, factor: float) -> None:
         if (factor := factor * self._ranks.count) != 1:

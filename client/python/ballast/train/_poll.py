@@ -14,11 +14,10 @@ _MOST_BATCHES = 32
 class Poll:
     """All ranks make the same calls, and see the same `called`."""
 
-    def __init__(self, ranks: Ranks, wish: Callable[[], bool]) -> None:
-        """`wish` says whether this rank wants all to save."""
+    def __init__(self, ranks: Ranks, wants_save: Callable[[], bool]) -> None:
         self._ranks = ranks
-        self._wish = wish
-        # Some rank has had that wish. The caller clears it.
+        self._wants_save = wants_save
+        # Some rank has asked all to save. The caller clears it.
         self.called = False
         self._batches: list[tuple[Later, Callable[[Later], None]]] = []
         self._span = 1
@@ -45,7 +44,7 @@ class Poll:
         began, self._began = self._began, time.monotonic()
         span = len(batches) * _ROUND_SECONDS / (self._began - began)
         losses = [loss() if callable(loss) else loss for loss, _ in batches]
-        self._round = sums = self._ranks.start_sum([*losses, span, self._wish()])
+        self._round = sums = self._ranks.start_sum([*losses, span, self._wants_save()])
 
         def mean(place: int) -> Later:
             return lambda: sums()[place] / count
@@ -55,7 +54,7 @@ class Poll:
 
     def _count(self) -> None:
         if self._round:
-            *_, spans, wishes = self._round()
+            *_, spans, requests = self._round()
             self._round = None
             self._span = max(1, min(int(spans / self._ranks.count), _MOST_BATCHES))
-            self.called |= wishes > 0
+            self.called |= requests > 0

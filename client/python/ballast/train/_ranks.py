@@ -44,7 +44,7 @@ class Ranks:
     def sum(self, *values: float) -> list[float]:
         return self.start_sum(values)()
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self.sum(0)
 
     def gather(self, value: _T) -> list[_T]:

@@ -99,7 +99,7 @@ class Reporter:
         if self._link:
             self._link.enter(name)
 
-    def last_words(self, message: Message) -> None:
+    def report_exit(self, message: Message) -> None:
         if self._link:
             self._link.enter(None)
             self._report_peak(self._link)

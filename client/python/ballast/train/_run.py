@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ballast.train import _precision, _random
-from ballast.train._batches import Batch, Dealer, Follower
+from ballast.train._batches import Batch, BatchSource, Follower
 from ballast.train._checkpoint import Objects, Stateful
 from ballast.train._errors import SetupError, no_targets
 from ballast.train._host import Host
@@ -78,7 +78,7 @@ class Run:
         share = ceil_div(self.batch_size, ranks)
         #: The most rows in one pass of one rank. It shrinks after running out of memory.
         self.micro_batch_size: int = host.cap(min(settings.micro_batch_size or share, share))
-        self._obeys_micro_batch = micro_batch_size is not None
+        self._follows_micro_batch = micro_batch_size is not None
 
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -186,8 +186,8 @@ class Run:
             total_steps=settings.steps or totals.step + left,
         )
         count = loop.ranks.count
-        dealer = Dealer(dataset, order, self.rank, count, self.micro_batch_size, collate_fn)
-        batches = dealer.deal(totals.rows_seen, settings.epochs, options)
+        source = BatchSource(dataset, order, self.rank, count, self.micro_batch_size, collate_fn)
+        batches = source.batches(totals.rows_seen, settings.epochs, options)
         return self._iterate(batches, lambda batch: batch.size)
 
     def follow(self, loader: Iterable[_T]) -> Iterator[_T]:
@@ -212,7 +212,7 @@ class Run:
         total = None if left is None else loop.totals.step + ceil_div(left, per_step)
         loop.begin(
             batch_size=settings.batch_size,
-            micro_batch_size=self.micro_batch_size if self._obeys_micro_batch else None,
+            micro_batch_size=self.micro_batch_size if self._follows_micro_batch else None,
             total_steps=settings.steps or total,
         )
         items = follower.follow(saved, settings.epochs, self._seed_rank)
@@ -235,7 +235,7 @@ class Run:
             self._close_batch("step")
             if self._scaler is not None:
                 raise SetupError("step() scales the loss itself. Give restore() no scaler.")
-            if self._follower and self._obeys_micro_batch:
+            if self._follower and self._follows_micro_batch:
                 raise SetupError(
                     "step() makes an update of each item of follow(), so a smaller micro-batch "
                     "would change the batch. Use batches(), or give Run no micro_batch_size."

@@ -1,4 +1,4 @@
-"""The job file's sections, from the node or the script. common/spec.cc has the same rules."""
+"""The job file's sections, from the node or the script. common/job/spec.cc has the same rules."""
 
 import math
 import re

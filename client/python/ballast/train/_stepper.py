@@ -35,7 +35,7 @@ class Step:
     learning_rate: float
     # The one that succeeded; 1 outside fp16.
     loss_scale: float
-    # Tries of this batch that were not finite.
+    # How often this batch has not been finite.
     overflows: int
     # It was redone in a wider type than fp16.
     widened: bool

@@ -2,7 +2,7 @@ add_library(ballast_fused STATIC cpu.cc)
 
 # The same two files for each instruction set. cpu.cc chooses among them at run time.
 function(add_instruction_set name)
-  add_library(ballast_fused_${name} OBJECT cpu_product.cc cpu_rows.cc)
+  add_library(ballast_fused_${name} OBJECT cpu_matmul.cc cpu_rows.cc)
   target_compile_definitions(ballast_fused_${name} PRIVATE BALLAST_VECTORS=k${name})
   target_compile_options(ballast_fused_${name} PRIVATE -O3 -fopenmp-simd -fno-math-errno ${ARGN})
   target_link_libraries(ballast_fused PRIVATE ballast_fused_${name})

@@ -10,7 +10,7 @@ namespace ballast::fused {
 
 // out = factor * a * b, plus `out` itself if `adds`. Each sum is in fp32 and is rounded once, as
 // tensor cores do it, in an order that depends on `depth` alone.
-struct Product {
+struct Matmul {
   // One stride is 1: for `out`, that between columns.
   struct Matrix {
     void* data;
@@ -43,12 +43,12 @@ enum class Vectors : uint8_t { kBaseline, kAvx2, kAvx512 };
 template <Vectors>
 void RunRows(const Work& work, int64_t begin, int64_t end);
 template <Vectors>
-void RunProduct(const Product& product, const Product::Task& task);
+void RunMatmul(const Matmul& matmul, const Matmul::Task& task);
 
 struct InstructionSet {
   std::string_view name;
   void (*run_rows)(const Work&, int64_t, int64_t);
-  void (*run_product)(const Product&, const Product::Task&);
+  void (*run_matmul)(const Matmul&, const Matmul::Task&);
 };
 
 // Those that this processor has, the fastest first.

@@ -188,7 +188,7 @@ struct CrossEntropy {
   BALLAST_KERNEL void Row(const Team& team, int64_t row) const {
     T* x = RowOf<T>(logits, row, width);
     const auto target = static_cast<int>(targets[row]);
-    // Read before the lanes meet, since one of them overwrites it afterwards.
+    // Read before the lanes' barrier, since one of them overwrites it afterwards.
     const float wanted = Widen(x[target]);
     const float most = team.Max(width, [=](int i) { return Widen(x[i]); });
     const float sum = team.Sum(width, [=](int i) { return Exp(Widen(x[i]) - most); });

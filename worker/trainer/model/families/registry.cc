@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "worker/trainer/model/families/decoder.h"
+#include "worker/trainer/model/lora.h"
 
 namespace ballast {
 namespace {
@@ -31,8 +32,6 @@ void RefuseWhatChangesTheMaths(const Settings& json, const Family& family) {
   }
 }
 
-}  // namespace
-
 absl::StatusOr<Model> DescribeBaseModel(const std::string& config_json) {
 #define BALLAST_LIST_FAMILY(name) name(),
   const std::vector<Family> families = {BALLAST_FOR_EACH_FAMILY(BALLAST_LIST_FAMILY)};
@@ -54,6 +53,20 @@ absl::StatusOr<Model> DescribeBaseModel(const std::string& config_json) {
   if (stored == "bfloat16") model.config.declared_type = DType::kBF16;
   family->describe(json, model);
   RETURN_IF_ERROR(json.status());
+  return model;
+}
+
+}  // namespace
+
+absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSource& source) {
+  absl::StatusOr<Model> base = DescribeBaseModel(source.config_json());
+  RETURN_IF_ERROR(Within(source.folder() + "/config.json", base.status()));
+  Model model = *std::move(base);
+  if (spec.has_lora()) RETURN_IF_ERROR(AddNewAdapters(spec.lora(), source, model));
+  if (spec.has_adapter()) {
+    RETURN_IF_ERROR(Within(source.adapter_folder() + "/adapter_config.json",
+                           AddPeftAdapters(source.adapter_config_json(), model)));
+  }
   return model;
 }
 

@@ -32,7 +32,8 @@ struct Family {
 #define BALLAST_DECLARE_FAMILY(name) Family name();
 BALLAST_FOR_EACH_FAMILY(BALLAST_DECLARE_FAMILY)
 
-// From config.json. Refuses, by key, anything that would make transformers compute something else.
-absl::StatusOr<Model> DescribeBaseModel(const std::string& config_json);
+// From the configs in `source` alone; it opens no file. Refuses, by key, anything that would make
+// transformers compute something else.
+absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSource& source);
 
 }  // namespace ballast

@@ -1,0 +1,86 @@
+#include "common/checkpoint/snapshot_slot.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/units.h"
+#include "common/checkpoint/finite.h"
+#include "common/ipc/shared_memory.h"
+#include "common/storage/checksum.h"
+
+namespace ballast {
+namespace {
+
+constexpr int64_t kSealBytes = sizeof(int64_t);
+
+absl::Status Put(int fd, int64_t offset, const void* data, int64_t bytes) {
+  return pwrite(fd, data, bytes, offset) == bytes ? absl::OkStatus() : Errno("a snapshot slot");
+}
+
+}  // namespace
+
+int64_t SnapshotBytesPerRank(int64_t checkpoint_bytes, int ranks) {
+  return 2 * (CeilDiv(checkpoint_bytes, ranks) + SnapshotSlot::kRecordBytes);
+}
+
+std::string CostOfNoSnapshots(const v1::CheckpointSpec& spec) {
+  return absl::StrCat(
+      "Training waits for each checkpoint, and a crash costs up to ",
+      spec.has_every_steps() ? Count(spec.every_steps(), "step") : spec.every() + " of training",
+      ".");
+}
+
+std::string NoSnapshots(std::string_view why, const v1::CheckpointSpec& spec) {
+  return absl::StrCat("There is no room for snapshots: ", why, ". ", CostOfNoSnapshots(spec));
+}
+
+std::optional<v1::Snapshot> SnapshotSlot::Read() const {
+  int64_t length = 0;
+  if (pread(fd_, &length, kSealBytes, 0) != kSealBytes || length <= 0 || length > kRecordBytes) {
+    return std::nullopt;
+  }
+  std::string bytes(length, '\0');
+  v1::Snapshot record;
+  if (pread(fd_, bytes.data(), length, kSealBytes) != length || !record.ParseFromString(bytes)) {
+    return std::nullopt;
+  }
+  return record;
+}
+
+absl::Status SnapshotSlot::Unseal() const {
+  const int64_t length = 0;
+  return Put(fd_, 0, &length, kSealBytes);
+}
+
+absl::Status SnapshotSlot::Seal(const v1::Snapshot& record) const {
+  const std::string bytes = record.SerializeAsString();
+  const int64_t length = std::ssize(bytes);
+  if (kSealBytes + length > kRecordBytes)
+    return absl::InternalError("A snapshot's record is too long.");
+  RETURN_IF_ERROR(Put(fd_, kSealBytes, bytes.data(), length));
+  return Put(fd_, 0, &length, kSealBytes);
+}
+
+absl::Status SnapshotSlot::Allocate(int64_t shard_bytes) const {
+  const int result = TEMP_FAILURE_RETRY(fallocate(fd_, 0, 0, kRecordBytes + shard_bytes));
+  return result == 0 ? absl::OkStatus() : Errno("shared memory");
+}
+
+absl::Status SnapshotSlot::Map() {
+  struct stat info{};
+  if (fstat(fd_, &info) != 0) return Errno("a snapshot slot");
+  if (info.st_size <= kRecordBytes) return absl::InternalError("A snapshot slot is empty.");
+  ASSIGN_OR_RETURN(memory_, MapSharedMemory(fd_, info.st_size));
+  shard_bytes_ = info.st_size - kRecordBytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::FileRecord> SnapshotSlot::WriteShard(const Path& path) const {
+  RETURN_IF_ERROR(CheckShardIsFinite(shard()));
+  ASSIGN_OR_RETURN(RecordingWriter writer, RecordingWriter::Create(path));
+  RETURN_IF_ERROR(writer.AppendDirectly({shard().data(), shard().size()}));
+  return writer.Finish();
+}
+
+}  // namespace ballast

@@ -1,0 +1,70 @@
+#include "common/storage/rank_log.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+
+#include "common/storage/job_folder.h"
+
+namespace ballast {
+namespace {
+
+Path PartOf(const Path& log, int64_t number) {
+  return number == 0 ? log : Path(absl::StrCat(log.native(), ".", number));
+}
+
+// By the offset at which each begins. Open files can still be read when the writer moves on.
+absl::StatusOr<std::map<int64_t, File>> OpenParts(const Path& log, int64_t part_bytes) {
+  std::map<int64_t, File> parts;
+  absl::StatusOr<File> first = File::Open(log, O_RDONLY);
+  if (absl::IsNotFound(first.status())) return parts;
+  RETURN_IF_ERROR(first.status());
+  if (parts.emplace(0, *std::move(first)).first->second.size() != part_bytes) return parts;
+  for (const auto& [number, path] :
+       NumberedFoldersIn(log.parent_path(), log.filename().native() + ".")) {
+    absl::StatusOr<File> part = File::Open(path, O_RDONLY);
+    if (part.ok() && number > 0) parts.emplace(number * part_bytes, *std::move(part));
+  }
+  return parts;
+}
+
+}  // namespace
+
+void LogWriter::Write(std::string_view data) {
+  while (!data.empty()) {
+    if (!part_) {
+      const int64_t number = written_ / part_bytes_;
+      if (number > 2) unlink(PartOf(log_, number - 2).c_str());
+      absl::StatusOr<File> opened = File::Open(PartOf(log_, number), O_WRONLY | O_CREAT);
+      if (!opened.ok()) return;
+      part_ = *std::move(opened);
+    }
+    const int64_t room = part_bytes_ - (written_ % part_bytes_);
+    const std::string_view fitting = data.substr(0, room);
+    const ssize_t put = write(part_->fd(), fitting.data(), fitting.size());
+    if (put <= 0) return;
+    data.remove_prefix(put);
+    written_ += put;
+    if (put == room) part_.reset();
+  }
+}
+
+absl::StatusOr<LogPiece> ReadLogPiece(const Path& log, std::optional<int64_t> offset, int64_t limit,
+                                      int64_t part_bytes) {
+  ASSIGN_OR_RETURN(const auto parts, OpenParts(log, part_bytes));
+  const int64_t end = parts.empty() ? 0 : parts.rbegin()->first + parts.rbegin()->second.size();
+  LogPiece piece{.offset = offset.value_or(std::max<int64_t>(0, end - limit)), .data = {}};
+  for (const auto& [begin, part] : parts) {
+    if (piece.data.empty()) piece.offset = std::max(piece.offset, begin);
+    const int64_t next = piece.offset + std::ssize(piece.data);
+    if (next < begin) break;
+    ASSIGN_OR_RETURN(const std::string more,
+                     part.ReadUpTo(next - begin, limit - std::ssize(piece.data)));
+    piece.data += more;
+  }
+  return piece;
+}
+
+}  // namespace ballast

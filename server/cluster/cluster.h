@@ -1,0 +1,121 @@
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "server/job/lifecycle.h"
+#include "server/job/tasks.h"
+#include "server/scheduler/scheduler.h"
+
+namespace ballast {
+
+// How long a stopped job stays in memory, and so in the metrics.
+inline constexpr absl::Duration kLinger = absl::Minutes(5);
+
+struct ClusterOptions {
+  Storage storage;
+  // An agent that has been silent this long is lost, with all that it ran.
+  absl::Duration node_timeout = absl::Seconds(20);
+  // Of jobs that have not stopped.
+  int max_queued_jobs = 10'000;
+};
+
+// The server's logic: nodes, the queue, and which job a report is about. It has no
+// threads, clock or network. The caller runs changes in a transaction, calls Schedule
+// when that is wanted, then carries out TakeEffects. After a failed transaction it calls Load.
+class Cluster {
+ public:
+  struct NodeState {
+    v1::NodeRecord record;
+    // Names the stream that speaks for the node; 0 while there is none.
+    int64_t session = 0;
+    absl::Time last_heard = absl::InfiniteFuture();
+  };
+
+  Cluster(Store& store, ClusterOptions options) : store_(store), options_(std::move(options)) {}
+
+  void Load(absl::Time now);
+  Effects TakeEffects() { return std::exchange(effects_, {}); }
+  Store& store() { return store_; }
+
+  // Jobs (cluster.cc). `new_id` is called until it gives one that is unused.
+  absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request, const v1::Token& owner,
+                                 const std::function<std::string()>& new_id, absl::Time now);
+  absl::StatusOr<v1::Job> Change(const std::string& id, absl::Time now,
+                                 const std::function<absl::Status(Lifecycle&)>& change);
+  // Erases a job whose files have been dropped.
+  void Forget(const std::string& id);
+  // Takes in a search of the job's folder.
+  void Reconcile(const std::string& id, const Findings& findings, absl::Time now);
+  // Call a few times a second.
+  void Tick(absl::Time now);
+  // The clock has been set forward by `step`, which must bring no deadline nearer or put it off.
+  void ShiftDeadlines(absl::Duration step);
+  const Storage& storage() const { return options_.storage; }
+  // Those that have not stopped, or did so lately.
+  const std::map<std::string, v1::JobRecord>& jobs() const { return jobs_; }
+
+  // Nodes (nodes.cc). Attach returns the new stream's session.
+  absl::StatusOr<int64_t> Attach(const v1::Hello& hello, absl::Time now);
+  // Reports that were applied before are passed over.
+  absl::Status Receive(const std::string& node, int64_t session, const v1::AgentMessage& message,
+                       absl::Time now);
+  void Detach(const std::string& node, int64_t session);
+  absl::Status Drain(const v1::DrainNodeRequest& request, const std::string& user);
+  absl::Status Undrain(const std::string& node);
+  absl::Status ForgetNode(const std::string& node);
+  v1::Orders OrdersFor(const std::string& node) const;
+  // By name, with their states and use filled in.
+  std::vector<v1::Node> Nodes(int64_t skip = 0,
+                              int64_t limit = std::numeric_limits<int64_t>::max()) const;
+  const std::map<std::string, NodeState>& nodes() const { return nodes_; }
+
+  // The queue (queue.cc). A pass looks at every job, so many changes may share one.
+  bool wants_schedule() const { return wants_schedule_; }
+  void Schedule(absl::Time now);
+
+ private:
+  Lifecycle Open(v1::JobRecord& record, absl::Time now) { return {record, store_, effects_, now}; }
+  // Opens the job, edits it and saves it.
+  void Edit(v1::JobRecord& record, absl::Time now, const std::function<void(Lifecycle&)>& edit);
+
+  void LoseTasksOf(const std::string& node, const std::string& detail, bool cut_off,
+                   absl::Time now);
+  // Counts the faults that the job has just blamed on nodes.
+  void CountFaults(v1::JobRecord& record, absl::Time now);
+  void SetAside(NodeState& node, const std::string& reason, v1::JobRecord& witness, absl::Time now);
+  // By node: the devices of the ranks that run there.
+  std::map<std::string_view, std::vector<std::string_view>> DevicesInUse() const;
+
+  void SchedulePreparations(const std::vector<v1::JobRecord*>& queue, absl::Time now);
+  void ScheduleAttempts(const std::vector<v1::JobRecord*>& queue, absl::Time now);
+  void ApplyPlacement(v1::JobRecord& record, const Placement& placement, absl::Time now);
+  void ClearNodes(v1::JobRecord& record, absl::Time now);
+  void Explain(v1::JobRecord& record, const std::string& reason, absl::Time now);
+  // A sentence on a node that is connected but takes no work; empty if there is none.
+  std::string HeldNode() const;
+  // Likewise, why some node's GPUs are not offered.
+  std::string UnusableGpus() const;
+  // The nodes that can take work.
+  std::vector<Capacity> Capacities() const;
+  std::vector<Holder> Holders(absl::Time now) const;
+
+  Store& store_;
+  ClusterOptions options_;
+  std::map<std::string, v1::JobRecord> jobs_;
+  std::map<std::string, NodeState> nodes_;
+  Effects effects_;
+  bool wants_schedule_ = true;
+  // Exact after each pass, and never too low.
+  int active_jobs_ = 0;
+  int64_t sessions_ = 0;
+  absl::Time last_tick_ = absl::InfinitePast();
+};
+
+v1::Node::State StateOf(const Cluster::NodeState& node);
+absl::Status NoSuchJob(const std::string& id);
+
+}  // namespace ballast

@@ -1,0 +1,305 @@
+// Cluster: what starts next, and what makes way for it.
+#include <algorithm>
+
+#include "common/base/units.h"
+#include "common/job/abilities.h"
+#include "common/job/spec.h"
+#include "server/cluster/cluster.h"
+
+namespace ballast {
+namespace {
+
+using Running = v1::JobRecord::Running;
+using v1::Attempt;
+
+// Preparation holds no slot, but it does use the node's cores and disk.
+constexpr int kPreparationsPerNode = 4;
+// So that a node that comes and goes does not keep a job from training.
+constexpr absl::Duration kTrainBeforeGrowing = absl::Seconds(10);
+
+bool IsBackingOff(const v1::JobRecord& record, absl::Time now) {
+  return record.has_not_before() && now < FromProto(record.not_before());
+}
+
+bool IsLeaving(const Running& running) {
+  return running.order() != v1::Task::RUN || running.yield_cause() != Attempt::CAUSE_UNSPECIFIED;
+}
+
+bool MayYield(const Running& running, absl::Time now) {
+  return !running.aborting() && now >= FromProto(running.no_yield_before());
+}
+
+// Otherwise a preemption would cost it all its work.
+bool CanResume(const v1::JobRecord& record) {
+  const v1::JobSpec& spec = record.job().spec();
+  if (spec.recovery().has_resumable()) return spec.recovery().resumable();
+  return AbilitiesOf(spec).resumes || record.script_listens() || record.job().stored_bytes() > 0;
+}
+
+Demand DemandOf(const v1::JobRecord& record) {
+  const v1::Job& job = record.job();
+  const std::string& chosen = record.layout().device();
+  return {.ranks = job.spec().resources().ranks(),
+          .device = chosen.empty() ? job.spec().resources().device() : chosen,
+          .id = job.id(),
+          .user = job.user(),
+          .priority = job.spec().priority(),
+          .min_ranks = MinRanks(job.spec()),
+          .max_slots = record.max_slots(),
+          .claims = record.claims_slots(),
+          .recovering = job.state() == v1::Job::RECOVERING,
+          .queued = FromProto(record.queue_time()),
+          .preferred = record.has_snapshot() ? LastSpread(record) : Spread(),
+          .command = AbilitiesOf(job.spec()).runs_user_code,
+          .resumable = CanResume(record),
+          .avoided = record.avoided_node()};
+}
+
+}  // namespace
+
+std::vector<Capacity> Cluster::Capacities() const {
+  auto used = DevicesInUse();
+  std::vector<Capacity> capacities;
+  for (const auto& [name, state] : nodes_) {
+    if (StateOf(state) != v1::Node::READY) continue;
+    const v1::Node& node = state.record.node();
+    const std::vector<std::string_view>& taken = used[name];
+    Capacity& capacity = capacities.emplace_back();
+    capacity.node = name;
+    capacity.cpu_slots = node.cpu_slots();
+    capacity.free_cpu_slots = node.cpu_slots() - static_cast<int>(std::ranges::count(taken, "cpu"));
+    capacity.allows_commands = node.allows_commands();
+    capacity.gpus = node.gpus_size();
+    for (const v1::Gpu& gpu : node.gpus()) {
+      const std::string device = absl::StrCat("cuda:", gpu.index());
+      if (std::ranges::count(taken, device) == 0) capacity.free_gpus.push_back(device);
+    }
+  }
+  return capacities;
+}
+
+std::vector<Holder> Cluster::Holders(absl::Time now) const {
+  std::vector<Holder> holders;
+  for (const auto& [id, record] : jobs_) {
+    const Running& running = record.running();
+    if (running.kind() != Running::ATTEMPT) continue;
+    const v1::Job& job = record.job();
+    const Attempt& attempt = *job.attempts().rbegin();
+    const bool settled = running.yield_cause() == Attempt::RESIZED ||
+                         (attempt.end_step() > attempt.start_step() &&
+                          now - FromProto(attempt.start_time()) >= kTrainBeforeGrowing);
+    Holder& holder = holders.emplace_back(
+        Holder{.id = id,
+               .ranks = attempt.ranks_size(),
+               .on_gpus = attempt.ranks(0).device() != "cpu",
+               .user = job.user(),
+               .priority = job.spec().priority(),
+               .passed = record.passed(),
+               .started = FromProto(attempt.start_time()),
+               .leaving = IsLeaving(running) && now >= FromProto(running.no_yield_before()),
+               .may_yield = MayYield(running, now) && CanResume(record),
+               .more_ranks = settled ? job.spec().resources().ranks() - attempt.ranks_size() : 0,
+               .max_slots = record.max_slots(),
+               .command = AbilitiesOf(job.spec()).runs_user_code});
+    for (const Running::Part& part : running.parts()) {
+      const NodeState& node = nodes_.at(part.node());
+      if (StateOf(node) != v1::Node::READY) {
+        holder.unusable_ranks += part.ranks();
+      } else if (node.record.node().allows_commands()) {
+        holder.open_ranks += part.ranks();
+      }
+    }
+  }
+  return holders;
+}
+
+void Cluster::Schedule(absl::Time now) {
+  wants_schedule_ = false;
+  active_jobs_ = 0;
+  std::vector<v1::JobRecord*> unprepared;
+  std::vector<v1::JobRecord*> prepared;
+  bool any_shrunk = false;
+  for (auto& [id, record] : jobs_) {
+    const v1::Job& job = record.job();
+    if (IsStopped(job.state())) continue;
+    ++active_jobs_;
+    ClearNodes(record, now);
+    if (IsStopped(job.state())) continue;
+    const Running& running = record.running();
+    if (running.kind() == Running::ATTEMPT) {
+      any_shrunk =
+          any_shrunk || job.attempts().rbegin()->ranks_size() < job.spec().resources().ranks();
+    }
+    const bool restarts_after_rescue =
+        running.kind() == Running::RESCUE && running.stop_state() == v1::Job::STATE_UNSPECIFIED;
+    if (record.has_running() && !restarts_after_rescue) continue;
+    // A job that waits for its files keeps no slots from the others.
+    if (record.awaits_storage() || (record.storage_waits() > 0 && IsBackingOff(record, now)))
+      continue;
+    if (record.has_pause_reason()) continue;
+    (record.has_plan() && !record.plan_outdated() ? prepared : unprepared).push_back(&record);
+  }
+  std::ranges::stable_sort(unprepared, {}, [](const v1::JobRecord* record) {
+    return std::pair(-int64_t{record->job().spec().priority()}, FromProto(record->queue_time()));
+  });
+  if (!unprepared.empty()) SchedulePreparations(unprepared, now);
+  if (!prepared.empty() || any_shrunk) ScheduleAttempts(prepared, now);
+}
+
+// Gets the job's state off nodes that it will not restart on.
+void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
+  const auto goes = [&](const auto& share) {
+    const v1::NodeRecord& node = nodes_.at(share.first).record;
+    return node.leaving() || node.held() != v1::Node::STATE_UNSPECIFIED;
+  };
+  const auto is_blind = [&](const auto& share) {
+    return nodes_.at(share.first).record.storage_unseen();
+  };
+  const bool waits =
+      record.unsearched() || (record.storage_waits() > 0 && IsBackingOff(record, now));
+  const bool can_save =
+      record.has_snapshot() && !waits && std::ranges::none_of(LastSpread(record), is_blind);
+  if (record.has_pause_reason() && !record.has_running()) {
+    if (record.has_snapshot() ? can_save : !record.unsearched()) {
+      Edit(record, now, [](Lifecycle& life) { life.FinishPause(); });
+    }
+  } else if (can_save && std::ranges::any_of(LastSpread(record), goes)) {
+    Edit(record, now, [](Lifecycle& life) { life.SaveSnapshot(); });
+  }
+  const Running& running = record.running();
+  if (running.kind() != Running::ATTEMPT || IsLeaving(running) || !MayYield(running, now)) return;
+  for (const Running::Part& part : running.parts()) {
+    if (!nodes_.at(part.node()).record.evicting()) continue;
+    Edit(record, now, [&](Lifecycle& life) {
+      life.Yield(Attempt::PREEMPTED, "because " + part.node() + " is being drained");
+    });
+    return;
+  }
+}
+
+std::string Cluster::HeldNode() const {
+  for (const auto& [name, node] : nodes_) {
+    if (node.session != 0 && node.record.held() != v1::Node::STATE_UNSPECIFIED) {
+      return absl::StrCat(" ", name, " takes none: ", node.record.held_reason(), ".");
+    }
+  }
+  return "";
+}
+
+std::string Cluster::UnusableGpus() const {
+  for (const auto& [name, state] : nodes_) {
+    const v1::Node& node = state.record.node();
+    if (state.session != 0 && !node.gpu_problems().empty()) {
+      return absl::StrCat(" On ", name, ": ", node.gpu_problems(0));
+    }
+  }
+  return "";
+}
+
+void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, absl::Time now) {
+  std::map<std::string, int> load;
+  for (const auto& [name, node] : nodes_) {
+    if (StateOf(node) == v1::Node::READY) load[name] = 0;
+  }
+  for (const auto& [id, record] : jobs_) {
+    if (record.running().kind() != Running::PREPARATION) continue;
+    if (const auto node = load.find(record.running().parts(0).node()); node != load.end())
+      ++node->second;
+  }
+  std::set<std::pair<int, std::string>> lightest;
+  for (const auto& [name, count] : load) lightest.emplace(count, name);
+  // A command is looked for on a node of the kind that will run it.
+  std::set<std::string> open;
+  std::map<bool, std::set<std::string>> open_by_kind;
+  for (const auto& [name, count] : load) {
+    const v1::Node& node = nodes_.at(name).record.node();
+    if (!node.allows_commands()) continue;
+    open.insert(name);
+    if (node.gpus_size() > 0) open_by_kind[true].insert(name);
+    if (node.cpu_slots() > 0) open_by_kind[false].insert(name);
+  }
+  const std::string held = HeldNode();
+  for (v1::JobRecord* record : queue) {
+    if (record->unsearched() || record->has_running()) continue;
+    const v1::JobSpec& spec = record->job().spec();
+    const std::string& device = spec.resources().device();
+    const std::set<std::string>& kind =
+        open_by_kind[device == "cuda" || (device == "auto" && !open_by_kind[true].empty())];
+    const auto chosen = std::ranges::find_if(lightest, [&](const auto& each) {
+      return !AbilitiesOf(spec).runs_user_code || each.first >= kPreparationsPerNode ||
+             kind.contains(each.second);
+    });
+    if (IsBackingOff(*record, now)) {
+      Explain(*record, "Waiting to try its preparation again.", now);
+    } else if (lightest.empty()) {
+      Explain(*record, absl::StrCat(kWaitingForANode, held), now);
+    } else if (AbilitiesOf(spec).runs_user_code && open.empty()) {
+      Explain(*record, absl::StrCat(kWaitingForCommands, held), now);
+    } else if (AbilitiesOf(spec).runs_user_code && kind.empty()) {
+      Explain(*record,
+              absl::StrCat("Waiting for a node that allows commands and has ",
+                           device == "cuda" ? "GPUs." + UnusableGpus() : "CPU slots.", held),
+              now);
+    } else if (chosen->first >= kPreparationsPerNode) {
+      Explain(*record, "Waiting for other jobs to be prepared.", now);
+    } else {
+      const auto [count, node] = lightest.extract(chosen).value();
+      Edit(*record, now, [&](Lifecycle& life) { life.StartPreparation(node); });
+      lightest.emplace(count + 1, node);
+    }
+  }
+}
+
+void Cluster::ScheduleAttempts(const std::vector<v1::JobRecord*>& queue, absl::Time now) {
+  std::vector<Demand> demands;
+  demands.reserve(queue.size());
+  for (const v1::JobRecord* record : queue) demands.push_back(DemandOf(*record));
+  Decisions schedule = Place(demands, Capacities(), Holders(now));
+  const std::string held = HeldNode();
+  const std::string unusable = UnusableGpus();
+  for (size_t i = 0; i < queue.size(); ++i) {
+    if (schedule.placements[i].lacks_nodes) {
+      schedule.placements[i].reason += held + (demands[i].device == "cpu" ? "" : unusable);
+    }
+    ApplyPlacement(*queue[i], schedule.placements[i], now);
+  }
+  for (const std::string& id : schedule.growing) {
+    Edit(jobs_.at(id), now,
+         [](Lifecycle& life) { life.Yield(Attempt::RESIZED, "to go on with more ranks"); });
+  }
+}
+
+void Cluster::ApplyPlacement(v1::JobRecord& record, const Placement& placement, absl::Time now) {
+  // One that is not ready was placed all the same, which keeps its slots from later jobs.
+  if (IsBackingOff(record, now) || record.has_running() || record.unsearched()) return;
+  // A job that goes first only to get its slots still owes them to the one that it passed.
+  const bool owes = record.claims_slots() || record.job().state() == v1::Job::RECOVERING;
+  if (!placement.passed.empty() || !owes) record.set_passed(placement.passed);
+  if (placement.shares.empty()) {
+    record.set_claims_slots(placement.claims);
+    Explain(record, placement.reason, now);
+    for (const std::string& victim : placement.victims) {
+      Edit(jobs_.at(victim), now, [&](Lifecycle& life) {
+        life.Yield(Attempt::PREEMPTED, "to make way for " + record.job().id());
+      });
+    }
+    return;
+  }
+  const std::string& first = placement.shares.front().node;
+  Edit(record, now, [&](Lifecycle& life) {
+    life.StartAttempt(placement.shares, nodes_.at(first).record.node().address());
+    const bool settles = record.job().spec().resources().device() == "auto" &&
+                         record.layout().device() == "cpu" && record.job().attempts_size() == 1;
+    if (const std::string why = settles ? UnusableGpus() : ""; !why.empty()) {
+      life.Note(v1::Event::WARNING, "This job runs on CPUs, because no GPU can be used." + why);
+    }
+  });
+}
+
+void Cluster::Explain(v1::JobRecord& record, const std::string& reason, absl::Time now) {
+  if (record.job().state_reason() == reason) return;
+  record.mutable_job()->set_state_reason(reason);
+  Open(record, now).Save();
+}
+
+}  // namespace ballast

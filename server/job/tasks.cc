@@ -1,0 +1,117 @@
+#include "server/job/tasks.h"
+
+#include <algorithm>
+
+#include "common/job/abilities.h"
+#include "common/storage/job_folder.h"
+#include "server/recovery/command_diagnosis.h"
+
+namespace ballast {
+namespace {
+
+using Running = v1::JobRecord::Running;
+
+v1::Assignment AssignmentOf(const v1::JobRecord& record) {
+  const v1::Job& job = record.job();
+  const Running& running = record.running();
+  v1::Assignment assignment;
+  assignment.set_job_id(job.id());
+  assignment.set_attempt(job.attempts_size());
+  *assignment.mutable_spec() = job.spec();
+  assignment.mutable_spec()->mutable_resources()->set_ranks(job.attempts().rbegin()->ranks_size());
+  assignment.mutable_spec()->mutable_resources()->clear_min_ranks();
+  *assignment.mutable_plan() = record.plan();
+  *assignment.mutable_layout() = record.layout();
+  assignment.set_folder(AttemptFolder(job.folder(), job.attempts_size()));
+  assignment.set_checkpoint(running.checkpoint());
+  assignment.set_checkpoint_step(running.checkpoint_step());
+  if (running.has_snapshot()) *assignment.mutable_snapshot() = running.snapshot();
+  assignment.set_unsaved_seconds(running.unsaved_seconds());
+  *assignment.mutable_batches_to_skip() = record.batches_to_skip();
+  return assignment;
+}
+
+}  // namespace
+
+const Running::Part* PartOn(const v1::JobRecord& record, const std::string& node) {
+  const auto& parts = record.running().parts();
+  const auto part = std::ranges::find(parts, node, &Running::Part::node);
+  return part == parts.end() ? nullptr : &*part;
+}
+
+std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& node,
+                               const Storage& storage) {
+  const v1::Job& job = record.job();
+  const Running& running = record.running();
+  const Running::Part* part = PartOn(record, node);
+  if (part == nullptr || part->ended()) return std::nullopt;
+  v1::Task task;
+  task.set_job_id(job.id());
+  task.set_number(running.task());
+  task.set_order(running.aborting() ? v1::Task::KILL : running.order());
+  task.set_job_folder(job.folder());
+  // An old job may lie in a storage folder that the server used to have.
+  if (Path(job.folder()) == storage.folder / job.id()) task.set_storage_id(storage.id);
+  task.set_first_rank(part->first_rank());
+  if (record.has_environment()) *task.mutable_environment() = record.environment();
+  if (running.kind() == Running::PREPARATION) {
+    v1::PlanRequest& request = *task.mutable_prepare();
+    *request.mutable_spec() = job.spec();
+    request.set_cache_folder(CacheFolder(storage.folder));
+    request.set_cache_limit_bytes(storage.cache_bytes);
+    request.set_inputs_folder(InputsFolder(job.folder()));
+    if (record.has_plan()) *request.mutable_previous() = record.plan();
+    request.set_job_id(job.id());
+    request.set_folder(TaskFolder(job.folder(), task.number()));
+    return task;
+  }
+  if (running.kind() == Running::RESCUE) {
+    v1::Rescue& rescue = *task.mutable_rescue();
+    *rescue.mutable_assignment() = AssignmentOf(record);
+    rescue.set_folder(TaskFolder(job.folder(), task.number()));
+    rescue.set_first_rank(part->first_rank());
+    rescue.set_ranks(part->ranks());
+    return task;
+  }
+  if (part->first_rank() == 0) {
+    task.set_yields(running.yields());
+  } else if (running.rendezvous_port() == 0) {
+    return std::nullopt;
+  } else {
+    task.set_rendezvous_address(running.rendezvous_address());
+    task.set_rendezvous_port(running.rendezvous_port());
+    task.set_rendezvous_secret(running.rendezvous_secret());
+  }
+  if (AbilitiesOf(job.spec()).runs_user_code) {
+    // A script that does not listen is signalled on all its nodes at once.
+    task.set_yields(running.yields());
+    task.set_terminate(WasSignalled(running.outcome()));
+    task.set_nodes(running.parts_size());
+    task.set_node_rank(
+        static_cast<int32_t>(std::ranges::count_if(running.parts(), [&](const auto& each) {
+          return each.first_rank() < part->first_rank();
+        })));
+  }
+  *task.mutable_train() = AssignmentOf(record);
+  for (int index = 0; index < part->ranks(); ++index) {
+    task.add_devices(job.attempts().rbegin()->ranks(part->first_rank() + index).device());
+  }
+  return task;
+}
+
+Spread LastSpread(const v1::JobRecord& record) {
+  Spread spread;
+  if (record.job().attempts().empty()) return spread;
+  for (const v1::Attempt::Rank& rank : record.job().attempts().rbegin()->ranks()) {
+    if (spread.empty() || spread.back().first != rank.node()) spread.emplace_back(rank.node(), 0);
+    ++spread.back().second;
+  }
+  return spread;
+}
+
+bool HoldsSnapshot(const v1::JobRecord& record, const std::string& node) {
+  return record.has_snapshot() && std::ranges::count(record.job().attempts().rbegin()->ranks(),
+                                                     node, &v1::Attempt::Rank::node) > 0;
+}
+
+}  // namespace ballast

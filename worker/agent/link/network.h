@@ -1,0 +1,24 @@
+// Where this node's ranks listen.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "common/base/files.h"
+
+namespace ballast {
+
+// A listening socket on a free port of `address`, and that port.
+absl::StatusOr<std::pair<Fd, int>> Listen(const std::string& address);
+
+// A free port, and a socket that keeps it from all but a server with SO_REUSEADDR, as PyTorch's
+// store is. That listens on every address, so the port is free on all of `address`'s family.
+absl::StatusOr<std::pair<Fd, int>> ReservePort(const std::string& address);
+
+// The name of the interface that has `address`; empty if none has.
+std::string InterfaceOf(const std::string& address);
+
+// This node's address on the route to `host`. Nothing is sent.
+absl::StatusOr<std::string> AddressTowards(const std::string& host);
+
+}  // namespace ballast

@@ -1,0 +1,138 @@
+#include "worker/agent/task/launcher.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "common/base/log.h"
+#include "common/ipc/descriptors.h"
+#include "common/ipc/line_channel.h"
+#include "common/ipc/process.h"
+#include "worker/agent/keeper/keeper.h"
+
+namespace ballast {
+namespace {
+
+// Loading LibTorch from a cold shared filesystem may take this long.
+constexpr absl::Duration kWarmUpDeadline = absl::Minutes(2);
+
+absl::StatusOr<File> OpenLog(const Path& log) {
+  RETURN_IF_ERROR(MakeFolder(log.parent_path()));
+  return File::Open(log, O_WRONLY | O_CREAT | O_APPEND);
+}
+
+}  // namespace
+
+Launcher::Launcher() {
+  // The warm parent orphans each rank on purpose, and this makes the orphan ours.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  Warm().IgnoreError();  // The first rank tries again, and reports it.
+}
+
+Launcher::~Launcher() { Cool(); }
+
+absl::Status Launcher::Warm() {
+  ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return Errno("socketpair");
+  }
+  socket_ = Fd(ends[0]);
+  const Fd theirs(ends[1]);
+  const timeval limit = absl::ToTimeval(kWarmUpDeadline);
+  setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  ASSIGN_OR_RETURN(parent_,
+                   Spawn({.arguments = {TrainerProgram(), "ranks"},
+                          .descriptors = {{STDIN_FILENO, nothing.fd()}, {kChannelFd, theirs.get()}},
+                          .own_session = true}));
+  return absl::OkStatus();
+}
+
+void Launcher::Cool() {
+  if (parent_ == 0) return;
+  kill(-parent_, SIGKILL);
+  kill(parent_, SIGKILL);  // It may not lead its group yet.
+  WaitFor(std::exchange(parent_, 0));
+}
+
+absl::StatusOr<pid_t> Launcher::Run(const Path& program, const Path& log,
+                                    const std::vector<int>& descriptors,
+                                    const Environment& environment) {
+  ASSIGN_OR_RETURN(const File output, OpenLog(log));
+  ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
+  Command command{.arguments = {program},
+                  .descriptors = {{STDIN_FILENO, nothing.fd()},
+                                  {STDOUT_FILENO, output.fd()},
+                                  {STDERR_FILENO, output.fd()}},
+                  .own_session = true,
+                  .environment = EntriesOf(environment)};
+  for (int target = kChannelFd; const int fd : descriptors) command.descriptors[target++] = fd;
+  ASSIGN_OR_RETURN(const pid_t pid, Spawn(command));
+  launched_.insert(pid);
+  return pid;
+}
+
+absl::StatusOr<pid_t> Launcher::RunKeeper(int channel) {
+  ASSIGN_OR_RETURN(const pid_t pid, Spawn({.arguments = {kKeeperName},
+                                           .descriptors = {{kChannelFd, channel}},
+                                           .own_session = true,
+                                           .program = "/proc/self/exe"}));
+  launched_.insert(pid);
+  return pid;
+}
+
+absl::StatusOr<pid_t> Launcher::ForkRank(const Path& log, const std::vector<int>& descriptors) {
+  ASSIGN_OR_RETURN(const File output, OpenLog(log));
+  std::vector<int> handed = {output.fd()};
+  handed.insert(handed.end(), descriptors.begin(), descriptors.end());
+  const absl::StatusOr<pid_t> pid = AskForRank(handed);
+  // The parent may have died since we last looked.
+  return pid.ok() ? pid : AskForRank(handed);
+}
+
+absl::StatusOr<pid_t> Launcher::AskForRank(const std::vector<int>& descriptors) {
+  if (parent_ == 0) RETURN_IF_ERROR(Warm());
+  pid_t pid = 0;
+  if (SendDescriptors(socket_.get(), descriptors).ok() &&
+      TEMP_FAILURE_RETRY(recv(socket_.get(), &pid, sizeof pid, 0)) == sizeof pid) {
+    launched_.insert(pid);
+    return pid;
+  }
+  Cool();
+  return absl::UnavailableError(
+      absl::StrCat(TrainerProgram().native(), " did not answer. The agent's log may say why."));
+}
+
+int Launcher::Reap(pid_t pid) {
+  // While it is unreaped its number cannot be reused, so this hits only its own children.
+  kill(-pid, SIGKILL);
+  launched_.erase(pid);
+  return WaitFor(pid);
+}
+
+void Launcher::ReapOthers() {
+  for (pid_t pid = EndedChild(); pid != 0 && !launched_.contains(pid); pid = EndedChild()) {
+    const int status = WaitFor(pid);
+    if (pid != parent_) continue;
+    parent_ = 0;
+    Log("The ranks' warm parent ", DescribeExit(status), ".");
+    // One that fails by itself would only fail again.
+    if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) Warm().IgnoreError();
+  }
+}
+
+bool Launcher::KillOthers() {
+  bool any = false;
+  for (const pid_t pid : ChildrenOf(getpid())) {
+    if (pid == parent_ || launched_.contains(pid)) continue;
+    kill(pid, SIGKILL);
+    any = true;
+  }
+  return any;
+}
+
+}  // namespace ballast

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <set>
+#include <vector>
+
+#include "common/base/files.h"
+#include "common/job/environment.h"
+#include "worker/agent/watch/process_tree.h"
+
+namespace ballast {
+
+// Starts the agent's processes. Ranks are forked from a warm parent that has LibTorch
+// loaded already. Each process is the agent's own child, leads a process group, and
+// dies with the main thread, on which this must be used.
+class Launcher {
+ public:
+  // Starts the warm parent, which loads while the agent connects.
+  Launcher();
+  ~Launcher();
+
+  // Their output goes to `log`, and `descriptors` become theirs from 3 on.
+  absl::StatusOr<pid_t> Run(const Path& program, const Path& log,
+                            const std::vector<int>& descriptors, const Environment& environment);
+  absl::StatusOr<pid_t> ForkRank(const Path& log, const std::vector<int>& descriptors);
+
+  // This program again, as a keeper, with `channel` as its descriptor 3.
+  absl::StatusOr<pid_t> RunKeeper(int channel);
+
+  // Ends a dead process's group, reaps it and returns waitpid's status.
+  int Reap(pid_t pid);
+  // Reaps what those processes left behind, and a warm parent that has died.
+  void ReapOthers();
+  // Kills the children that it did not start, which a dead keeper leaves. False if there are none.
+  bool KillOthers();
+
+ private:
+  absl::Status Warm();
+  void Cool();
+  absl::StatusOr<pid_t> AskForRank(const std::vector<int>& descriptors);
+
+  pid_t parent_ = 0;
+  Fd socket_;
+  std::set<pid_t> launched_;
+};
+
+}  // namespace ballast

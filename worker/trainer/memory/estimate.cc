@@ -1,0 +1,398 @@
+#include "worker/trainer/memory/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "common/base/units.h"
+#include "common/job/records.h"
+#include "common/job/spec.h"
+#include "worker/trainer/device/capability.h"
+#include "worker/trainer/kernels/choices.h"
+#include "worker/trainer/kernels/code_book.h"
+#include "worker/trainer/sharding/shard_layout.h"
+
+namespace ballast {
+namespace {
+
+// Room for the estimate's own error.
+constexpr double kMargin = 1.15;
+constexpr double kFloat = 4;
+// LibTorch takes cuBLAS's workspaces from its allocator.
+constexpr double kCudaWorkspaceBytes = 33 << 20;
+// An allowance, not a measurement, for what a GPU holds besides tensors: the context, NCCL's
+// buffers, and the reserve that a rank leaves to both.
+constexpr int64_t kCudaOverheadBytes = int64_t{2} << 30;
+
+double Real(int64_t count) { return static_cast<double>(count); }
+
+double MomentBytes(const Parameter& parameter, const v1::JobSpec& spec) {
+  const bool quantized =
+      spec.optimizer().type() == "adamw_8bit" && parameter.elements() >= kSmallestQuantized;
+  return 2 * Real(parameter.elements()) * (quantized ? 1 + (kFloat / kBlock) : kFloat);
+}
+
+int64_t MostRowsOnARank(const v1::JobSpec& spec, const v1::Plan& plan) {
+  const int64_t rows = std::max(plan.train().rows(), plan.validation().rows());
+  return CeilDiv(std::min<int64_t>(spec.training().batch_size(), rows), spec.resources().ranks());
+}
+
+template <typename Kind>
+bool Is(const Node& node) {
+  return std::holds_alternative<Kind>(node.op);
+}
+
+// What a node keeps for its backward pass, for each token.
+struct Saved {
+  bool input = false;
+  bool result = false;
+  double other_bytes = 0;
+};
+
+class Estimate {
+ public:
+  // An fp16 step that no scale can help is `redone` in bf16; or in fp32, half the rows at a time.
+  Estimate(const Workload& work, const v1::Layout& layout, bool redone = false)
+      : model_(work.model),
+        spec_(work.spec),
+        layout_(layout),
+        buckets_(LayOutBuckets(model_, spec_.resources().ranks())),
+        on_cpu_(work.compute_capability == 0),
+        fused_(UsesFusedKernels(spec_.training().kernels())),
+        recompute_(layout.recompute_activations()),
+        redone_(redone),
+        element_(redone && !IsAmpereOrLater(work.compute_capability)
+                     ? kFloat
+                     : Real(SizeOf(DTypeOfPrecision(spec_.training().precision())))),
+        widens_(on_cpu_ && element_ < kFloat),
+        has_flash_(IsAmpereOrLater(work.compute_capability)),
+        length_(work.plan.train().longest_row()) {
+    const v1::JobSpec& spec = work.spec;
+    const v1::Plan& plan = work.plan;
+    const auto rows_of = [&](const v1::TokenSet& set) {
+      const int64_t batch = std::min<int64_t>(spec.training().batch_size(), set.rows());
+      return Real(std::min(CeilDiv(layout.micro_batch_size(), redone && element_ == kFloat ? 2 : 1),
+                           CeilDiv(batch, spec.resources().ranks())));
+    };
+    tokens_ = rows_of(plan.train()) * length_;
+    targets_ = rows_of(plan.train()) * plan.train().most_targets();
+    validation_tokens_ = rows_of(plan.validation()) * plan.validation().longest_row();
+  }
+
+  double Peak() const {
+    const ModelConfig& c = model_.config;
+    const int head = model_.head_unit();
+    const double hidden = Real(c.hidden) * element_;
+    const auto [before_activation, after_activation] = MlpWidths();
+    const double inner = after_activation * element_;
+    const double block = tokens_ * SavedPerToken();
+    const double saved = (Real(head - 1) * ((tokens_ * hidden) + (recompute_ ? 0 : block))) +
+                         WindowMasks() + (c.tied ? Unreduced(0) : 0);
+
+    const double in_head = Gathered(head) + Gathered(1) + Unreduced(head) +
+                           ((tokens_ + (2 * targets_)) * hidden) + InLoss(targets_);
+    // The unit above is still being reduced. Below the last block, one block's activations are
+    // gone.
+    const double above = std::max(InFlight(head), InFlight(1) - (recompute_ ? 0 : block));
+    const double in_block =
+        (2 * Gathered(1)) + Unreduced(1) + above + (recompute_ ? block : 0) +
+        (tokens_ * (hidden + std::max(fused_ ? inner : 3 * inner, InFlash() - (2 * inner)))) +
+        InMatmul(tokens_, before_activation);
+    const double in_embedding =
+        std::max({Gathered(0) + Gathered(1), Unreduced(0) + InFlight(1), InFlight(0)});
+    const double evaluating = Gathered(head) + Gathered(1) + (validation_tokens_ * 3 * hidden) +
+                              std::max(validation_tokens_ * 3 * inner, InLoss(validation_tokens_));
+    return Lasting() + std::max({saved + std::max(in_head, in_block), in_embedding, evaluating});
+  }
+
+  // The shards of weights, gradients and moments.
+  double Resting() const {
+    double bytes = 0;
+    for (const BucketLayout& bucket : buckets_) {
+      bytes += Real(bucket.shard_elements * SizeOf(bucket.type));
+      if (bucket.trainable)
+        bytes += kFloat * (Real(bucket.shard_elements) + (Real(bucket.full_elements) / kBlock));
+    }
+    for (const Parameter& parameter : model_.parameters) {
+      if (parameter.trainable) bytes += MomentBytes(parameter, spec_) / spec_.resources().ranks();
+    }
+    return bytes;
+  }
+
+ private:
+  // With the whole buffers that are kept, of which the shards are parts.
+  double Lasting() const {
+    double bytes = Resting() + (on_cpu_ ? 0 : kCudaWorkspaceBytes);
+    for (const BucketLayout& bucket : buckets_) {
+      const Keeping kept = WhatIsKept(bucket, spec_, layout_);
+      const int64_t others = bucket.full_elements - bucket.shard_elements;
+      if (kept.weights) {
+        bytes +=
+            Real((kept.type == bucket.type ? others : bucket.full_elements) * SizeOf(kept.type));
+      }
+      if (kept.gradient) bytes += kFloat * Real(others);
+    }
+    return bytes;
+  }
+
+  double Gathered(int stage) const {
+    double elements = 0;
+    for (const BucketLayout& bucket : buckets_) {
+      const bool kept = !redone_ && WhatIsKept(bucket, spec_, layout_).weights;
+      if (StageUses(model_, stage, bucket.unit) && !kept) elements += Real(bucket.full_elements);
+    }
+    return elements * element_;
+  }
+
+  const BucketLayout* Trained(int unit) const {
+    const auto found = std::ranges::find_if(
+        buckets_, [&](const BucketLayout& each) { return each.unit == unit && each.trainable; });
+    return found == buckets_.end() ? nullptr : &*found;
+  }
+
+  double Unreduced(int unit) const {
+    const BucketLayout* bucket = Trained(unit);
+    if (bucket == nullptr || WhatIsKept(*bucket, spec_, layout_).gradient) return 0;
+    return kFloat * Real(bucket->full_elements);
+  }
+
+  // On the CPU, with what the other ranks send.
+  double InFlight(int unit) const {
+    const BucketLayout* bucket = Trained(unit);
+    if (bucket == nullptr || !on_cpu_) return Unreduced(unit);
+    return Unreduced(unit) + (kFloat * Real(bucket->full_elements - bucket->shard_elements));
+  }
+
+  // LibTorch's 16-bit matmuls on the CPU widen all three matrices.
+  double InMatmul(double tokens, double width) const {
+    const double hidden = Real(model_.config.hidden);
+    return widens_ && !fused_ ? kFloat * ((width * hidden) + (tokens * (width + hidden))) : 0;
+  }
+
+  // All blocks have the sizes of the first.
+  const std::vector<Node>& Block() const { return model_.graph[1].nodes; }
+
+  std::pair<double, double> MlpWidths() const {
+    std::pair<int64_t, int64_t> widest;
+    for (const Node& node : Block()) {
+      if (!Is<op::Gate>(node) && !Is<op::Activate>(node)) continue;
+      widest = std::max(widest, {Block()[node.inputs[0]].width, node.width});
+    }
+    return {Real(widest.first), Real(widest.second)};
+  }
+
+  bool UsesFlash(const op::Attention& attention) const {
+    return has_flash_ && FlashTakes(element_ < kFloat, attention.heads.size);
+  }
+
+  // For each token, in flash attention's backward pass, by when the MLP's activations are gone.
+  double InFlash() const {
+    double bytes = 0;
+    for (const Node& node : Block()) {
+      const auto* attention = std::get_if<op::Attention>(&node.op);
+      if (attention == nullptr || !UsesFlash(*attention)) continue;
+      // To be repeatable it sums the queries' gradient in enough parts to fill an H100.
+      constexpr double kMultiprocessors = 132;
+      const double rows_and_heads = tokens_ / length_ * Real(attention->heads.queries);
+      const double parts =
+          spec_.training().deterministic() ? std::ceil(kMultiprocessors / rows_and_heads) : 1;
+      bytes = std::max(bytes, Real(node.width) * ((parts * kFloat) + (4 * element_)));
+    }
+    return bytes;
+  }
+
+  double InLoss(double targets) const {
+    const double rows = std::min(targets, Real(HeadChunk(on_cpu_, model_.config.vocabulary)));
+    const double logits = rows * Real(model_.config.vocabulary);
+    // LibTorch's softmax makes its result in fp32, from an fp32 copy.
+    const double softmax = fused_ ? 0
+                                  : std::min(rows, Real(kSoftmaxChunk)) *
+                                        Real(model_.config.vocabulary) * kFloat *
+                                        (element_ < kFloat ? 2 : 1);
+    return (logits * element_) + std::max(softmax, InMatmul(rows, Real(model_.config.vocabulary)));
+  }
+
+  // Attention keeps a mask for each layer whose window is shorter than the rows; flash attention
+  // is only told the window.
+  double WindowMasks() const {
+    int64_t masks = 0;
+    for (const Unit& unit : model_.graph) {
+      masks += std::ranges::count_if(unit.nodes, [&](const Node& node) {
+        const auto* op = std::get_if<op::Attention>(&node.op);
+        return op != nullptr && !UsesFlash(*op) && op->window > 0 && Real(op->window) < length_;
+      });
+    }
+    return Real(recompute_ ? std::min<int64_t>(masks, 1) : masks) * length_ * length_ *
+           (on_cpu_ ? kFloat : element_);
+  }
+
+  // What the tape keeps of one block for each token, besides its input.
+  double SavedPerToken() const {
+    std::set<Value> kept;
+    double bytes = 0;
+    for (Value index = 1; index < std::ssize(Block()); ++index) {
+      const Saved saved = SavedBy(Block()[index]);
+      if (saved.input) kept.insert(Block()[index].inputs[0]);
+      if (saved.result) kept.insert(index);
+      bytes += saved.other_bytes;
+    }
+    kept.erase(0);
+    for (const Value value : kept) bytes += Real(Block()[value].width) * element_;
+    return bytes;
+  }
+
+  Saved SavedBy(const Node& node) const {
+    const double width = Real(node.width);
+    if (const auto* linear = std::get_if<op::Linear>(&node.op)) {
+      return SavedBy(*linear, Block()[node.inputs[0]]);
+    }
+    if (const auto* attention = std::get_if<op::Attention>(&node.op)) return SavedBy(*attention);
+    if (const auto* norm = std::get_if<op::GroupRmsNorm>(&node.op)) {
+      return {.other_bytes = Real(norm->groups * norm->size) * element_};
+    }
+    if (Is<op::Dropout>(node)) return {.other_bytes = width};
+    if (node.recomputes() || Is<op::LayerNorm>(node)) return {.input = true};
+    // Autograd keeps these.
+    if (Is<op::Activate>(node)) return {.input = true, .result = true};
+    if (Is<op::Gate>(node)) return {.input = true, .result = true, .other_bytes = width * element_};
+    return {};
+  }
+
+  Saved SavedBy(const op::Attention& attention) const {
+    const double queries = Real(attention.heads.query_width());
+    const double keys = Real(attention.heads.key_width());
+    double bytes = widens_ ? 2 * (queries + keys) * kFloat : 0;
+    if (!on_cpu_ && !UsesFlash(attention) && keys < queries) bytes += 2 * queries * element_;
+    if (on_cpu_ && attention.dropout > 0) {
+      bytes += 3 * Real(attention.heads.queries) * length_ * kFloat;
+    }
+    return {.input = !widens_, .result = !widens_, .other_bytes = bytes};
+  }
+
+  // It keeps its input only if it, or its adapter, is trained; and not one that is recomputed.
+  Saved SavedBy(const op::Linear& linear, const Node& input) const {
+    Saved saved;
+    for (const std::string& module : linear.modules) {
+      const bool adapted = model_.Find(module + kLoraA) != nullptr;
+      const bool drops = adapted && model_.lora->dropout > 0;
+      if (adapted) saved.other_bytes += Real(model_.lora->rank) * element_;
+      if (drops) saved.other_bytes += Real(input.width) * (element_ + 1);
+      const bool needs = model_.Find(module + ".weight")->trainable || (adapted && !drops);
+      saved.input = saved.input || (needs && !input.recomputes());
+    }
+    return saved;
+  }
+
+  const Model& model_;
+  const v1::JobSpec& spec_;
+  const v1::Layout& layout_;
+  std::vector<BucketLayout> buckets_;
+  bool on_cpu_;
+  bool fused_;
+  bool recompute_;
+  bool redone_;
+  // Bytes in an element of the compute type.
+  double element_;
+  // The CPU's attention, and LibTorch's matmuls there, take 16-bit values as fp32.
+  bool widens_;
+  bool has_flash_;
+  double length_;
+  double tokens_ = 0;
+  double targets_ = 0;
+  double validation_tokens_ = 0;
+};
+
+}  // namespace
+
+int64_t EstimatePeakBytes(const Workload& work, const v1::Layout& layout) {
+  return static_cast<int64_t>(std::min(Estimate(work, layout).Peak(), 0x1p62));
+}
+
+int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec) {
+  double bytes = 0;
+  for (const Parameter& parameter : model.parameters) {
+    if (!parameter.trainable) continue;
+    bytes += (kFloat * Real(parameter.elements())) + MomentBytes(parameter, spec);
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes) {
+  // A CPU slot leaves half to the machine's other work.
+  const int64_t usable =
+      on_cuda ? std::max(device_bytes - kCudaOverheadBytes, device_bytes / 2) : device_bytes / 2;
+  const int64_t limit = MemoryLimitBytes(spec);
+  if (limit == 0) return usable;
+  return on_cuda && usable > 0 ? std::min(limit, usable) : limit;
+}
+
+v1::Layout ChooseLayout(const Workload& work, int64_t budget_bytes) {
+  const v1::TrainingSpec& training = work.spec.training();
+  v1::Layout layout;
+  layout.set_device(work.compute_capability == 0 ? "cpu" : "cuda");
+  layout.set_recompute_activations(training.recompute_activations());
+  const bool may_widen = training.precision() == "fp16";
+  const auto fits = [&](int micro_batch) {
+    layout.set_micro_batch_size(micro_batch);
+    const auto fits_if = [&](bool redone) {
+      return Estimate(work, layout, redone).Peak() * kMargin <= Real(budget_bytes);
+    };
+    return fits_if(false) && (!may_widen || fits_if(true));
+  };
+
+  const bool given = training.has_micro_batch_size();
+  int fitting = given ? training.micro_batch_size() : 1;
+  int too_large = given ? fitting : static_cast<int>(MostRowsOnARank(work.spec, work.plan));
+  // The largest is tried by itself: one pass keeps no whole gradients, so it may fit where two do
+  // not.
+  layout.set_sharding(training.sharding() == "auto" ? "optimizer" : training.sharding());
+  if (training.sharding() == "auto" && !fits(too_large) && !fits(fitting))
+    layout.set_sharding("full");
+  if (fits(too_large)) return layout;
+  while (too_large - fitting > 1) {
+    const int middle = (fitting + too_large) / 2;
+    (fits(middle) ? fitting : too_large) = middle;
+  }
+  layout.set_micro_batch_size(fitting);
+  return layout;
+}
+
+v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout) {
+  const v1::JobSpec& spec = work.spec;
+  const v1::Plan& plan = work.plan;
+  const auto rows_on_a_rank = [&](const v1::TokenSet& set, int64_t micro_batch) {
+    const int64_t batch = std::min<int64_t>(spec.training().batch_size(), set.rows());
+    return static_cast<int32_t>(std::min(micro_batch, CeilDiv(batch, spec.resources().ranks())));
+  };
+  // Evaluation has a micro-batch of its own to shrink.
+  v1::Plan without_validation = plan;
+  without_validation.clear_validation();
+  const Workload training{work.model, spec, without_validation, work.compute_capability};
+  const auto estimate = [&](const v1::Layout& each) {
+    v1::Sizing::Estimate made;
+    *made.mutable_layout() = each;
+    made.set_bytes(EstimatePeakBytes(training, each));
+    return made;
+  };
+  v1::Sizing sizing;
+  *sizing.mutable_present() = estimate(layout);
+  sizing.set_resting_bytes(static_cast<int64_t>(Estimate(training, layout).Resting()));
+  sizing.set_evaluation_rows(rows_on_a_rank(plan.validation(), EvaluationMicroBatch(layout)));
+  for (const bool shard : {false, true}) {
+    for (const bool recompute : {false, true}) {
+      if ((shard && layout.sharding() == "full") || (recompute && layout.recompute_activations()))
+        continue;
+      v1::Layout smaller = layout;
+      if (shard) smaller.set_sharding("full");
+      if (recompute) smaller.set_recompute_activations(true);
+      if (shard || recompute) *sizing.add_fallbacks() = estimate(smaller);
+      for (int32_t rows = rows_on_a_rank(plan.train(), layout.micro_batch_size()); rows > 1;) {
+        smaller.set_micro_batch_size(rows = (rows + 1) / 2);
+        *sizing.add_fallbacks() = estimate(smaller);
+      }
+    }
+  }
+  return sizing;
+}
+
+}  // namespace ballast
