@@ -13,7 +13,7 @@ add_library(ballast_server_logic STATIC
   metrics/job_series.cc metrics/metrics.cc
   recovery/command_diagnosis.cc recovery/diagnosis.cc recovery/memory_fallback.cc recovery/policy.cc
   scheduler/packing.cc scheduler/scheduler.cc
-  storage/janitor.cc storage/search.cc storage/sweep.cc
+  storage/janitor.cc storage/search.cc storage/cleanup.cc
   store/database.cc store/history.cc store/steps.cc store/store.cc)
 target_link_libraries(ballast_server_logic PUBLIC ballast_rpc SQLiteCpp prometheus-cpp::core)
 

@@ -81,7 +81,7 @@ grpc::Status CoordinatorService::DeleteJob(Context* context, const v1::DeleteJob
     RETURN_IF_ERROR(
         Change(caller, request->id(), &job, [](Lifecycle& life) { return life.DropFiles(); }));
     std::error_code error;
-    // The sweep may be deleting there too.
+    // The cleanup may be deleting there too.
     do {
       std::filesystem::remove_all(job.folder(), error);
     } while (error == std::errc::no_such_file_or_directory);

@@ -5,7 +5,7 @@
 
 #include "common/rpc/rpc.h"
 #include "common/storage/job_folder.h"
-#include "server/storage/sweep.h"
+#include "server/storage/cleanup.h"
 #include "server/store/database.h"
 
 namespace ballast {
@@ -200,7 +200,7 @@ void Core::CarryOut(const Effects& effects) {
   watchers_.Wake(effects.changed_jobs);
   metrics_.Observe(effects);
   searcher_.Add(effects.unsearched_jobs);
-  sweeper_.Add(effects.untidy_jobs);
+  cleaner_.Add(effects.untidy_jobs);
 }
 
 absl::StatusOr<std::string> Core::RenderMetrics() {
@@ -239,10 +239,10 @@ Core::Change Core::SearchFolder(const std::string& id) {
   };
 }
 
-void Core::Sweep(const std::string& id) {
+void Core::CleanUp(const std::string& id) {
   const std::optional<JobView> view = View(id);
   if (!view) return;
-  std::vector<std::string> gone = SweepCheckpoints(view->record, view->checkpoints);
+  std::vector<std::string> gone = CleanUpCheckpoints(view->record, view->checkpoints);
   if (gone.empty()) return;
   Post(
       [id, gone = std::move(gone)](Cluster& cluster, absl::Time now) {

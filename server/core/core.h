@@ -77,7 +77,7 @@ class Core {
   void KeepTime(absl::Time now);
   void CarryOut(const Effects& effects);
   std::optional<JobView> View(const std::string& id);
-  void Sweep(const std::string& id);
+  void CleanUp(const std::string& id);
 
   File lock_;
   Path database_;
@@ -107,7 +107,7 @@ class Core {
   std::thread thread_;
   // Two, so that no restart waits for a deletion.
   Janitor searcher_{[this](const std::string& id) { Post(SearchFolder(id), {}); }};
-  Janitor sweeper_{[this](const std::string& id) { Sweep(id); }};
+  Janitor cleaner_{[this](const std::string& id) { CleanUp(id); }};
 };
 
 }  // namespace ballast

@@ -27,7 +27,7 @@ namespace ballast {
 // What must be done outside the database once a transaction is durable.
 struct Effects {
   std::set<std::string> nodes_with_new_orders;
-  // Jobs whose folders are to be swept, and searched.
+  // Jobs whose folders are to be cleaned up, and searched.
   std::set<std::string> untidy_jobs;
   std::set<std::string> unsearched_jobs;
   std::vector<double> recovery_seconds;

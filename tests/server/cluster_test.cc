@@ -4,7 +4,7 @@
 #include "common/rpc/rpc.h"
 #include "common/storage/job_folder.h"
 #include "server/metrics/metrics.h"
-#include "server/storage/sweep.h"
+#include "server/storage/cleanup.h"
 #include "server/store/database.h"
 #include "tests/support.h"
 
@@ -266,7 +266,7 @@ TEST_F(ClusterTest, AJobThatCreepsFromCrashToCrashRaisesOneEvent) {
               HasSubstr("5 faults in 40s, while it went from step 1 to step 5"));
 }
 
-TEST_F(ClusterTest, TheSweepSparesWhatALiveAttemptMayStillCommit) {
+TEST_F(ClusterTest, TheCleanupSparesWhatALiveAttemptMayStillCommit) {
   const Path folder = AttemptFolder(job().folder(), 1);
   for (int step = 1; step <= 4; ++step)
     ASSERT_TRUE(MakeFolders(CheckpointFolder(folder, step)).ok());
@@ -274,21 +274,21 @@ TEST_F(ClusterTest, TheSweepSparesWhatALiveAttemptMayStillCommit) {
     FinishStep(step);
     Save(step);
   }
-  const auto swept = [&] {
-    SweepCheckpoints(record(), store_->ListCheckpoints(kId));
+  const auto cleaned = [&] {
+    CleanUpCheckpoints(record(), store_->ListCheckpoints(kId));
     return CheckpointFoldersIn(folder);
   };
   using testing::Key;
-  EXPECT_THAT(swept(), ElementsAre(Key(2), Key(3), Key(4)));
+  EXPECT_THAT(cleaned(), ElementsAre(Key(2), Key(3), Key(4)));
   Crash();
-  EXPECT_THAT(swept(), ElementsAre(Key(2), Key(3)));
+  EXPECT_THAT(cleaned(), ElementsAre(Key(2), Key(3)));
 }
 
-TEST_F(ClusterTest, TheSweepLeavesAWholeCheckpointThatTheDatabaseDoesNotKnow) {
+TEST_F(ClusterTest, TheCleanupLeavesAWholeCheckpointThatTheDatabaseDoesNotKnow) {
   ASSERT_TRUE(MakeFolders(PathOf(7)).ok());
   ASSERT_TRUE(PublishFile(Path(PathOf(7)) / "manifest.json", "{}").ok());
   Crash();
-  SweepCheckpoints(record(), store_->ListCheckpoints(kId));
+  CleanUpCheckpoints(record(), store_->ListCheckpoints(kId));
   EXPECT_TRUE(Exists(PathOf(7)));
 }
 

@@ -11,7 +11,7 @@
 #include "common/checkpoint/manifest.h"
 #include "common/storage/job_folder.h"
 #include "server/cluster/cluster.h"
-#include "server/storage/sweep.h"
+#include "server/storage/cleanup.h"
 #include "server/store/database.h"
 #include "tests/server/simulated_agent.h"
 #include "tests/support.h"
@@ -130,7 +130,7 @@ class Simulation {
   }
 
   // As the server's own threads do: what they find is taken in a little later.
-  void SearchAndSweep() {
+  void SearchAndCleanUp() {
     while (!searches_.empty() && !Late()) {
       const auto search = searches_.extract(searches_.begin());
       Transact([&] { cluster_->Reconcile(search.key(), search.mapped(), now_); });
@@ -142,7 +142,7 @@ class Simulation {
     for (const std::string& id : std::exchange(untidy_, {})) {
       if (!store_.FindJob(id)) continue;
       const JobView view = View(id);
-      const std::vector<std::string> gone = SweepCheckpoints(view.record, view.checkpoints);
+      const std::vector<std::string> gone = CleanUpCheckpoints(view.record, view.checkpoints);
       CheckNewestStateIsOnDisk(id);
       if (gone.empty()) continue;
       Ask(id, [&](Lifecycle& life) {
@@ -251,7 +251,7 @@ class Simulation {
     faults_ = faults;
     now_ += absl::Seconds(1);
     Transact([&] { cluster_->Tick(now_); });
-    SearchAndSweep();
+    SearchAndCleanUp();
     for (int node = 0; node < kNodes; ++node) {
       agents_[node]->Work(faults);
       Speak(node);

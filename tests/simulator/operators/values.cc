@@ -18,13 +18,13 @@ at::Tensor Widened(const at::Tensor& x) {
 // Sums in fp32 and rounds once, as tensor cores do.
 void Multiply(const Call& call) {
   const auto [left, right] = FactorsOf(call);
-  const at::Tensor matmul = at::matmul(Widened(left), Widened(right));
+  const at::Tensor product = at::matmul(Widened(left), Widened(right));
   if (!call["beta"].isNone()) {
-    matmul.mul_(call["alpha"].toScalar());
+    product.mul_(call["alpha"].toScalar());
     const at::Scalar beta = call["beta"].toScalar();
-    if (!beta.equal(0)) matmul.add_(call.tensor("self"), beta);
+    if (!beta.equal(0)) product.add_(call.tensor("self"), beta);
   }
-  call.result(0).copy_(matmul);
+  call.result(0).copy_(product);
 }
 
 c10::Stack Drop(const Call& call) {

@@ -63,9 +63,11 @@ class PretrainedTokenizer:
         self._config: Json = json.loads(config.read_bytes()) if config.is_file() else {}
         # Some models name their chat tokens only here, and every transformers adds those.
         listed = self._config.get("added_tokens_decoder", {})
+        size = backend.get_vocab_size()  # Slow: it copies the vocabulary.
         for number in sorted(map(int, listed)):
-            if number == backend.get_vocab_size():
+            if number == size:
                 backend.add_tokens([AddedToken(**listed[str(number)])])
+                size += backend.id_to_token(number) is not None
         backend.no_truncation()
         backend.no_padding()
         self._post_processor = backend.post_processor

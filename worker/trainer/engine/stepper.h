@@ -19,7 +19,7 @@ struct StepOutcome {
   // Absent if the batch was skipped. The caller fills in its times and attempt.
   std::optional<v1::Step> row;
   std::vector<v1::Event> events;
-  // What this rank computed on, over all replays.
+  // What this rank computed on, replays included.
   int64_t tokens = 0;
 };
 
@@ -42,7 +42,7 @@ class Stepper {
   absl::StatusOr<double> Evaluate(const TokenFile& data);
 
  private:
-  // The tries at one batch.
+  // The first pass over a batch, and its replays.
   struct Replays {
     Verdict first;
     Verdict last;

@@ -15,7 +15,7 @@
 namespace ballast {
 
 struct MatmulOptions {
-  // Whether the matmul is added to what is there.
+  // Whether the result is added to what is there.
   bool adds = false;
   double factor = 1;
 };

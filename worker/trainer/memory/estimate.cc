@@ -76,6 +76,9 @@ class Estimate {
     };
     tokens_ = rows_of(plan.train()) * length_;
     targets_ = rows_of(plan.train()) * plan.train().most_targets();
+    // Text is cut into rows of one length, but for the last.
+    const bool uneven = Real(plan.train().tokens()) <= Real(plan.train().rows() - 1) * length_;
+    lengths_ = uneven ? rows_of(plan.train()) : 1;
     validation_tokens_ = rows_of(plan.validation()) * plan.validation().longest_row();
   }
 
@@ -96,7 +99,7 @@ class Estimate {
     const double above = std::max(InFlight(head), InFlight(1) - (recompute_ ? 0 : block));
     const double in_block =
         (2 * Gathered(1)) + Unreduced(1) + above + (recompute_ ? block : 0) +
-        (tokens_ * (hidden + std::max(fused_ ? inner : 3 * inner, InFlash() - (2 * inner)))) +
+        (tokens_ * (hidden + std::max(InActivation() * inner, InFlash() - (2 * inner)))) +
         InMatmul(tokens_, before_activation);
     const double in_embedding =
         std::max({Gathered(0) + Gathered(1), Unreduced(0) + InFlight(1), InFlight(0)});
@@ -181,6 +184,13 @@ class Estimate {
     return {Real(widest.first), Real(widest.second)};
   }
 
+  // The tensors of its width that the activation's backward pass makes.
+  double InActivation() const {
+    const bool by_autograd = std::ranges::any_of(
+        Block(), [](const Node& node) { return Is<op::Gate>(node) && !node.recomputes(); });
+    return by_autograd ? 4 : (fused_ ? 1 : 3);
+  }
+
   bool UsesFlash(const op::Attention& attention) const {
     return has_flash_ && FlashTakes(element_ < kFloat, attention.heads.size);
   }
@@ -212,8 +222,8 @@ class Estimate {
     return (logits * element_) + std::max(softmax, InMatmul(rows, Real(model_.config.vocabulary)));
   }
 
-  // Attention keeps a mask for each layer whose window is shorter than the rows; flash attention
-  // is only told the window.
+  // Attention keeps a mask for each length of row, in each layer whose window is shorter; flash
+  // attention is only told the window.
   double WindowMasks() const {
     int64_t masks = 0;
     for (const Unit& unit : model_.graph) {
@@ -222,7 +232,7 @@ class Estimate {
         return op != nullptr && !UsesFlash(*op) && op->window > 0 && Real(op->window) < length_;
       });
     }
-    return Real(recompute_ ? std::min<int64_t>(masks, 1) : masks) * length_ * length_ *
+    return Real(recompute_ ? std::min<int64_t>(masks, 1) : masks) * lengths_ * length_ * length_ *
            (on_cpu_ ? kFloat : element_);
   }
 
@@ -299,6 +309,8 @@ class Estimate {
   double length_;
   double tokens_ = 0;
   double targets_ = 0;
+  // How many lengths the rows of a micro-batch may have.
+  double lengths_ = 0;
   double validation_tokens_ = 0;
 };
 

@@ -33,7 +33,9 @@ std::vector<at::Tensor> Projection::Joined(Weight* Layer::* which,
     return !a.defined() || !b.defined() || !a.is_alias_of(b) ||
            a.storage_offset() + a.numel() != b.storage_offset();
   };
-  if (each.size() == 1 || std::ranges::adjacent_find(each, apart) != each.end()) return each;
+  if (each.size() == 1 || transposed_ || std::ranges::adjacent_find(each, apart) != each.end()) {
+    return each;
+  }
   std::vector<int64_t> shape = each[0].sizes().vec();
   shape[0] = layers_.back().begin + layers_.back().width;
   return {each[0].as_strided(shape, each[0].strides())};

@@ -90,13 +90,16 @@ const char* RopeKindKey(const Settings& rope) {
   return rope.Has("rope_type") ? "rope_type" : "type";
 }
 
+void RefusePartialRope(const Settings& settings) {
+  if (settings.Positive("partial_rotary_factor", 1) != 1) {
+    settings.Refuse("partial_rotary_factor", "only 1 is supported.");
+  }
+}
+
 Rope ReadRope(const Settings& config, int64_t head_size, int64_t max_positions) {
   const Settings rope = RopeSettingsIn(config);
-  for (const Settings* place : {&config, &rope}) {
-    if (place->Positive("partial_rotary_factor", 1) != 1) {
-      place->Refuse("partial_rotary_factor", "only 1 is supported.");
-    }
-  }
+  RefusePartialRope(config);
+  RefusePartialRope(rope);
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (rope.Has(layer_type)) rope.Refuse(layer_type, "all layers must share their RoPE settings.");
   }

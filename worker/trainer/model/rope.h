@@ -34,6 +34,7 @@ struct RopeBasis {
 
 // For a model whose layers all rotate whole heads alike.
 Rope ReadRope(const Settings& config, int64_t head_size, int64_t max_positions);
+void RefusePartialRope(const Settings& settings);
 
 // transformers 4 writes rope_scaling and "type"; 5 writes rope_parameters and "rope_type".
 Settings RopeSettingsIn(const Settings& config);

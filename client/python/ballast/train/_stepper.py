@@ -42,7 +42,7 @@ class Step:
 
 
 @dataclass
-class _Tries:
+class _Replays:
     verdict: Verdict
     scale: float
     overflows: int = 0
@@ -89,25 +89,25 @@ class Stepper:
         self._prepare()
         totals = self._loop.totals
         rewind = self._mark()
-        tries = self._try_until_settled(work, rewind)
-        scaler = self._scaler_after(tries)
-        self._describe(tries, scaler)
+        replays = self._replay_until_settled(work, rewind)
+        scaler = self._scaler_after(replays)
+        self._describe(replays, scaler)
         step = None
-        if tries.skipped or (divergence := self._divergence(tries)):
+        if replays.skipped or (divergence := self._divergence(replays)):
             rewind(random_too=False)
             self._passes.clear()
-            if not tries.skipped:
-                self._handle(divergence, tries.verdict, work.rows)
+            if not replays.skipped:
+                self._handle(divergence, replays.verdict, work.rows)
             totals.scaler = scaler
-            self._loop.record(None, called=tries.verdict.called, overflows=tries.overflows)
+            self._loop.record(None, called=replays.verdict.called, overflows=replays.overflows)
         else:
-            step = self._update(tries, max_grad_norm)
+            step = self._update(replays, max_grad_norm)
             totals.scaler = scaler
-            totals.widened_steps += tries.widened
+            totals.widened_steps += replays.widened
             totals.recent_losses = [*totals.recent_losses, step.loss][-_RECENT_LOSSES:]
             self._loop.record(
                 step.loss,
-                called=tries.verdict.called,
+                called=replays.verdict.called,
                 grad_norm=step.grad_norm,
                 learning_rate=step.learning_rate,
                 loss_scale=step.loss_scale,
@@ -149,66 +149,66 @@ class Stepper:
 
         return rewind
 
-    def _try_until_settled(self, work: Work, rewind: Callable[[], None]) -> _Tries:
+    def _replay_until_settled(self, work: Work, rewind: Callable[[], None]) -> _Replays:
         scale = self._loop.totals.scaler.scale
         if self._passes.needs_warm_up:
             self._passes.needs_warm_up = False
             self._passes.run(work, self._dtype, scale)
             rewind()
-        tries = _Tries(self._passes.run(work, self._dtype, scale), scale)
-        while not tries.verdict.finite and self._dtype == torch.float16:
-            bad_forward = not math.isfinite(tries.verdict.loss)
-            if not tries.overflows:
-                tries.bad_forward = bad_forward
-                tries.where = "the loss" if bad_forward else self._passes.first_bad_gradient()
-            tries.overflows += 1
-            if bad_forward or tries.scale <= self._scaling.minimum:
+        replays = _Replays(self._passes.run(work, self._dtype, scale), scale)
+        while not replays.verdict.finite and self._dtype == torch.float16:
+            bad_forward = not math.isfinite(replays.verdict.loss)
+            if not replays.overflows:
+                replays.bad_forward = bad_forward
+                replays.where = "the loss" if bad_forward else self._passes.first_bad_gradient()
+            replays.overflows += 1
+            if bad_forward or replays.scale <= self._scaling.minimum:
                 rewind()
-                self._widen(work, tries)
+                self._widen(work, replays)
                 break
             if self._scaling.on_overflow == "skip":
-                tries.skipped = True
+                replays.skipped = True
                 break
             rewind()
-            tries.scale = max(tries.scale / 2, self._scaling.minimum)
-            tries.verdict = self._passes.run(work, self._dtype, tries.scale)
-        return tries
+            replays.scale = max(replays.scale / 2, self._scaling.minimum)
+            replays.verdict = self._passes.run(work, self._dtype, replays.scale)
+        return replays
 
-    def _widen(self, work: Work, tries: _Tries) -> None:
+    def _widen(self, work: Work, replays: _Replays) -> None:
         wide = self._wide = _precision.wide_type(self.device, self._loop.ranks)
-        tries.widened, tries.scale = True, 1.0
+        replays.widened, replays.scale = True, 1.0
         with _precision.widened(self._model, wide), _precision.watching(self._model) as peaks:
-            tries.verdict = self._passes.run(work, wide, 1.0)
-        if tries.bad_forward:
+            replays.verdict = self._passes.run(work, wide, 1.0)
+        if replays.bad_forward:
             most = torch.finfo(torch.float16).max
             beyond = ((n, name) for n, (name, peak) in enumerate(peaks) if not float(peak) <= most)
             found = self._loop.ranks.gather(next(beyond, (len(peaks), "")))
-            tries.where = min((each for each in found if each[1]), default=(0, tries.where))[1]
+            replays.where = min((each for each in found if each[1]), default=(0, replays.where))[1]
 
-    def _scaler_after(self, tries: _Tries) -> Scaler:
+    def _scaler_after(self, replays: _Replays) -> Scaler:
         totals = self._loop.totals
         # An overflow in the forward pass says nothing about the scale.
-        if self._dtype != torch.float16 or tries.bad_forward:
+        if self._dtype != torch.float16 or replays.bad_forward:
             return totals.scaler
         # The initial scale is only a guess, so step 1 adopts the one that worked.
-        if totals.step == 0 and tries.overflows and not tries.widened and not tries.skipped:
-            return Scaler(tries.scale)
-        return totals.scaler.after(self._scaling, overflowed=tries.overflows > 0)
+        if totals.step == 0 and replays.overflows and not replays.widened and not replays.skipped:
+            return Scaler(replays.scale)
+        return totals.scaler.after(self._scaling, overflowed=replays.overflows > 0)
 
-    def _describe(self, tries: _Tries, after: Scaler) -> None:
-        if not tries.overflows:
+    def _describe(self, replays: _Replays, after: Scaler) -> None:
+        if not replays.overflows:
             return
         totals, event = self._loop.totals, self._loop.reporter.event
         step, scale = totals.step + 1, totals.scaler.scale
-        story = f"Step {step} overflowed fp16 at scale {scale:.15g}, first in {tries.where}."
-        if not tries.widened and not tries.skipped:
-            replays = f"{tries.overflows} replay{'s' if tries.overflows > 1 else ''}"
-            story += f" The batch fit at {tries.scale:.15g} after {replays}."
+        story = f"Step {step} overflowed fp16 at scale {scale:.15g}, first in {replays.where}."
+        if not replays.widened and not replays.skipped:
+            count = f"{replays.overflows} replay{'s' if replays.overflows > 1 else ''}"
+            story += f" The batch fit at {replays.scale:.15g} after {count}."
         event("OVERFLOWED", step, f"{story} The lasting scale is {after.scale:.15g}.")
-        if tries.skipped:
+        if replays.skipped:
             story = f"A batch was dropped before step {step}, as loss_scale.on_overflow is skip"
             event("BATCH_SKIPPED", step, f"{story} ({totals.skipped_steps + 1} so far).")
-        elif tries.widened and tries.verdict.finite:
+        elif replays.widened and replays.verdict.finite:
             wide = _precision.NAMES[self._wide]
             event(
                 "STEP_WIDENED",
@@ -222,11 +222,11 @@ class Stepper:
             return math.inf
         return factor * losses[len(losses) // 2]
 
-    def _divergence(self, tries: _Tries) -> str:
-        loss = tries.verdict.loss
-        if not tries.verdict.finite:
+    def _divergence(self, replays: _Replays) -> str:
+        loss = replays.verdict.loss
+        if not replays.verdict.finite:
             where = self._passes.first_bad_gradient() if math.isfinite(loss) else "the loss"
-            dtype = self._wide if tries.widened else self._dtype
+            dtype = self._wide if replays.widened else self._dtype
             return f"{where} is not finite in {_precision.NAMES[dtype]}"
         if loss >= self._spike_limit():
             factor = self._recovery.spike_factor
@@ -255,11 +255,11 @@ class Stepper:
         story += " The batch was dropped, as recovery.on_divergence is skip."
         self._loop.reporter.event("BATCH_SKIPPED", step, story)
 
-    def _update(self, tries: _Tries, max_grad_norm: float | None) -> Step:
+    def _update(self, replays: _Replays, max_grad_norm: float | None) -> Step:
         self._loop.reporter.phase("UPDATING")
-        norm = tries.verdict.grad_norm
+        norm = replays.verdict.grad_norm
         clip = min(1.0, max_grad_norm / (norm + 1e-6)) if max_grad_norm else 1.0
-        self._passes.unscale(clip / tries.scale)
+        self._passes.unscale(clip / replays.scale)
         rate = float(self._optimizer.param_groups[0].get("lr") or 0)
         self._optimizer.step()
         self._passes.clear()
@@ -268,7 +268,13 @@ class Stepper:
         self._diverged_in_a_row = 0
         number = self._loop.totals.step + 1
         return Step(
-            number, tries.verdict.loss, norm, rate, tries.scale, tries.overflows, tries.widened
+            number,
+            replays.verdict.loss,
+            norm,
+            rate,
+            replays.scale,
+            replays.overflows,
+            replays.widened,
         )
 
 

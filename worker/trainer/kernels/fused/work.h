@@ -2,9 +2,10 @@
 // team is the lanes of one thread's vectors; on a GPU it is a block of kLanes threads.
 //
 //   team.Each(n, f)   calls f(i) for every i below n, in any order
-//   team.Sum(n, f)    likewise, and gives every lane the sum of the results; a barrier for the
-//   lanes team.Max(n, f)    likewise, the largest team.leads()      true in one lane team.scratch
-//   kScratchValues floats
+//   team.Sum(n, f)    likewise, and gives every lane the sum of the results; it is a barrier
+//   team.Max(n, f)    likewise, the largest
+//   team.leads()      true in one lane
+//   team.scratch      kScratchValues floats
 //
 // An i always goes to the same lane, so f(i) may read what an earlier f(i) wrote. Rows share
 // nothing that they write, and sums have a fixed order, so every result is repeatable.

@@ -14,6 +14,8 @@ Rope ReadGemmaRope(const Settings& json, bool sliding, int64_t head_size, int64_
   const bool scaled = !sliding && json.IsOn("rope_scaling");
   const Settings rope = scaled ? json.Child("rope_scaling") : own;
   if (scaled && !rope.Has("rope_type")) rope.Refuse("rope_type", "it must name the kind.");
+  RefusePartialRope(json);
+  RefusePartialRope(rope);
   const double theta =
       sliding ? json.Positive("rope_local_base_freq", 1e4) : json.Positive("rope_theta", 1e6);
   return ScaledRope(rope, {.size = head_size,

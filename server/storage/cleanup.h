@@ -11,7 +11,7 @@ namespace ballast {
 // finished. A whole checkpoint that the database does not know is left alone. The two arguments
 // come from one view of the database, which may be out of date. Returns the discarded paths that
 // are gone.
-std::vector<std::string> SweepCheckpoints(const v1::JobRecord& record,
-                                          const std::vector<StoredCheckpoint>& listed);
+std::vector<std::string> CleanUpCheckpoints(const v1::JobRecord& record,
+                                            const std::vector<StoredCheckpoint>& listed);
 
 }  // namespace ballast

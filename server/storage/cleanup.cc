@@ -1,4 +1,4 @@
-#include "server/storage/sweep.h"
+#include "server/storage/cleanup.h"
 
 #include <algorithm>
 
@@ -25,8 +25,8 @@ void RemoveUnfinished(const Path& task_folder, const std::vector<StoredCheckpoin
 
 }  // namespace
 
-std::vector<std::string> SweepCheckpoints(const v1::JobRecord& record,
-                                          const std::vector<StoredCheckpoint>& listed) {
+std::vector<std::string> CleanUpCheckpoints(const v1::JobRecord& record,
+                                            const std::vector<StoredCheckpoint>& listed) {
   if (record.rolling_back() || !record.closed_reason().empty()) return {};
   std::vector<std::string> gone;
   for (const Path path : record.discarded()) {
