@@ -27,14 +27,14 @@ absl::Status ScriptProcess::Start(const v1::JobSpec& spec, const Path& workdir,
                                   const Environment& environment, int output) {
   ASSIGN_OR_RETURN(const Path program, FindProgram(spec, workdir, environment));
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
-  Command command{.arguments = {spec.command().begin(), spec.command().end()},
-                  .descriptors = {{STDIN_FILENO, nothing.fd()},
-                                  {STDOUT_FILENO, output},
-                                  {STDERR_FILENO, output}},
-                  .own_session = true,
-                  .program = program,
-                  .environment = EntriesOf(environment),
-                  .before_exec = [&] { BecomeScript(workdir.c_str()); }};
+  const Command command{.arguments = {spec.command().begin(), spec.command().end()},
+                        .descriptors = {{STDIN_FILENO, nothing.fd()},
+                                        {STDOUT_FILENO, output},
+                                        {STDERR_FILENO, output}},
+                        .own_session = true,
+                        .program = program,
+                        .environment = EntriesOf(environment),
+                        .before_exec = [&] { BecomeScript(workdir.c_str()); }};
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   // From here on we must outlive the agent, to end the tree. Its socket says when it is gone.
   prctl(PR_SET_PDEATHSIG, 0);

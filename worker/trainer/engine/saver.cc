@@ -42,7 +42,7 @@ Saver::Saver(const v1::Assignment& assignment, const std::vector<StateTensor>& t
 
 absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
   const Path folder = assignment_.folder();
-  if (const absl::Status proof = ProveSavable(folder / "trial", tensors_, ranks_); !proof.ok()) {
+  if (absl::Status proof = ProveSavable(folder / "trial", tensors_, ranks_); !proof.ok()) {
     if (absl::IsUnavailable(proof)) return proof;
     return Failure(v1::Attempt::STORAGE, "The job cannot save: ", proof.message());
   }

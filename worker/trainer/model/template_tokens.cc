@@ -10,8 +10,7 @@ using Json = nlohmann::ordered_json;
 
 // transformers makes one from config.json where the file is missing.
 Json BaseGenerationConfig(const v1::ModelSource& source) {
-  const Json own =
-      Json::parse(source.generation_config_json(), nullptr, /*allow_exceptions=*/false);
+  Json own = Json::parse(source.generation_config_json(), nullptr, /*allow_exceptions=*/false);
   if (own.is_object()) return own;
   const Json config = Json::parse(source.config_json());
   Json made = Json::object();

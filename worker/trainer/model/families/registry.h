@@ -14,7 +14,7 @@ struct Family {
   // Fills in the rest of `model.config`, and adds the units. Errors go to `json`'s status.
   void (*describe)(const Settings& json, Model& model);
   // The class that its makers' checkpoints name in auto_map, from before transformers took it in.
-  std::string_view upstreamed_class = "";
+  std::string_view upstreamed_class = {};
 };
 
 // clang-format off
