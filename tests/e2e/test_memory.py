@@ -123,7 +123,9 @@ def test_the_default_layout_leaves_room_for_a_widened_step(ballast, text_spec, t
 
 
 def test_the_estimate_counts_a_mask_for_each_length_of_row(ballast, rows_spec, tmp_path):
-    model = reference.save_model(tmp_path, "mistral", sliding_window=64, num_hidden_layers=4)
+    model = reference.save_model(
+        tmp_path, "mistral", sliding_window=64, num_hidden_layers=4, max_position_embeddings=1024
+    )
     rows = reference.random_rows([1024, 1020, 1016, 1012, *[2] * 4])
     spec = rows_spec(model, rows, resources={"ranks": 1}, training={"steps": 1})
     assert_foreseen(ballast, spec, ballast.train(spec))
