@@ -39,8 +39,9 @@ void Cluster::Load(absl::Time now) {
     effects_.untidy_jobs.insert(id);
     const bool active = !IsStopped(record.job().state());
     active_jobs_ += active ? 1 : 0;
-    // This database may be an older copy. For a task that runs, its agent will say.
-    if (active && !record.has_running()) record.set_unsearched(true);
+    // This database may be an older copy, and a node that was cut off since cannot tell. A job that
+    // runs is searched when its task ends.
+    if (active) record.set_unsearched(true);
     if (WantsSearch(record)) effects_.unsearched_jobs.insert(id);
     jobs_[id] = std::move(record);
   }

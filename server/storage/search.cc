@@ -60,6 +60,12 @@ class Searcher {
     // What earlier tasks wrote may belong to a history that was abandoned.
     attempts.erase(attempts.begin(), attempts.lower_bound(known_attempts_));
     tasks.erase(tasks.begin(), tasks.upper_bound(record_.attempt_task()));
+    // A node that was cut off before it began may yet read its order.
+    if (record_.cut_off() && known_attempts_ > 0 && !attempts.contains(known_attempts_) &&
+        record_.job().attempts().rbegin()->ranks(0).pid() == 0) {
+      attempts[known_attempts_] = AttemptFolder(findings_.folder, known_attempts_);
+      RETURN_IF_ERROR(MakeFolder(attempts[known_attempts_]));
+    }
     for (const auto& [number, folder] : attempts) RETURN_IF_ERROR(Fence(folder));
     for (const Folders& folders : {attempts, tasks}) {
       for (const auto& [number, folder] : folders) RETURN_IF_ERROR(LookIn(folder));

@@ -2,6 +2,7 @@
 #include "server/cluster/cluster.h"
 
 #include "common/rpc/rpc.h"
+#include "common/storage/fence.h"
 #include "common/storage/job_folder.h"
 #include "server/metrics/metrics.h"
 #include "server/storage/cleanup.h"
@@ -181,6 +182,7 @@ TEST_F(ClusterTest, ASilentNodeIsLostButNotForTheServersOwnAbsence) {
   EXPECT_EQ(job().state(), Job::RUNNING);
   Pass(absl::Seconds(2), /*heartbeats=*/false);
   EXPECT_EQ(job().attempts(0).cause(), Attempt::NODE_LOST);
+  EXPECT_TRUE(IsFenced(AttemptFolder(job().folder(), 1))) << "though it never began";
   session_ = Attach("first").value();
   ASSERT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
   EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().attempt(), 2);
@@ -243,6 +245,14 @@ TEST_F(ClusterTest, AReadThatFailsAfterEveryStartIsTriedEverMoreRarely) {
     Pass(absl::Seconds(1));
   }
   EXPECT_THAT(job().attempts_size(), testing::AllOf(testing::Gt(3), testing::Lt(10)));
+}
+
+TEST_F(ClusterTest, AnOlderDatabaseReusesNoAttemptsFolderThoughItsNodeKnowsNothing) {
+  ASSERT_TRUE(MakeFolders(AttemptFolder(job().folder(), 2)).ok());
+  RestartServer();
+  Crash();
+  ASSERT_EQ(job().attempts_size(), 3);
+  EXPECT_THAT(job().attempts(1).detail(), HasSubstr("the database is an older copy"));
 }
 
 TEST_F(ClusterTest, AFolderThatCannotBeListedIsNotTakenForAnEmptyOne) {

@@ -80,6 +80,10 @@ void SimulatedAgent::Start(const v1::Task& task) {
   running.state = job.snapshot().state();
   if (!job.has_snapshot() && !job.checkpoint().empty()) {
     const absl::StatusOr<v1::Manifest> manifest = ReadManifest(job.checkpoint());
+    // An older database may repeat an order that later work has overtaken.
+    if (world_.restored && absl::IsUnavailable(manifest.status())) {
+      return End(running, "exit_code: 1 failure { cause: STORAGE storage_away: true }");
+    }
     ASSERT_EQ(ErrorOf(manifest), "") << "a checkpoint is gone";
     running.state = manifest->state();
   }
