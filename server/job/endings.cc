@@ -238,7 +238,11 @@ void Lifecycle::Stop(Job::State state, const std::string& reason) {
                                        " before it stops."));
     return;
   }
-  if (state == Job::PAUSED) Rewind();
+  if (state == Job::PAUSED) {
+    Rewind();
+    // With the later rows gone, a lost node's late rescue would leave a hole in the history.
+    if (!record_.unsearched()) record_.set_attempt_task(record_.tasks_issued());
+  }
   const int saved = NewestCheckpointStep();
   std::string advice;
   if (state != Job::SUCCEEDED && saved > 0) {
