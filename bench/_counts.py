@@ -74,15 +74,17 @@ def _count_ballast(
     ):
         if problems := service.records("nodes")[0]["gpu_problems"]:
             raise RuntimeError(problems[0])
+        check = job.check()
         # The first use of each snapshot slot also pins it.
-        for step in range(4, 20):
+        for step in range(4, 100):
             counted = _count(job, counts, step)
-            # A busy host puts snapshots off, and a step without one would flatter Ballast.
-            if counted.total("bytes", "transfer") > 1e9:
+            # A busy host puts a snapshot off, or spreads it over two steps. Count one that has all.
+            share = counted.total("bytes", "transfer") / int(check["checkpoint_bytes"])
+            if 0.999 < share < 1.1:
                 break
         if len(job.attempts()) > 1 or not job.attempts()[0]["snapshots"]:
             raise RuntimeError(f"Ballast restarted, or took no snapshots: {job.attempts()}")
-        return counted, int(job.check()["memory_per_rank_bytes"])
+        return counted, int(check["memory_per_rank_bytes"])
 
 
 def _print_operators(side: str, counts: Counts) -> None:

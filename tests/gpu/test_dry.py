@@ -40,7 +40,7 @@ def test_the_counts_of_a_step_meet_every_target(simulated):
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(", met |") == 5
-    assert "| GB to and from the host | 18.5 |" in result.stdout, "a snapshot in every step"
+    assert "| GB to and from the host | 18.5 |" in result.stdout, result.stdout
 
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 512, "max_window_layers": 0}
