@@ -179,3 +179,22 @@ def test_weights_that_are_not_finite_are_never_saved(tmp_path):
     with pytest.raises(DivergedError, match=r"After step 2, first\.weight is not finite"):
         toy.train(tmp_path, steps=2, checkpoint={"keep": 1}, adam={"rate": float("inf")})
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-1"]
+
+
+@pytest.mark.parametrize(("opens", "wide_passes"), [(False, [3, 2]), (True, [5])])
+def test_a_wide_run_halves_the_micro_batch_unless_the_script_may_have_changed_it(
+    tmp_path, opens, wide_passes
+):
+    run = Run(folder=tmp_path, steps=1, batch_size=5, precision="fp16", seed=0)
+    network, passes = toy.Model(gain=1e6), []
+
+    def loss(inputs):
+        passes.append(len(inputs["x"]))
+        return toy.loss_of(network, inputs)
+
+    run.restore(network, *toy.optimizer_for(network))
+    for batch in run.batches(toy.dataset(5)):
+        for inputs in batch if opens else ():
+            inputs["mask"][0] = 0
+        assert run.step(batch, loss).widened
+    assert passes == [5, *wide_passes]

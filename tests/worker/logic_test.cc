@@ -4,9 +4,9 @@
 #include <random>
 
 #include "tests/support.h"
-#include "worker/trainer/data/batch_order.h"
-#include "worker/trainer/engine/divergence.h"
 #include "worker/trainer/engine/stragglers.h"
+#include "worker/trainer/policy/batch_order.h"
+#include "worker/trainer/policy/divergence.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {

@@ -4,13 +4,14 @@ file(GLOB families CONFIGURE_DEPENDS model/families/*.cc)
 add_library(ballast_trainer_logic STATIC
   base/activity.cc
   checkpoint/reader.cc
-  data/batch_order.cc data/token_file.cc
-  engine/divergence.cc engine/stragglers.cc
+  data/token_file.cc
+  engine/stragglers.cc
   format/safetensors.cc
   ${families}
   model/builder.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
   model/template_tokens.cc model/weight_files.cc
-  kernels/code_book.cc optim/scaler.cc optim/schedule.cc
+  kernels/code_book.cc optim/schedule.cc
+  policy/batch_order.cc policy/divergence.cc policy/replay.cc policy/saving.cc policy/scaler.cc
   memory/estimate.cc
   sharding/shard_layout.cc)
 target_link_libraries(ballast_trainer_logic PUBLIC ballast_common)

@@ -6,6 +6,7 @@
 #include "common/base/units.h"
 #include "common/job/spec.h"
 #include "worker/trainer/engine/failure.h"
+#include "worker/trainer/policy/saving.h"
 
 namespace ballast {
 namespace {
@@ -100,12 +101,8 @@ absl::Status Loop::Evaluate(v1::Step& row) {
   }
   row.set_validation_loss(loss);
   now.set_validation_loss(loss);
-  auto& best = *now.mutable_state()->mutable_best_losses();
-  const int keep = assignment.spec().checkpoint().keep_best();
-  now.set_among_best(std::ranges::upper_bound(best, loss) - best.begin() < keep);
-  best.Add(loss);
-  std::ranges::sort(best);
-  best.Truncate(std::min(keep, best.size()));
+  now.set_among_best(
+      RememberValidation(assignment.spec().checkpoint(), loss, *now.mutable_state()));
   return absl::OkStatus();
 }
 

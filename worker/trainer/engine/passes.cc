@@ -5,7 +5,7 @@
 #include "common/base/units.h"
 #include "common/storage/checksum.h"
 #include "worker/trainer/base/activity.h"
-#include "worker/trainer/data/batch_order.h"
+#include "worker/trainer/policy/batch_order.h"
 
 namespace ballast {
 namespace {

@@ -6,7 +6,7 @@
 #include "worker/trainer/base/activity.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/model/initial_weights.h"
-#include "worker/trainer/optim/scaler.h"
+#include "worker/trainer/policy/scaler.h"
 
 namespace ballast {
 namespace {

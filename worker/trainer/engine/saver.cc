@@ -10,20 +10,14 @@
 #include "common/storage/journal.h"
 #include "worker/trainer/base/activity.h"
 #include "worker/trainer/engine/failure.h"
+#include "worker/trainer/policy/saving.h"
 
 namespace ballast {
 namespace {
 
-constexpr absl::Duration kFirstRetryDelay = absl::Seconds(1);
-constexpr absl::Duration kLongestRetryDelay = absl::Seconds(60);
 // How long a checkpoint that is due waits for the one before. Then it is put off.
 constexpr absl::Duration kPatience = absl::Seconds(5);
 constexpr absl::Duration kWarningInterval = absl::Minutes(10);
-
-absl::Duration IntervalOf(const v1::CheckpointSpec& spec) {
-  if (spec.has_every_steps()) return absl::InfiniteDuration();
-  return ParseSpan(spec.every()).value_or(absl::InfiniteDuration());
-}
 
 double SecondsSince(absl::Time time) { return absl::ToDoubleSeconds(SteadyNow() - time); }
 
@@ -37,7 +31,7 @@ Saver::Saver(const v1::Assignment& assignment, const std::vector<StateTensor>& t
       ranks_(ranks),
       agent_(agent),
       saved_step_(assignment.checkpoint_step()),
-      interval_(IntervalOf(assignment.spec().checkpoint())),
+      interval_(SaveInterval(assignment.spec().checkpoint())),
       due_(SteadyNow() + interval_ - absl::Seconds(assignment.unsaved_seconds())) {}
 
 absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
@@ -70,9 +64,8 @@ void Saver::AwaitSnapshot() {
 bool Saver::IsDue(int step) const {
   const int covered = save_ ? save_->step : saved_step_;
   if (step <= covered || SteadyNow() < retry_time_) return false;
-  // By division, so that one which a restart or a slow disk has missed is made up for.
-  const int every = assignment_.spec().checkpoint().every_steps();
-  return every > 0 ? step / every > covered / every : SteadyNow() >= due_;
+  const v1::CheckpointSpec& spec = assignment_.spec().checkpoint();
+  return spec.has_every_steps() ? IsStepDue(spec, covered, step) : SteadyNow() >= due_;
 }
 
 int Saver::VoteAt(int step) const {
@@ -178,7 +171,7 @@ void Saver::Advance() {
                 ", so that step was not saved. Lower optimizer.learning_rate or weight_decay.");
     return;
   }
-  retry_delay_ = std::clamp(2 * retry_delay_, kFirstRetryDelay, kLongestRetryDelay);
+  retry_delay_ = NextRetryDelay(retry_delay_);
   due_ = retry_time_ = SteadyNow() + retry_delay_;
   v1::RankReport report;
   report.mutable_save_failed()->set_message(

@@ -3,22 +3,20 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/str_format.h"
 #include "common/base/units.h"
 #include "common/job/records.h"
 #include "common/job/spec.h"
 #include "common/storage/checksum.h"
 #include "worker/trainer/base/activity.h"
-#include "worker/trainer/engine/divergence.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/format/scalar_type.h"
-#include "worker/trainer/optim/scaler.h"
 #include "worker/trainer/optim/schedule.h"
+#include "worker/trainer/policy/divergence.h"
 
 namespace ballast {
 namespace {
 
-using Kind = Verdict::Kind;
+using Outcome = Replays::Outcome;
 
 Buckets MakeBuckets(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout,
                     Collectives& ranks, const Kernels& kernels) {
@@ -32,14 +30,6 @@ Buckets MakeBuckets(const Model& model, const v1::JobSpec& spec, const v1::Layou
 std::string_view NameOf(at::ScalarType type) {
   if (type == at::kFloat) return "fp32";
   return type == at::kHalf ? "fp16" : "bf16";
-}
-
-v1::Event MakeEvent(v1::Event::Kind kind, int step, const std::string& message) {
-  v1::Event event;
-  event.set_kind(kind);
-  event.set_step(step);
-  event.set_message(message);
-  return event;
 }
 
 }  // namespace
@@ -74,19 +64,19 @@ absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState&
         absl::StrCat("The batch that diverged was left out before step ", state.step() + 1, ".")));
   } else {
     ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, rows));
-    ASSIGN_OR_RETURN(const Replays replays, ReplayUntilSettled(batch, state));
-    const v1::Scaler scaler = ScalerAfter(replays, state);
-    outcome.events = Describe(replays, state, scaler);
-    outcome.tokens = replays.tokens;
-    if (!replays.divergence.empty()) {
+    Replays replays(spec_, state, NameOf(device_.wide_type()));
+    ASSIGN_OR_RETURN(outcome.tokens, Settle(replays, batch, state));
+    const v1::Scaler scaler = replays.ScalerAfter();
+    outcome.events = replays.Events();
+    if (replays.outcome() == Outcome::kDiverged) {
       ASSIGN_OR_RETURN(outcome.events.emplace_back(), HandleDivergence(replays, data, rows, state));
-    } else if (!replays.skipped) {
+    } else if (replays.outcome() == Outcome::kUpdate) {
       EnterPhase(v1::Attempt::UPDATING);
       before_update();
       outcome.row = Update(replays, batch, state);
     }
     *state.mutable_scaler() = scaler;
-    state.set_overflows(state.overflows() + replays.overflows);
+    state.set_overflows(state.overflows() + replays.overflows());
   }
   if (!outcome.row) state.set_skipped_steps(state.skipped_steps() + 1);
   state.set_rows_seen(rows_seen);
@@ -101,17 +91,16 @@ v1::Step Stepper::Update(const Replays& replays, const Batch& batch, v1::TrainSt
                           (spec_.training().has_epochs() ? state.skipped_steps() : 0);
   v1::Step row;
   row.set_step(state.step() + 1);
-  row.set_loss(replays.last.loss);
-  row.set_grad_norm(replays.last.gradient_norm / replays.scale);
+  row.set_loss(replays.last().loss);
+  row.set_grad_norm(replays.last().gradient_norm / replays.scale());
   row.set_learning_rate(LearningRate(spec_.optimizer(), state.step(), planned));
-  row.set_loss_scale(replays.scale);
+  row.set_loss_scale(replays.scale());
   row.set_target_tokens(batch.targets);
-  const double limit = spec_.optimizer().max_grad_norm();
-  const double clip = limit > 0 ? std::min(1.0, limit / (row.grad_norm() + 1e-6)) : 1;
-  optimizer_.Update(row.step(), row.learning_rate(), clip / replays.scale);
+  const double clip = ClipFactor(row.grad_norm(), spec_.optimizer().max_grad_norm());
+  optimizer_.Update(row.step(), row.learning_rate(), clip / replays.scale());
   state.set_step(row.step());
   state.set_target_tokens(state.target_tokens() + batch.targets);
-  state.set_widened_steps(state.widened_steps() + (replays.widened ? 1 : 0));
+  state.set_widened_steps(state.widened_steps() + (replays.widened() ? 1 : 0));
   RememberLoss(row.loss(), state);
   diverged_in_a_row_ = 0;
   return row;
@@ -120,8 +109,8 @@ v1::Step Stepper::Update(const Replays& replays, const Batch& batch, v1::TrainSt
 absl::StatusOr<v1::Event> Stepper::HandleDivergence(const Replays& replays, const TokenFile& data,
                                                     const std::vector<int64_t>& rows,
                                                     const v1::TrainState& state) {
-  const bool spiked = replays.last.kind == Kind::kFinite;
-  PassOptions options = Options(1, replays.widened);
+  const bool spiked = replays.last().kind == Verdict::Kind::kFinite;
+  PassOptions options = Options(1, replays.widened());
   // A row's loss may be finite although its gradient is not.
   if (!spiked) options.loss_scale = 1;
   // One row for each rank at a time, so that each is seen alone.
@@ -141,7 +130,7 @@ absl::StatusOr<v1::Event> Stepper::HandleDivergence(const Replays& replays, cons
     }
   }
   const std::string story = absl::StrCat(
-      "Step ", state.step() + 1, " diverged: ", replays.divergence, ". ",
+      "Step ", state.step() + 1, " diverged: ", replays.Divergence(), ". ",
       NameOffendingRows(losses, spiked ? SpikeLimit(spec_.recovery(), state) : std::nullopt));
   if (spec_.recovery().on_divergence() != "skip") {
     v1::RankFailure facts;
@@ -158,89 +147,24 @@ absl::StatusOr<v1::Event> Stepper::HandleDivergence(const Replays& replays, cons
       absl::StrCat(story, " The batch was dropped, as recovery.on_divergence is skip."));
 }
 
-absl::StatusOr<Stepper::Replays> Stepper::ReplayUntilSettled(const Batch& batch,
-                                                             const v1::TrainState& state) {
-  Replays replays;
-  replays.scale = state.scaler().scale();
-  while (true) {
-    PassOptions options = Options(micro_batch_, replays.widened);
-    options.loss_scale = replays.scale;
+absl::StatusOr<int64_t> Stepper::Settle(Replays& replays, const Batch& batch,
+                                        const v1::TrainState& state) {
+  int64_t tokens = 0;
+  while (replays.outcome() == Outcome::kRun) {
+    PassOptions options = Options(micro_batch_, replays.widened());
+    options.loss_scale = replays.scale();
     options.dropout_seed = StableHash(absl::StrCat(state.rows_seen()), spec_.training().seed());
     ASSIGN_OR_RETURN(const PassResult mine, passes_.Run(batch, options));
-    replays.last = Judge(model_, buckets_, batch, options.type, mine, ranks_);
-    if (replays.overflows == 0) replays.first = replays.last;
-    replays.tokens += mine.tokens;
-    if (replays.last.kind == Kind::kFinite) {
-      if (const auto limit = SpikeLimit(spec_.recovery(), state);
-          limit && replays.last.loss >= *limit) {
-        replays.divergence = absl::StrFormat(
-            "its loss of %.4g is %.3g times the recent median (recovery.spike_factor is %g)",
-            replays.last.loss, replays.last.loss / *limit * spec_.recovery().spike_factor(),
-            spec_.recovery().spike_factor());
-      }
-      return replays;
-    }
-    if (options.type != at::kHalf) {
-      replays.divergence =
-          absl::StrCat(replays.last.where, " is not finite in ", NameOf(options.type));
-      return replays;
-    }
-    ++replays.overflows;
-    const std::optional<double> lower = LowerScale(spec_.loss_scale(), replays.scale);
-    replays.widened = replays.last.kind == Kind::kBadForward || !lower;
-    replays.skipped = !replays.widened && spec_.loss_scale().on_overflow() == "skip";
-    if (replays.skipped) return replays;
-    replays.scale = replays.widened ? 1 : lower.value_or(1);
+    replays.Take(Judge(model_, buckets_, batch, options.type, mine, ranks_));
+    tokens += mine.tokens;
   }
-}
-
-v1::Scaler Stepper::ScalerAfter(const Replays& replays, const v1::TrainState& state) const {
-  // An overflow in the forward pass says nothing about the scale.
-  if (type_ != at::kHalf || replays.first.kind == Kind::kBadForward) return state.scaler();
-  // The initial scale is only a guess, so step 1 adopts the one that worked.
-  if (state.step() == 0 && replays.overflows > 0 && !replays.widened && !replays.skipped) {
-    v1::Scaler adopted;
-    adopted.set_scale(replays.scale);
-    return adopted;
-  }
-  return NextScaler(spec_.loss_scale(), state.scaler(), replays.overflows > 0);
-}
-
-std::vector<v1::Event> Stepper::Describe(const Replays& replays, const v1::TrainState& before,
-                                         const v1::Scaler& after) const {
-  std::vector<v1::Event> events;
-  if (replays.overflows == 0) return events;
-  const int step = before.step() + 1;
-  const auto add = [&](v1::Event::Kind kind, const std::string& message) {
-    events.push_back(MakeEvent(kind, step, message));
-  };
-  std::string story = absl::StrFormat("Step %d overflowed fp16 at scale %.15g, first in %s.", step,
-                                      before.scaler().scale(), replays.first.where);
-  if (!replays.widened && !replays.skipped) {
-    absl::StrAppendFormat(&story, " The batch fit at %.15g after %s.", replays.scale,
-                          Count(replays.overflows, "replay"));
-  }
-  add(v1::Event::OVERFLOWED,
-      absl::StrFormat("%s The lasting scale is %.15g.", story, after.scale()));
-  if (replays.skipped) {
-    add(v1::Event::BATCH_SKIPPED, absl::StrCat("A batch was dropped before step ", step,
-                                               ", as loss_scale.on_overflow is skip (",
-                                               before.skipped_steps() + 1, " so far)."));
-  }
-  if (replays.widened && replays.divergence.empty()) {
-    add(v1::Event::STEP_WIDENED,
-        absl::StrCat("No scale could help step ", step, ", so it was redone in ",
-                     NameOf(device_.wide_type()), "."));
-  }
-  return events;
+  return tokens;
 }
 
 PassOptions Stepper::Options(int64_t micro_batch, bool widened) const {
   PassOptions options;
   options.type = widened ? device_.wide_type() : type_;
-  // Activations twice as wide must still fit.
-  options.micro_batch =
-      widened && options.type == at::kFloat ? CeilDiv(micro_batch, 2) : micro_batch;
+  options.micro_batch = widened ? WideMicroBatch(micro_batch, NameOf(options.type)) : micro_batch;
   return options;
 }
 

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "ballast/v1/state.pb.h"
-#include "worker/trainer/data/batch_order.h"
 #include "worker/trainer/engine/verdict.h"
 #include "worker/trainer/optim/adamw.h"
+#include "worker/trainer/policy/batch_order.h"
 
 namespace ballast {
 
@@ -42,28 +42,13 @@ class Stepper {
   absl::StatusOr<double> Evaluate(const TokenFile& data);
 
  private:
-  // The first pass over a batch, and its replays.
-  struct Replays {
-    Verdict first;
-    Verdict last;
-    double scale = 1;
-    int overflows = 0;
-    bool widened = false;
-    bool skipped = false;
-    int64_t tokens = 0;
-    // Why the batch has diverged; empty if it has not.
-    std::string divergence;
-  };
-
   // Names the rows at fault, and fails unless the batch may be skipped.
   absl::StatusOr<v1::Event> HandleDivergence(const Replays& replays, const TokenFile& data,
                                              const std::vector<int64_t>& rows,
                                              const v1::TrainState& state);
   v1::Step Update(const Replays& replays, const Batch& batch, v1::TrainState& state);
-  absl::StatusOr<Replays> ReplayUntilSettled(const Batch& batch, const v1::TrainState& state);
-  v1::Scaler ScalerAfter(const Replays& replays, const v1::TrainState& state) const;
-  std::vector<v1::Event> Describe(const Replays& replays, const v1::TrainState& before,
-                                  const v1::Scaler& after) const;
+  // Returns the tokens that this rank computed on.
+  absl::StatusOr<int64_t> Settle(Replays& replays, const Batch& batch, const v1::TrainState& state);
   PassOptions Options(int64_t micro_batch, bool widened) const;
 
   const Model& model_;

@@ -1,28 +1,10 @@
 // One judgement of one forward and backward pass over a batch, which every rank shares.
 #pragma once
 
-#include <string>
-
 #include "worker/trainer/engine/passes.h"
+#include "worker/trainer/policy/replay.h"
 
 namespace ballast {
-
-struct Verdict {
-  enum class Kind : uint8_t {
-    kFinite,
-    // The forward pass was finite, so a lower scale may help.
-    kBadGradient,
-    kBadForward,
-  };
-
-  Kind kind = Kind::kFinite;
-  // The mean over the batch's targets.
-  double loss = 0;
-  // Of the gradients as they lie in the shards, still scaled.
-  double gradient_norm = 0;
-  // The first tensor that was not finite, and on which rank.
-  std::string where;
-};
 
 // Collective.
 Verdict Judge(const Model& model, const Buckets& buckets, const Batch& batch, at::ScalarType type,

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,29 +15,45 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from ballast.train import _random
 from ballast.train._errors import SetupError
-from ballast.train._order import Order, cut, mix
+from ballast.train._policy.batch_order import Order, cut, mix
+
+# The micro-batches, and their rows.
+Fetched = tuple[list[Any], list[list[int]]]
 
 
-@dataclass(frozen=True, eq=False)
 class Batch:
     """This rank's part of one update. Iterating over it gives the micro-batches, collated.
 
     All ranks have equally many. One that would be empty borrows rows and has a share of 0.
     """
 
-    micro_batches: Sequence[Any]
-    # For each micro-batch: its rows' indices in the data set, without borrowed ones.
-    rows: Sequence[Sequence[int]]
-    # Rows over all ranks.
-    size: int
-    # From 0.
-    epoch: int
+    def __init__(self, source: "BatchSource", place: int, fetched: Fetched) -> None:
+        self._source, self._place = source, place
+        self.unopened, rows = fetched
+        #: For each micro-batch: its rows' indices in the data set, without borrowed ones.
+        self.rows: Sequence[Sequence[int]] = rows
+        #: Rows over all ranks.
+        self.size = source.order.size_after(place)
+        #: From 0.
+        self.epoch = place // source.order.rows
+        #: The script has had the micro-batches, and may have changed them.
+        self.opened = False
+
+    @property
+    def micro_batches(self) -> Sequence[Any]:
+        self.opened = True
+        return self.unopened
+
+    def recut(self, micro_batch_size: int) -> "Batch":
+        """The same rows, fetched again."""
+        source = replace(self._source, micro_batch_size=micro_batch_size)
+        return Batch(source, self._place, source[self._place])
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.micro_batches)
 
     def __len__(self) -> int:
-        return len(self.micro_batches)
+        return len(self.rows)
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class BatchSource:
     micro_batch_size: int
     collate: Callable[[list[Any]], Any] | None
 
-    def __getitem__(self, rows_seen: int) -> tuple[list[Any], list[list[int]]]:
+    def __getitem__(self, rows_seen: int) -> Fetched:
         if get_worker_info():
             # A worker runs ahead, so its generators cannot be saved with a step.
             _random.seed_all(mix(self.order.seed, rows_seen, self.rank))
@@ -81,8 +97,8 @@ class BatchSource:
             generator=torch.Generator(),
             **(options | {"worker_init_fn": start}),
         )
-        for place, (micro_batches, rows) in zip(places(), loader, strict=True):
-            yield Batch(micro_batches, rows, self.order.size_after(place), place // self.order.rows)
+        for place, fetched in zip(places(), loader, strict=True):
+            yield Batch(self, place, fetched)
 
     def _fetch(self, rows: list[int]) -> Any:
         together = getattr(self.dataset, "__getitems__", None)

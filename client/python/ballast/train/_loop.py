@@ -14,11 +14,12 @@ from torch.distributed.tensor import DTensor
 
 from ballast.train._errors import DivergedError, Stopped
 from ballast.train._host import Host
+from ballast.train._policy.saving import is_step_due, remember_validation
+from ballast.train._policy.scaler import Scaler
 from ballast.train._poll import Poll
 from ballast.train._ranks import Ranks
 from ballast.train._reporter import Later, Number, later
 from ballast.train._saver import Saver
-from ballast.train._scaler import Scaler
 from ballast.train._state import Header, Totals
 
 # Writes everything but the header, on all ranks, and returns the header's notes.
@@ -101,8 +102,7 @@ class Loop:
                 "end_time": time.time(),
             }
             self._loose_overflows, self._validation_loss, self._among_best = 0, None, False
-            if every := self._host.rules.every_steps:
-                self._owes_save |= totals.step % every == 0
+            self._owes_save |= is_step_due(self._host.rules, totals.step - 1, totals.step)
 
         mine = 0.0 if loss is None else later(loss)
         if called is None and self.ranks.count > 1:
@@ -144,10 +144,10 @@ class Loop:
         self._validation_loss = loss
         self._poll.settle()
         self.reporter.validated(self.totals, loss)
-        best = sorted([*self.totals.best_losses, loss])[: self._host.rules.keep_best]
-        self._among_best = best != self.totals.best_losses[: len(best)]
+        self._among_best, self.totals.best_losses = remember_validation(
+            self._host.rules, loss, self.totals.best_losses
+        )
         self._owes_save |= self._among_best
-        self.totals.best_losses = best
 
     def between(self) -> None:
         """Saves if it is time, and raises Stopped if the job must stop."""

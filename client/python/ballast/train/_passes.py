@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ballast.train import _precision
 from ballast.train._errors import SetupError
 from ballast.train._loop import Loop
+from ballast.train._policy.replay import Verdict
 from ballast.train._precision import local
 from ballast.train._work import Work
 
@@ -22,18 +23,12 @@ _BUCKET_ELEMENTS = 2**23
 
 
 @dataclass(frozen=True)
-class Verdict:
-    # These three are the same on every rank.
-    loss: float
-    grad_norm: float
+class Result:
+    verdict: Verdict
     # Some rank wants all to save. Asked here, it costs no collective of its own.
     called: bool
-    # Of this rank's micro-batches; 0 for one with no share.
-    losses: list[float]
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+    # This rank's micro-batches: each one's indices in the data set, and its loss or 0.
+    losses: list[tuple[Sequence[int], float]]
 
 
 class Passes:
@@ -72,7 +67,7 @@ class Passes:
     def train(self, weights: list[torch.Tensor]) -> None:
         self._weights = weights
 
-    def run(self, work: Work, dtype: torch.dtype, scale: float) -> Verdict:
+    def run(self, work: Work, dtype: torch.dtype, scale: float) -> Result:
         """Leaves the gradients scaled."""
         self.clear()
         passes = list(zip(work.micro_batches, work.shares, strict=True))
@@ -93,7 +88,10 @@ class Passes:
         total = sum(loss * share for loss, share in zip(mine, work.shares, strict=True))
         loss, squares, requests = self._ranks.sum(total, squares, self._wants_save())
         # The gradients are means over the ranks, of terms that should be added.
-        return Verdict(loss, math.sqrt(squares) * self._ranks.count / scale, requests > 0, mine)
+        verdict = Verdict(loss, math.sqrt(squares) * self._ranks.count / scale)
+        if not verdict.finite:
+            verdict.where = "the loss" if verdict.bad_forward else self._first_bad_gradient()
+        return Result(verdict, requests > 0, list(zip(work.rows, mine, strict=True)))
 
     def unscale(self, factor: float) -> None:
         if (factor := factor * self._ranks.count) != 1:
@@ -103,7 +101,7 @@ class Passes:
         for weight in self._weights:
             weight.grad = None
 
-    def first_bad_gradient(self) -> str:
+    def _first_bad_gradient(self) -> str:
         # The backward pass meets the weights from the last to the first.
         order = self._weights[::-1]
         bad = (

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, IterableDataset
 
 from ballast.train import _precision, _random
@@ -14,11 +16,12 @@ from ballast.train._checkpoint import Objects, Stateful
 from ballast.train._errors import SetupError, no_targets
 from ballast.train._host import Host
 from ballast.train._loop import Loop
-from ballast.train._order import Order, ceil_div, mix
+from ballast.train._policy.batch_order import Order, ceil_div, mix
+from ballast.train._policy.replay import wide_micro_batch
 from ballast.train._ranks import world
 from ballast.train._settings import LossScale, Recovery, Training
 from ballast.train._stepper import Step, Stepper
-from ballast.train._work import LossFunction, TargetCounter, weigh
+from ballast.train._work import LossFunction, TargetCounter, Work, weigh
 
 _T = TypeVar("_T")
 # In batches: what stands for an epoch of a loader that has no length.
@@ -175,7 +178,13 @@ class Run:
                 raise SetupError("The data set is empty.")
             settings = self._settings
             order = Order(len(dataset), self.batch_size, settings.seed or 0, shuffle)
-            self._claim_data({"rows": order.rows, "seed": order.seed, "shuffle": shuffle})
+            data = {"rows": order.rows, "seed": order.seed, "shuffle": shuffle}
+            saved = self._loop.saved if self._restored else None
+            if saved and "order" not in saved.notes["data"]:
+                order = replace(order, version=1)
+            else:
+                data["order"] = order.version
+            self._claim_data(data)
         loop, totals = self._loop, self._loop.totals
         self._batches_per_epoch = ceil_div(order.rows, self.batch_size)
         left = order.batches_left(settings.epochs or 0, totals.rows_seen)
@@ -242,7 +251,12 @@ class Run:
                 )
             if work := weigh(batch, loss, targets, self._loop.ranks):
                 self._without_targets = 0
-                return self._stepper.step(work, max_grad_norm)
+
+                def recut(wide: str) -> Work:
+                    smaller = self._recut(batch, wide_micro_batch(self.micro_batch_size, wide))
+                    return (smaller and weigh(smaller, loss, targets, self._loop.ranks)) or work
+
+                return self._stepper.step(work, recut, max_grad_norm)
             self._without_targets += 1
             # Twice as many hold a whole epoch, wherever they began.
             if self._without_targets >= self._batches_per_epoch * (2 if self.steps_done else 1):
@@ -338,6 +352,13 @@ class Run:
             # Ends the loader's workers.
             batches.close()
         self.finish()
+
+    def _recut(self, batch: Any, size: int) -> Batch | None:
+        """None where that could change the update."""
+        if not isinstance(batch, Batch) or size == self.micro_batch_size:
+            return None
+        normalises = any(isinstance(module, _BatchNorm) for module in self._model.modules())
+        return None if normalises or self._loop.ranks.sum(batch.opened)[0] else batch.recut(size)
 
     def _skip(self, story: str) -> None:
         self._loop.reporter.event("BATCH_SKIPPED", self.steps_done + 1, story)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ballast.train._errors import CheckpointError, describe, is_out_of_memory
+from ballast.train._policy.saving import next_retry_delay
 from ballast.train._ranks import Ranks
 from ballast.train._reporter import Reporter
 from ballast.train._settings import Checkpoint
@@ -15,7 +16,6 @@ from ballast.train._stores import Store
 
 # So that a node that has stalled does not get a disk full of folders.
 _MOST_UNANSWERED = 4
-_LONGEST_PAUSE_SECONDS = 60.0
 
 
 class Saver:
@@ -38,7 +38,7 @@ class Saver:
         self._durable_step = totals.step
         self._unanswered: list[int] = []
         self._due_time = time.monotonic() + self._seconds
-        self._pause_seconds = 1.0
+        self._pause_seconds = 0.0
         self._said_slow = False
 
     def is_due(self) -> bool:
@@ -70,10 +70,9 @@ class Saver:
                 break
             if not self._store.watched:
                 raise CheckpointError(error)
-            pause = self._pause_seconds
             if self._ranks.rank == 0:
                 self._report(error, blocking=insist, yield_called_off=not insist)
-                time.sleep(pause if insist else 0)
+                time.sleep(self._pause_seconds if insist else 0)
             if not insist:
                 self._reporter.phase("FORWARD")
                 return False
@@ -137,7 +136,7 @@ class Saver:
         step = self._unanswered.pop(0)
         if error:
             return self._discard(step, error)
-        self._durable_step, self._pause_seconds = step, 1.0
+        self._durable_step, self._pause_seconds = step, 0.0
         return ""
 
     def _discard(self, step: int, error: str) -> str:
@@ -149,5 +148,5 @@ class Saver:
         self, error: str, *, blocking: bool = False, yield_called_off: bool = False
     ) -> None:
         self._reporter.save_failed(error, blocking=blocking, yield_called_off=yield_called_off)
+        self._pause_seconds = next_retry_delay(self._pause_seconds)
         self._due_time = time.monotonic() + self._pause_seconds
-        self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)

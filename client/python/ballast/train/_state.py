@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ballast.train._errors import SetupError
-from ballast.train._scaler import Scaler
+from ballast.train._policy.scaler import Scaler
 
 FORMAT_VERSION = 1
 _FILE = "ballast.json"

@@ -1,7 +1,6 @@
 """A step as a transaction: all of the update or none, by the built-in trainer's rules."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +10,12 @@ from torch.distributed.tensor import DTensor
 from ballast.train import _precision, _random
 from ballast.train._errors import DivergedError
 from ballast.train._loop import Loop
-from ballast.train._passes import Passes, Verdict
-from ballast.train._scaler import Scaler
+from ballast.train._passes import Passes, Result
+from ballast.train._policy.replay import MOST_DIVERGED_IN_A_ROW, RECENT_LOSSES, Replays, clip_factor
+from ballast.train._policy.scaler import Scaler
 from ballast.train._settings import LossScale, Recovery
 from ballast.train._work import Work
 
-_RECENT_LOSSES = 25
-_FEWEST_LOSSES = 5
-_MOST_DIVERGED_IN_A_ROW = 10
 _MOST_ROWS_NAMED = 20
 
 
@@ -41,18 +38,6 @@ class Step:
     widened: bool
 
 
-@dataclass
-class _Replays:
-    verdict: Verdict
-    scale: float
-    overflows: int = 0
-    # The first thing that overflowed, and whether it was in a forward pass.
-    where: str = ""
-    bad_forward: bool = False
-    widened: bool = False
-    skipped: bool = False
-
-
 class Stepper:
     def __init__(
         self,
@@ -73,7 +58,6 @@ class Stepper:
         self._scaling, self._recovery = rules
         self.device = _compute_device(model)
         self._passes = Passes(model, names, loop, self.device)
-        # What the last widened step was redone in.
         self._wide = torch.float32
         self.has_stepped = False
         self._diverged_in_a_row = 0
@@ -85,35 +69,38 @@ class Stepper:
             return Scaler(float(self._scaling.initial))
         return saved if saved.scale >= self._scaling.minimum else Scaler(self._scaling.minimum)
 
-    def step(self, work: Work, max_grad_norm: float | None) -> Step | None:
+    def step(
+        self, work: Work, recut: Callable[[str], Work], max_grad_norm: float | None
+    ) -> Step | None:
+        """`recut` gives the same batch for a run in that wider precision."""
         self._prepare()
         totals = self._loop.totals
         rewind = self._mark()
-        replays = self._replay_until_settled(work, rewind)
-        scaler = self._scaler_after(replays)
-        self._describe(replays, scaler)
-        step = None
-        if replays.skipped or (divergence := self._divergence(replays)):
+        replays, result = self._settle(work, recut, rewind)
+        scaler = replays.scaler_after()
+        for kind, message in replays.events():
+            self._loop.reporter.event(kind, totals.step + 1, message)
+        if replays.outcome != "update":
             rewind(random_too=False)
             self._passes.clear()
-            if not replays.skipped:
-                self._handle(divergence, replays.verdict, work.rows)
+            if replays.outcome == "diverged":
+                self._handle_divergence(replays, result)
             totals.scaler = scaler
-            self._loop.record(None, called=replays.verdict.called, overflows=replays.overflows)
-        else:
-            step = self._update(replays, max_grad_norm)
-            totals.scaler = scaler
-            totals.widened_steps += replays.widened
-            totals.recent_losses = [*totals.recent_losses, step.loss][-_RECENT_LOSSES:]
-            self._loop.record(
-                step.loss,
-                called=replays.verdict.called,
-                grad_norm=step.grad_norm,
-                learning_rate=step.learning_rate,
-                loss_scale=step.loss_scale,
-                overflows=step.overflows,
-                targets=work.targets,
-            )
+            self._loop.record(None, called=result.called, overflows=replays.overflows)
+            return None
+        step = self._update(replays, max_grad_norm)
+        totals.scaler = scaler
+        totals.widened_steps += replays.widened
+        totals.recent_losses = [*totals.recent_losses, step.loss][-RECENT_LOSSES:]
+        self._loop.record(
+            step.loss,
+            called=result.called,
+            grad_norm=step.grad_norm,
+            learning_rate=step.learning_rate,
+            loss_scale=step.loss_scale,
+            overflows=step.overflows,
+            targets=work.targets,
+        )
         return step
 
     def _prepare(self) -> None:
@@ -128,6 +115,8 @@ class Stepper:
                 if weight.dtype in _precision.HALVES:  # It lies outside the model.
                     weight.data = weight.data.float()
             self._passes.synchronize()
+            if self._dtype == torch.float16:
+                self._wide = _precision.wide_type(self.device, self._loop.ranks)
         self._passes.train(weights)
         self.has_stepped = True
 
@@ -149,95 +138,40 @@ class Stepper:
 
         return rewind
 
-    def _replay_until_settled(self, work: Work, rewind: Callable[[], None]) -> _Replays:
-        scale = self._loop.totals.scaler.scale
+    def _settle(
+        self, work: Work, recut: Callable[[str], Work], rewind: Callable[[], None]
+    ) -> tuple[Replays, Result]:
+        names, rules = _precision.NAMES, (self._scaling, self._recovery)
+        replays = Replays(names[self._dtype], names[self._wide], rules, self._loop.totals)
         if self._passes.needs_warm_up:
             self._passes.needs_warm_up = False
-            self._passes.run(work, self._dtype, scale)
+            self._passes.run(work, self._dtype, replays.scale)
             rewind()
-        replays = _Replays(self._passes.run(work, self._dtype, scale), scale)
-        while not replays.verdict.finite and self._dtype == torch.float16:
-            bad_forward = not math.isfinite(replays.verdict.loss)
-            if not replays.overflows:
-                replays.bad_forward = bad_forward
-                replays.where = "the loss" if bad_forward else self._passes.first_bad_gradient()
-            replays.overflows += 1
-            if bad_forward or replays.scale <= self._scaling.minimum:
-                rewind()
-                self._widen(work, replays)
-                break
-            if self._scaling.on_overflow == "skip":
-                replays.skipped = True
-                break
+        while True:
+            if replays.widened:
+                result = self._run_wide(recut(replays.precision), replays)
+            else:
+                result = self._passes.run(work, self._dtype, replays.scale)
+            replays.take(result.verdict)
+            if replays.outcome != "run":
+                return replays, result
             rewind()
-            replays.scale = max(replays.scale / 2, self._scaling.minimum)
-            replays.verdict = self._passes.run(work, self._dtype, replays.scale)
-        return replays
 
-    def _widen(self, work: Work, replays: _Replays) -> None:
-        wide = self._wide = _precision.wide_type(self.device, self._loop.ranks)
-        replays.widened, replays.scale = True, 1.0
-        with _precision.widened(self._model, wide), _precision.watching(self._model) as peaks:
-            replays.verdict = self._passes.run(work, wide, 1.0)
-        if replays.bad_forward:
+    def _run_wide(self, work: Work, replays: Replays) -> Result:
+        """Only such a run shows which output was too large for fp16."""
+        with _precision.widened(self._model, self._wide), _precision.watching(self._model) as peaks:
+            result = self._passes.run(work, self._wide, 1.0)
+        if (first := replays.first).bad_forward:
             most = torch.finfo(torch.float16).max
             beyond = ((n, name) for n, (name, peak) in enumerate(peaks) if not float(peak) <= most)
             found = self._loop.ranks.gather(next(beyond, (len(peaks), "")))
-            replays.where = min((each for each in found if each[1]), default=(0, replays.where))[1]
+            first.where = min((each for each in found if each[1]), default=(0, first.where))[1]
+        return result
 
-    def _scaler_after(self, replays: _Replays) -> Scaler:
-        totals = self._loop.totals
-        # An overflow in the forward pass says nothing about the scale.
-        if self._dtype != torch.float16 or replays.bad_forward:
-            return totals.scaler
-        # The initial scale is only a guess, so step 1 adopts the one that worked.
-        if totals.step == 0 and replays.overflows and not replays.widened and not replays.skipped:
-            return Scaler(replays.scale)
-        return totals.scaler.after(self._scaling, overflowed=replays.overflows > 0)
-
-    def _describe(self, replays: _Replays, after: Scaler) -> None:
-        if not replays.overflows:
-            return
-        totals, event = self._loop.totals, self._loop.reporter.event
-        step, scale = totals.step + 1, totals.scaler.scale
-        story = f"Step {step} overflowed fp16 at scale {scale:.15g}, first in {replays.where}."
-        if not replays.widened and not replays.skipped:
-            count = f"{replays.overflows} replay{'s' if replays.overflows > 1 else ''}"
-            story += f" The batch fit at {replays.scale:.15g} after {count}."
-        event("OVERFLOWED", step, f"{story} The lasting scale is {after.scale:.15g}.")
-        if replays.skipped:
-            story = f"A batch was dropped before step {step}, as loss_scale.on_overflow is skip"
-            event("BATCH_SKIPPED", step, f"{story} ({totals.skipped_steps + 1} so far).")
-        elif replays.widened and replays.verdict.finite:
-            wide = _precision.NAMES[self._wide]
-            event(
-                "STEP_WIDENED",
-                step,
-                f"No scale could help step {step}, so it was redone in {wide}.",
-            )
-
-    def _spike_limit(self) -> float:
-        losses, factor = sorted(self._loop.totals.recent_losses), self._recovery.spike_factor
-        if factor is None or len(losses) < _FEWEST_LOSSES or losses[len(losses) // 2] <= 0:
-            return math.inf
-        return factor * losses[len(losses) // 2]
-
-    def _divergence(self, replays: _Replays) -> str:
-        loss = replays.verdict.loss
-        if not replays.verdict.finite:
-            where = self._passes.first_bad_gradient() if math.isfinite(loss) else "the loss"
-            dtype = self._wide if replays.widened else self._dtype
-            return f"{where} is not finite in {_precision.NAMES[dtype]}"
-        if loss >= self._spike_limit():
-            factor = self._recovery.spike_factor
-            return f"its loss of {loss:.4g} is at least {factor:g} times the recent median"
-        return ""
-
-    def _handle(self, divergence: str, verdict: Verdict, rows: Sequence[Sequence[int]]) -> None:
+    def _handle_divergence(self, replays: Replays, result: Result) -> None:
         step = self._loop.totals.step + 1
-        story = f"Step {step} diverged: {divergence}."
-        limit = self._spike_limit()
-        mine = [some for some, loss in zip(rows, verdict.losses, strict=True) if not loss < limit]
+        story = f"Step {step} diverged: {replays.divergence()}."
+        mine = [rows for rows, loss in result.losses if not loss < replays.spike_limit()]
         suspects = sorted(
             row for each in self._loop.ranks.gather(mine) for some in each for row in some
         )
@@ -247,7 +181,7 @@ class Stepper:
         if self._recovery.on_divergence != "skip":
             raise DivergedError(story)
         self._diverged_in_a_row += 1
-        if self._diverged_in_a_row == _MOST_DIVERGED_IN_A_ROW:
+        if self._diverged_in_a_row == MOST_DIVERGED_IN_A_ROW:
             raise DivergedError(
                 f"{story} That makes {self._diverged_in_a_row} batches in a row, "
                 "so skipping does not help."
@@ -255,10 +189,10 @@ class Stepper:
         story += " The batch was dropped, as recovery.on_divergence is skip."
         self._loop.reporter.event("BATCH_SKIPPED", step, story)
 
-    def _update(self, replays: _Replays, max_grad_norm: float | None) -> Step:
+    def _update(self, replays: Replays, max_grad_norm: float | None) -> Step:
         self._loop.reporter.phase("UPDATING")
-        norm = replays.verdict.grad_norm
-        clip = min(1.0, max_grad_norm / (norm + 1e-6)) if max_grad_norm else 1.0
+        norm = replays.last.grad_norm
+        clip = clip_factor(norm, max_grad_norm)
         self._passes.unscale(clip / replays.scale)
         rate = float(self._optimizer.param_groups[0].get("lr") or 0)
         self._optimizer.step()
@@ -269,7 +203,7 @@ class Stepper:
         number = self._loop.totals.step + 1
         return Step(
             number,
-            replays.verdict.loss,
+            replays.last.loss,
             norm,
             rate,
             replays.scale,

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import logging
-import math
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 
 from ballast.train._errors import CheckpointError, SetupError
 from ballast.train._link import Link, Message
+from ballast.train._policy.saving import expired
 from ballast.train._ranks import Ranks
 from ballast.train._settings import Checkpoint
 
@@ -157,12 +157,10 @@ class LocalStore:
         folder.rename(folder.with_suffix(""))
         _sync(self._root)
         # A folder with no listing may not be ours.
-        losses = {old: _validation_loss(old) for old in self._folders() if _listing(old)}
-        evaluated = [old for old, loss in losses.items() if loss < math.inf]
-        best = sorted(evaluated, key=losses.__getitem__)[: self._rules.keep_best]
-        for old in list(losses)[: -self._rules.keep]:
-            if old not in best:
-                shutil.rmtree(old.rename(old.with_suffix(".partial")), ignore_errors=True)
+        ours = [(old, found) for old in self._folders() if (found := _listing(old))]
+        for place in expired(self._rules, [found["validation_loss"] for _, found in ours]):
+            old = ours[place][0]
+            shutil.rmtree(old.rename(old.with_suffix(".partial")), ignore_errors=True)
 
 
 def _listing(folder: Path) -> dict[str, Any] | None:
@@ -171,11 +169,6 @@ def _listing(folder: Path) -> dict[str, Any] | None:
         return {"files": dict(listing["files"]), "validation_loss": listing["validation_loss"]}
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def _validation_loss(folder: Path) -> float:
-    loss = (_listing(folder) or {}).get("validation_loss")
-    return math.inf if loss is None else float(loss)
 
 
 def _find_fault(folder: Path, ranks: Ranks) -> str | None:

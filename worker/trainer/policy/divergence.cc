@@ -1,4 +1,4 @@
-#include "worker/trainer/engine/divergence.h"
+#include "worker/trainer/policy/divergence.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "worker/trainer/optim/scaler.h"
+#include "worker/trainer/policy/scaler.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "worker/trainer/data/batch_order.h"
+#include "worker/trainer/policy/batch_order.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-"""The loss scale, as a value with a pure transition. worker/trainer/optim/scaler.cc is its twin."""
+"""The loss scale, as a value with a pure transition."""
 
 from dataclasses import dataclass, replace
 
