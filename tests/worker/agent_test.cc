@@ -1,6 +1,4 @@
 // The agent's logic that needs no processes: snapshot slots and the watchdog.
-#include <array>
-
 #include "common/checkpoint/snapshot_slot.h"
 #include "common/machine/machine.h"
 #include "tests/support.h"
@@ -85,28 +83,30 @@ TEST(SnapshotStore, ByDefaultAGpuJobOfRealSizeFitsItsHost) {
   EXPECT_THAT(prepare(128 * kGiB, "cpu"), HasSubstr("and 32.0 GiB of"));
 }
 
-// How long two ranks in `phase` may run without moving, the second perhaps not at all.
+// How long two ranks in `phase` may run without moving, the second perhaps not at all; -1 if a day.
 int64_t SecondsUntilHung(Watchdog watchdog, v1::Attempt::Phase phase, bool second_runs = true) {
-  std::array<RankActivity, 2> ranks{};
-  for (RankActivity& rank : ranks) rank.phase = phase;
-  for (absl::Time now = absl::UnixEpoch();; now += Watchdog::kPeriod) {
+  std::vector<SignsOfLife> ranks(2, {.moves = -1, .phase = phase});
+  for (absl::Duration time; time < absl::Hours(24); time += Watchdog::kPeriod) {
     ++ranks[0].heartbeats;
     ranks[1].heartbeats += second_runs ? 1 : 0;
-    if (const auto hung = watchdog.Check({&ranks.front(), &ranks.back()}, now))
+    if (const auto hung = watchdog.Check(ranks, absl::UnixEpoch() + time))
       return absl::ToInt64Seconds(*hung);
   }
+  return -1;
 }
 
 TEST(Watchdog, TheDeadlineIsGivenOrLearnedAndEachPhaseHasItsOwn) {
   using v1::Attempt;
-  const Watchdog given(Proto<v1::RecoverySpec>("hang_timeout: '5s'"));
+  const Watchdog given(Proto<v1::RecoverySpec>("hang_timeout: '5s'"), kTrainerTimeouts);
   EXPECT_EQ(SecondsUntilHung(given, Attempt::FORWARD), 5);
   EXPECT_EQ(SecondsUntilHung(given, Attempt::EVALUATING), 120);
   EXPECT_EQ(SecondsUntilHung(given, Attempt::SAVING), 1200);
   EXPECT_EQ(SecondsUntilHung(given, Attempt::SAVING, /*second_runs=*/false), 5);
 
-  Watchdog learning{v1::RecoverySpec()};
+  Watchdog learning(v1::RecoverySpec(), kTrainerTimeouts);
   EXPECT_EQ(SecondsUntilHung(learning, Attempt::FORWARD), 1200);
+  EXPECT_EQ(SecondsUntilHung(learning, Attempt::FORWARD, /*second_runs=*/false), 30);
+  learning.ExpectReports(true);
   learning.NoteStep(absl::Seconds(1));
   EXPECT_EQ(SecondsUntilHung(learning, Attempt::FORWARD), 30);
   learning.NoteStep(absl::Seconds(9));
@@ -114,17 +114,36 @@ TEST(Watchdog, TheDeadlineIsGivenOrLearnedAndEachPhaseHasItsOwn) {
   EXPECT_EQ(SecondsUntilHung(learning, Attempt::BACKWARD), 90);
 }
 
+TEST(Watchdog, ItsPatienceWithAScriptDependsOnWhatThatHasSaid) {
+  constexpr auto kNoPhase = v1::Attempt::PHASE_UNSPECIFIED;
+  const Watchdog given(Proto<v1::RecoverySpec>("hang_timeout: '5s'"), kCommandTimeouts);
+  EXPECT_EQ(SecondsUntilHung(given, kNoPhase), 5);
+  EXPECT_EQ(SecondsUntilHung(given, v1::Attempt::SAVING), 3600);
+
+  Watchdog learning(v1::RecoverySpec(), kCommandTimeouts);
+  EXPECT_EQ(SecondsUntilHung(learning, kNoPhase, /*second_runs=*/false), -1);
+  learning.ExpectReports(true);
+  EXPECT_EQ(SecondsUntilHung(learning, kNoPhase), 600);
+  // Three minutes between two moves.
+  SignsOfLife rank;
+  for (absl::Duration time; time <= absl::Minutes(3); time += Watchdog::kPeriod) {
+    ++rank.heartbeats;
+    rank.moves = time == absl::Minutes(3) ? 1 : 0;
+    learning.Check({rank}, absl::UnixEpoch() + time);
+  }
+  EXPECT_EQ(SecondsUntilHung(learning, kNoPhase), 1800);
+}
+
 TEST(Watchdog, NeitherSlowProgressNorASuspendedMachineIsAHang) {
-  Watchdog watchdog(Proto<v1::RecoverySpec>("hang_timeout: '5s'"));
-  RankActivity rank{};
-  rank.phase = v1::Attempt::FORWARD;
+  Watchdog watchdog(Proto<v1::RecoverySpec>("hang_timeout: '5s'"), kTrainerTimeouts);
+  SignsOfLife rank{.phase = v1::Attempt::FORWARD};
   absl::Time now = absl::UnixEpoch();
   for (int tick = 0; tick < 1000; ++tick) {
     ++rank.heartbeats;
     rank.moves += tick % 16 == 0 ? 1 : 0;
-    ASSERT_EQ(watchdog.Check({&rank}, now += Watchdog::kPeriod), std::nullopt);
+    ASSERT_EQ(watchdog.Check({rank}, now += Watchdog::kPeriod), std::nullopt);
   }
-  EXPECT_EQ(watchdog.Check({&rank}, now + absl::Hours(8)), std::nullopt);
+  EXPECT_EQ(watchdog.Check({rank}, now + absl::Hours(8)), std::nullopt);
 }
 
 }  // namespace

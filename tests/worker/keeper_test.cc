@@ -3,8 +3,6 @@
 #include "tests/support.h"
 #include "worker/agent/keeper/environment.h"
 #include "worker/agent/keeper/exit_report.h"
-#include "worker/agent/watch/script_watchdog.h"
-#include "worker/agent/watch/watchdog.h"
 
 namespace ballast {
 namespace {
@@ -116,31 +114,6 @@ TEST(ExitReport, TextsAreCutToTheirLimitsAndStayUtf8) {
   for (const char* broken : {"", "[]", R"({"message": "text"})", R"({"message": {"mess)"}) {
     EXPECT_EQ(FailureInErrorFile(broken), std::nullopt);
   }
-}
-
-// How long after `life` it calls a hang; infinite if not within a day.
-absl::Duration Patience(const std::string& recovery, const std::string& life,
-                        absl::Duration earlier_gap = absl::ZeroDuration()) {
-  ScriptWatchdog watchdog(Proto<v1::RecoverySpec>(recovery));
-  absl::Time now = absl::UnixEpoch();
-  const auto wait = [&](absl::Duration span) {
-    watchdog.NoteLife(0, Proto<v1::KeeperReport::Life>(life));
-    for (const absl::Time end = now + span; now <= end; now += Watchdog::kPeriod) {
-      if (const auto hung = watchdog.Check(false, now)) return *hung;
-    }
-    return absl::InfiniteDuration();
-  };
-  wait(earlier_gap);
-  return wait(absl::Hours(24));
-}
-
-TEST(ScriptWatchdog, ItsPatienceDependsOnWhatTheScriptHasSaid) {
-  const std::string stepping = "stepping: true spoke: true";
-  EXPECT_EQ(Patience("", ""), absl::InfiniteDuration());
-  EXPECT_EQ(Patience("hang_timeout: '5s'", ""), absl::Seconds(5));
-  EXPECT_EQ(Patience("", stepping), absl::Minutes(10));
-  EXPECT_EQ(Patience("", stepping, absl::Minutes(3)), absl::Minutes(30));
-  EXPECT_EQ(Patience("hang_timeout: '5s'", stepping + " phase: SAVING"), absl::Hours(1));
 }
 
 TEST(RankLog, AtEveryLengthItsBeginningAndEndAreReadAtTheirOwnOffsets) {

@@ -2,7 +2,7 @@
 add_library(ballast_agent_logic STATIC
   keeper/environment.cc keeper/exit_report.cc keeper/script_account.cc keeper/shutdown.cc
   task/snapshot_store.cc
-  watch/script_watchdog.cc watch/watchdog.cc)
+  watch/watchdog.cc)
 target_link_libraries(ballast_agent_logic PUBLIC ballast_rpc)
 target_precompile_headers(ballast_agent_logic REUSE_FROM ballast_rpc)
 
@@ -13,7 +13,7 @@ add_executable(ballast-agent
   keeper/script_saver.cc keeper/script_socket.cc
   link/network.cc link/server_link.cc
   task/group.cc task/held_checkpoints.cc task/launcher.cc
-  trainer/process_group.cc
+  trainer/trainer_group.cc
   watch/process_tree.cc)
 include(EmbedFiles)
 embed_files(keeper/python ${CMAKE_CURRENT_BINARY_DIR}/python_hook.inc)

@@ -9,7 +9,7 @@
 #include "common/base/units.h"
 #include "common/job/abilities.h"
 #include "worker/agent/command/command_group.h"
-#include "worker/agent/trainer/process_group.h"
+#include "worker/agent/trainer/trainer_group.h"
 
 namespace ballast {
 namespace {
@@ -27,7 +27,7 @@ std::unique_ptr<Group> GroupFor(const v1::Task& task, const NodeResources& node)
       AbilitiesOf(task.prepare().spec()).runs_user_code) {
     return std::make_unique<CommandGroup>(task, node);
   }
-  return std::make_unique<ProcessGroup>(task, node);
+  return std::make_unique<TrainerGroup>(task, node);
 }
 
 }  // namespace

@@ -1,13 +1,11 @@
 #include "worker/agent/command/command_group.h"
 
-#include <sys/wait.h>
-
 #include <algorithm>
+#include <csignal>
 
 #include "common/base/units.h"
 #include "common/ipc/process.h"
 #include "worker/agent/link/network.h"
-#include "worker/agent/watch/watchdog.h"
 
 namespace ballast {
 namespace {
@@ -20,32 +18,34 @@ constexpr absl::Duration kKeeperDeadline = absl::Seconds(10);
 }  // namespace
 
 CommandGroup::CommandGroup(v1::Task task, const NodeResources& node)
-    : Group(std::move(task), node), watchdog_(task_.train().spec().recovery()) {}
+    : Group(std::move(task), node, kCommandTimeouts) {
+  // Until the command runs, it is the storage that we wait for.
+  watchdog_.ExpectReports(true);
+}
 
 void CommandGroup::Launch() {
   // The server knows this, unless the agent has just been restarted without the flag.
   if (!node_.allows_commands) {
-    FailToStart(0, absl::PermissionDeniedError("it runs without --allow-commands"));
+    FailToStart(absl::PermissionDeniedError("it runs without --allow-commands"));
     return;
   }
   if (task_.has_train() && task_.first_rank() == 0) {
     absl::StatusOr<std::pair<Fd, int>> reserved = ReservePort(node_.address);
     if (!reserved.ok()) {
-      FailToStart(0, reserved.status());
+      FailToStart(reserved.status());
       return;
     }
     port_ = std::move(reserved->first);
     task_.set_rendezvous_address(node_.address);
     task_.set_rendezvous_port(reserved->second);
   }
-  keepers_.reserve(task_.devices_size());  // The rest start while the first is being read.
   StartKeepers(task_.first_rank() == 0 ? 1 : task_.devices_size());
 }
 
 void CommandGroup::StartKeepers(int count) {
-  while (!killing_ && std::ssize(keepers_) < count) {
+  while (stage_ == Stage::kLaunching && std::ssize(keepers_) < count) {
     const absl::Status status = StartKeeper();
-    if (!status.ok()) FailToStart(static_cast<int>(keepers_.size()), status);
+    if (!status.ok()) FailToStart(status);
   }
 }
 
@@ -60,40 +60,50 @@ absl::Status CommandGroup::StartKeeper() {
   ASSIGN_OR_RETURN(const pid_t pid, node_.launcher.RunKeeper(ends.second.get()));
   ends.second = Fd();
   ends.first.Send(command).IgnoreError();  // If it is dead, reaping will say why.
-  keepers_.push_back({.rank = task_.first_rank() + start.local_rank(),
-                      .pid = pid,
-                      .channel = std::move(ends.first)});
+  processes_.push_back({.pid = pid, .channel = std::move(ends.first)});
+  if (keepers_.emplace_back(); keepers_.size() == 1)
+    keepers_[0].signs.phase = v1::Attempt::STARTING;
   return absl::OkStatus();
+}
+
+void CommandGroup::AnnounceLaunch() {
+  v1::Report report;
+  report.mutable_launched()->set_rendezvous_port(task_.rendezvous_port());
+  for (const Keeper& keeper : keepers_) {
+    if (keeper.command_pid != 0) report.mutable_launched()->add_pids(keeper.command_pid);
+  }
+  if (report.launched().pids_size() != task_.devices_size()) return;
+  announced_ = true;
+  stage_ = std::max(stage_, Stage::kRunning);
+  Report(std::move(report));
 }
 
 void CommandGroup::TellAll(void (KeeperCommand::*kind)(bool)) {
   KeeperCommand command;
   (command.*kind)(true);
-  for (Keeper& keeper : keepers_) {
-    if (keeper.channel && !keeper.exited) keeper.channel->Send(command).IgnoreError();
+  for (size_t index = 0; index < keepers_.size(); ++index) {
+    std::optional<LineChannel>& channel = processes_[index].channel;
+    if (channel && !keepers_[index].exited) channel->Send(command).IgnoreError();
   }
 }
 
-bool CommandGroup::CallOff() {
-  if (launched_) return false;
-  if (!killing_ && task_.has_train()) outcome_.set_never_started(true);
+void CommandGroup::Ask(void (KeeperCommand::*kind)(bool)) {
+  if (stage_ != Stage::kLaunching) return TellAll(kind);
+  if (task_.has_train()) outcome_.set_never_started(true);
   Kill();
-  return true;
 }
 
-void CommandGroup::Stop() {
-  if (!std::exchange(stopping_, true) && !CallOff()) TellAll(&KeeperCommand::set_stop);
-}
+void CommandGroup::AskToStop() { Ask(&KeeperCommand::set_stop); }
+
+void CommandGroup::AskToYield() { Ask(&KeeperCommand::set_yield); }
 
 void CommandGroup::Follow(const v1::Task& task) {
-  if (task.yields() > std::exchange(yields_, task.yields()) && !CallOff()) {
-    TellAll(&KeeperCommand::set_yield);
-  }
+  Group::Follow(task);
   if (task.terminate()) terminate_time_ = absl::InfinitePast();
 }
 
 void CommandGroup::Kill() {
-  if (std::exchange(killing_, true)) return;
+  if (std::exchange(stage_, Stage::kKilling) == Stage::kKilling) return;
   TellAll(&KeeperCommand::set_kill);
   for (Keeper& keeper : keepers_) {
     if (keeper.exited) continue;
@@ -103,72 +113,43 @@ void CommandGroup::Kill() {
   }
 }
 
-std::vector<int> CommandGroup::descriptors() const {
-  std::vector<int> open;
-  for (const Keeper& keeper : keepers_) {
-    if (keeper.channel) open.push_back(keeper.channel->fd());
-  }
-  return open;
-}
-
-void CommandGroup::Service(absl::Time now) {
-  if (ended()) return;
-  for (Keeper& keeper : keepers_) Read(keeper, now);
-  for (Keeper& keeper : keepers_) Reap(keeper, now);
-  if (!launched_ && !keepers_.empty() && keepers_[0].command_pid != 0) {
+bool CommandGroup::Advance(absl::Time now) {
+  if (!announced_ && !keepers_.empty() && keepers_[0].command_pid != 0) {
     StartKeepers(task_.devices_size());
     AnnounceLaunch();
   }
-  checkpoints_.Service(now);
-  Watch(now);
-  if (now >= terminate_time_ && !std::exchange(terminating_, true) && !CallOff()) {
-    TellAll(&KeeperCommand::set_terminate);
+  if (now >= terminate_time_ && stage_ < Stage::kTerminating) {
+    Ask(&KeeperCommand::set_terminate);
+    stage_ = std::max(stage_, Stage::kTerminating);
   }
-  if (now >= kill_time_) Kill();
-  for (Keeper& keeper : keepers_) {
-    if (keeper.pid == 0 || now < keeper.kill_time) continue;
-    keeper.killed = true;
-    kill(keeper.pid, SIGKILL);
+  for (size_t index = 0; index < keepers_.size(); ++index) {
+    if (processes_[index].pid == 0 || now < keepers_[index].kill_time) continue;
+    keepers_[index].killed = true;
+    kill(processes_[index].pid, SIGKILL);
   }
   orphans_ = orphans_ && node_.launcher.KillOthers();
   // Our end has the other nodes' ranks killed, and the peer that one of ours lost may be among
   // those.
-  const bool awaits_cause = task_.nodes() > 1 && !killing_ && kill_time_ != absl::InfiniteFuture();
-  if (orphans_ || awaits_cause) return;
-  if (std::ranges::all_of(keepers_, [](const Keeper& each) { return each.pid == 0; })) {
-    port_ = Fd();
-    End();
-  }
+  const bool awaits_cause =
+      task_.nodes() > 1 && stage_ != Stage::kKilling && kill_time_ != absl::InfiniteFuture();
+  if (std::ranges::all_of(keepers_, &Keeper::exited)) port_ = Fd();
+  return !orphans_ && !awaits_cause;
 }
 
-void CommandGroup::AnnounceLaunch() {
-  v1::Report report;
-  report.mutable_launched()->set_rendezvous_port(task_.rendezvous_port());
-  for (const Keeper& keeper : keepers_) {
-    if (keeper.command_pid != 0) report.mutable_launched()->add_pids(keeper.command_pid);
-  }
-  launched_ = report.launched().pids_size() == task_.devices_size();
-  if (launched_) Report(std::move(report));
-}
-
-void CommandGroup::Read(Keeper& keeper, absl::Time now) {
-  for (v1::KeeperReport said; keeper.channel;) {
-    const LineChannel::Got got = keeper.channel->Poll(said).value_or(LineChannel::Got::kClosed);
-    if (got == LineChannel::Got::kNothingYet) return;
-    got == LineChannel::Got::kMessage ? Take(keeper, said, now) : keeper.channel.reset();
-  }
-}
-
-void CommandGroup::Take(Keeper& keeper, const v1::KeeperReport& said, absl::Time now) {
-  if (said.has_pid()) {
-    keeper.command_pid = said.pid();
-    watchdog_.NoteLife(keeper.rank, {});
-  } else if (said.has_life()) {
-    watchdog_.NoteLife(keeper.rank, said.life());
+bool CommandGroup::ReadOne(int index, absl::Time now) {
+  std::optional<LineChannel>& channel = processes_[index].channel;
+  if (!channel) return false;
+  v1::KeeperReport said;
+  const LineChannel::Got got = channel->Poll(said).value_or(LineChannel::Got::kClosed);
+  if (got == LineChannel::Got::kClosed) channel.reset();
+  if (got != LineChannel::Got::kMessage) return false;
+  if (said.has_pid()) keepers_[index].command_pid = said.pid();
+  if (said.has_pid() || said.has_life()) {
+    NoteLife(index, said.life());
   } else if (said.has_suspended()) {
-    keeper.suspended = said.suspended();
+    keepers_[index].suspended = said.suspended();
   } else if (said.has_exit()) {
-    NoteExit(keeper, said.exit(), now);
+    NoteExit(index, said.exit(), now);
   } else if (said.has_planning()) {
     v1::Report report;
     *report.mutable_planning() = said.planning();
@@ -176,56 +157,65 @@ void CommandGroup::Take(Keeper& keeper, const v1::KeeperReport& said, absl::Time
   } else if (said.report().has_saved()) {
     Hold(said.report().saved());
   } else {
-    Report(keeper.rank, said.report());
+    Report(task_.first_rank() + index, said.report());
   }
+  return true;
 }
 
-void CommandGroup::NoteExit(Keeper& keeper, v1::RankExit exit, absl::Time now) {
+void CommandGroup::NoteLife(int index, const v1::KeeperReport::Life& life) {
+  // A script that is stuck may well go on printing.
+  if (stepping_ && !life.spoke()) return;
+  ++keepers_[index].signs.moves;
+  if (index != 0) return;
+  keepers_[0].signs.phase = life.phase();
+  stepping_ = life.stepping();
+  watchdog_.ExpectReports(stepping_);
+}
+
+std::vector<SignsOfLife> CommandGroup::Look() {
+  std::vector<SignsOfLife> ranks;
+  // Ranks on other nodes have no reason to say or print anything.
+  if (!task_.has_train() || task_.first_rank() != 0 || stage_ >= Stage::kTerminating ||
+      std::ranges::all_of(keepers_, &Keeper::exited)) {
+    return ranks;
+  }
+  for (Keeper& keeper : keepers_) {
+    if (!keeper.suspended) ++keeper.signs.heartbeats;
+    ranks.push_back(keeper.signs);
+  }
+  return ranks;
+}
+
+void CommandGroup::NoteExit(int index, v1::RankExit exit, absl::Time now) {
+  Keeper& keeper = keepers_[index];
   keeper.exited = true;
   keeper.suspended = false;
   keeper.kill_time = now + kStorageDeadline;  // It may be finishing a checkpoint.
-  exit.set_rank(keeper.rank);
+  exit.set_rank(task_.first_rank() + index);
   if (exit.signalled()) {
     terminate_time_ = now;
   } else if (!exit.has_finished()) {
     // Ranks that are being stopped have their grace, whatever becomes of the others.
-    if (!terminating_) {
-      kill_time_ = std::min(kill_time_, exit.failure().lost_peer() ? now + kLostPeerGrace : now);
-    }
+    if (stage_ != Stage::kTerminating) AbortAfter(exit, now);
   } else if (exit.asked_to_stop()) {
     terminate_time_ = std::min(terminate_time_, now + kStorageDeadline);
   }
   *outcome_.add_exits() = std::move(exit);
 }
 
-void CommandGroup::Reap(Keeper& keeper, absl::Time now) {
-  if (keeper.pid == 0 || !HasEnded(keeper.pid)) return;
-  const int status = node_.launcher.Reap(std::exchange(keeper.pid, 0));
-  Read(keeper, now);
-  keeper.channel.reset();
+void CommandGroup::OnEnded(int index, absl::Time now) {
+  v1::RankExit exit;
+  Reap(index, exit, now);
+  const Keeper& keeper = keepers_[index];
   if (keeper.exited) return;
   orphans_ = true;
-  v1::RankExit exit;
-  exit.set_exit_code(WIFEXITED(status) ? WEXITSTATUS(status) : 0);
-  exit.set_signal(WIFSIGNALED(status) ? WTERMSIG(status) : 0);
   exit.set_killed_by_agent(keeper.killed);
   if (!keeper.killed && task_.has_train()) {
     exit.mutable_failure()->set_cause(v1::Attempt::CRASH);
-    exit.mutable_failure()->set_message(absl::StrCat("its keeper ", DescribeExit(status)));
+    exit.mutable_failure()->set_message(
+        absl::StrCat("its keeper ", DescribeExit(exit.exit_code(), exit.signal())));
   }
-  NoteExit(keeper, std::move(exit), now);
-}
-
-void CommandGroup::Watch(absl::Time now) {
-  // Ranks on other nodes have no reason to say or print anything.
-  if (!task_.has_train() || task_.first_rank() != 0 || killing_ || terminating_ ||
-      std::ranges::all_of(keepers_, &Keeper::exited)) {
-    return;
-  }
-  if (const auto hung = watchdog_.Check(std::ranges::any_of(keepers_, &Keeper::suspended), now)) {
-    outcome_.set_hung_seconds(absl::ToDoubleSeconds(*hung));
-    Kill();
-  }
+  NoteExit(index, std::move(exit), now);
 }
 
 }  // namespace ballast

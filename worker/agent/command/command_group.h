@@ -1,10 +1,7 @@
 #pragma once
 
-#include <optional>
-
-#include "common/ipc/line_channel.h"
+#include "ballast/v1/keeper.pb.h"
 #include "worker/agent/task/group.h"
-#include "worker/agent/watch/script_watchdog.h"
 
 namespace ballast {
 
@@ -14,20 +11,18 @@ class CommandGroup final : public Group {
  public:
   CommandGroup(v1::Task task, const NodeResources& node);
 
-  void Stop() override;
   void Follow(const v1::Task& task) override;
   void Kill() override;
-  void Service(absl::Time now) override;
-  std::vector<int> descriptors() const override;
 
  private:
+  // It only advances.
+  enum class Stage : uint8_t { kLaunching, kRunning, kTerminating, kKilling };
+
+  // One for each process.
   struct Keeper {
-    int rank = 0;
-    // 0 once reaped.
-    pid_t pid = 0;
-    std::optional<LineChannel> channel;
     // 0 until the command runs.
     pid_t command_pid = 0;
+    SignsOfLife signs;
     bool suspended = false;
     // The rank's end is in the outcome.
     bool exited = false;
@@ -36,29 +31,30 @@ class CommandGroup final : public Group {
   };
 
   void Launch() override;
+  void AskToStop() override;
+  void AskToYield() override;
+  bool ReadOne(int index, absl::Time now) override;
+  void OnEnded(int index, absl::Time now) override;
+  std::vector<SignsOfLife> Look() override;
+  bool Advance(absl::Time now) override;
+
   void StartKeepers(int count);
   absl::Status StartKeeper();
-  // For `kind`, one of the command's setters.
-  void TellAll(void (v1::KeeperCommand::*kind)(bool));
-  // Ends a group whose commands do not all run yet. False if they do.
-  bool CallOff();
-  void Read(Keeper& keeper, absl::Time now);
-  void Take(Keeper& keeper, const v1::KeeperReport& said, absl::Time now);
-  void NoteExit(Keeper& keeper, v1::RankExit exit, absl::Time now);
-  void Reap(Keeper& keeper, absl::Time now);
   void AnnounceLaunch();
-  void Watch(absl::Time now);
+  // For `kind`, one of the command's setters. A group whose commands do not all run yet is ended.
+  void Ask(void (v1::KeeperCommand::*kind)(bool));
+  void TellAll(void (v1::KeeperCommand::*kind)(bool));
+  void NoteLife(int index, const v1::KeeperReport::Life& life);
+  void NoteExit(int index, v1::RankExit exit, absl::Time now);
 
   std::vector<Keeper> keepers_;
   Fd port_;
-  ScriptWatchdog watchdog_;
+  Stage stage_ = Stage::kLaunching;
+  // The server knows the pids, which it is told even of a group that is being killed.
+  bool announced_ = false;
   absl::Time terminate_time_ = absl::InfiniteFuture();
-  absl::Time kill_time_ = absl::InfiniteFuture();
-  int yields_ = 0;
-  bool launched_ = false;
-  bool stopping_ = false;
-  bool terminating_ = false;
-  bool killing_ = false;
+  // Rank 0 has reported a step, and has not said that the run is over.
+  bool stepping_ = false;
   // A keeper died before its rank's processes had, so they are the agent's now.
   bool orphans_ = false;
 };

@@ -1,5 +1,9 @@
 #include "worker/agent/task/group.h"
 
+#include <sys/wait.h>
+
+#include <algorithm>
+
 #include "common/base/proto_json.h"
 #include "common/checkpoint/manifest.h"
 #include "common/storage/job_folder.h"
@@ -13,9 +17,10 @@ std::string WhyUnseen(const Path& storage, const std::string& wanted_id) {
                              id.ok() ? "it has another of that name" : id.status().message(), ")"));
 }
 
-Group::Group(v1::Task task, const NodeResources& node)
+Group::Group(v1::Task task, const NodeResources& node, const HangTimeouts& timeouts)
     : task_(std::move(task)),
       node_(node),
+      watchdog_(task_.train().spec().recovery(), timeouts),
       checkpoints_(node.link, task_.train().spec().checkpoint().keep_best(),
                    [this](const v1::SavedCheckpoint& saved) {
                      v1::RankReport said;
@@ -45,9 +50,69 @@ void Group::Start() {
   Launch();
 }
 
-void Group::FailToStart(int index, const absl::Status& status) {
-  v1::RankExit& exit = *outcome_.add_exits();
+void Group::Stop() {
+  if (!std::exchange(stopping_, true)) AskToStop();
+}
+
+void Group::Follow(const v1::Task& task) {
+  if (task.yields() > std::exchange(yields_, task.yields())) AskToYield();
+}
+
+std::vector<int> Group::descriptors() const {
+  std::vector<int> open;
+  for (const Process& process : processes_) {
+    if (process.channel) open.push_back(process.channel->fd());
+  }
+  return open;
+}
+
+void Group::Service(absl::Time now) {
+  if (ended_) return;
+  for (int index = 0; index < std::ssize(processes_); ++index) Read(index, now);
+  for (int index = 0; index < std::ssize(processes_); ++index) {
+    if (processes_[index].pid != 0 && HasEnded(processes_[index].pid)) OnEnded(index, now);
+  }
+  checkpoints_.Service(now);
+  if (now >= watch_time_) Watch(now);
+  // NCCL does not notice a dead peer, so survivors would wait for it.
+  if (now >= kill_time_) Kill();
+  const auto is_reaped = [](const Process& process) { return process.pid == 0; };
+  if (Advance(now) && std::ranges::all_of(processes_, is_reaped)) End();
+}
+
+void Group::Read(int index, absl::Time now) {
+  while (processes_[index].channel && ReadOne(index, now)) {
+  }
+}
+
+void Group::Watch(absl::Time now) {
+  watch_time_ = now + Watchdog::kPeriod;
+  const std::vector<SignsOfLife> ranks = Look();
+  if (ranks.empty() || outcome_.hung_seconds() > 0) return;
+  if (const std::optional<absl::Duration> hung = watchdog_.Check(ranks, now)) {
+    outcome_.set_hung_seconds(absl::ToDoubleSeconds(*hung));
+    Kill();
+  }
+}
+
+void Group::Reap(int index, v1::RankExit& exit, absl::Time now) {
+  const int status = node_.launcher.Reap(std::exchange(processes_[index].pid, 0));
+  Read(index, now);
+  processes_[index].channel.reset();
   exit.set_rank(task_.first_rank() + index);
+  exit.set_exit_code(WIFEXITED(status) ? WEXITSTATUS(status) : 0);
+  exit.set_signal(WIFSIGNALED(status) ? WTERMSIG(status) : 0);
+}
+
+void Group::AbortAfter(const v1::RankExit& exit, absl::Time now) {
+  // A rank that only lost a peer is not the culprit, which our own victims could hide.
+  constexpr absl::Duration kLostPeerGrace = absl::Seconds(3);
+  kill_time_ = std::min(kill_time_, exit.failure().lost_peer() ? now + kLostPeerGrace : now);
+}
+
+void Group::FailToStart(const absl::Status& status) {
+  v1::RankExit& exit = *outcome_.add_exits();
+  exit.set_rank(task_.first_rank() + static_cast<int>(processes_.size()));
   exit.set_exit_code(1);
   exit.set_last_lines(AsUtf8(absl::StrCat("The agent could not start it: ", status.message())));
   Kill();

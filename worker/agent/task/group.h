@@ -3,15 +3,13 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/ipc/line_channel.h"
 #include "worker/agent/task/held_checkpoints.h"
 #include "worker/agent/task/launcher.h"
 #include "worker/agent/task/snapshot_store.h"
+#include "worker/agent/watch/watchdog.h"
 
 namespace ballast {
-
-// After a rank that only lost a peer, how long to wait for the death behind it.
-// Killing the rest at once could hide the culprit among our own victims.
-inline constexpr absl::Duration kLostPeerGrace = absl::Seconds(3);
 
 // What the tasks of one node share.
 struct NodeResources {
@@ -33,42 +31,72 @@ std::string WhyUnseen(const Path& storage, const std::string& wanted_id);
 // nothing, and one that never starts has ended.
 class Group {
  public:
-  Group(v1::Task task, const NodeResources& node);
+  Group(v1::Task task, const NodeResources& node, const HangTimeouts& timeouts);
   Group(const Group&) = delete;
   virtual ~Group() = default;
 
   // A failure to start is reported as the task's end.
   void Start();
   // Asks ranks to save and exit. A rescue is left to finish, and a preparation is killed.
-  virtual void Stop() = 0;
+  void Stop();
   // Passes on what the server has asked since last time, besides the order.
-  virtual void Follow(const v1::Task& task) = 0;
+  virtual void Follow(const v1::Task& task);
   virtual void Kill() = 0;
 
   // Reads messages, reaps the dead, ends the hung, and reports the end once no process is left.
   // Call it when a descriptor is readable or a child dies, and every Watchdog::kPeriod.
-  virtual void Service(absl::Time now) = 0;
-  virtual std::vector<int> descriptors() const = 0;
+  void Service(absl::Time now);
+  std::vector<int> descriptors() const;
   bool ended() const { return ended_; }
 
  protected:
+  struct Process {
+    // 0 once reaped.
+    pid_t pid = 0;
+    std::optional<LineChannel> channel;
+  };
+
+  // What differs with the program. `index` is a place in processes_.
   virtual void Launch() = 0;
-  // Blames the rank at `index`, and kills the rest.
-  void FailToStart(int index, const absl::Status& status);
+  virtual void AskToStop() = 0;
+  virtual void AskToYield() = 0;
+  // Takes one message from an open channel. False if there is none yet.
+  virtual bool ReadOne(int index, absl::Time now) = 0;
+  // It must Reap the process.
+  virtual void OnEnded(int index, absl::Time now) = 0;
+  // Empty while there is nothing to watch.
+  virtual std::vector<SignsOfLife> Look() = 0;
+  // At the end of each Service. False while the group must last, although no process is left.
+  virtual bool Advance(absl::Time now) = 0;
+
+  // Reads the process's last messages, and fills in its rank, exit code and signal.
+  void Reap(int index, v1::RankExit& exit, absl::Time now);
+  // Has the others killed, since this one has failed.
+  void AbortAfter(const v1::RankExit& exit, absl::Time now);
+  // Blames the next process, and kills the rest.
+  void FailToStart(const absl::Status& status);
   void Hold(const v1::SavedCheckpoint& saved);
-  void End();
   int64_t Report(v1::Report report);
   int64_t Report(int rank, v1::RankReport said);
 
   v1::Task task_;
   const NodeResources& node_;
-  HeldCheckpoints checkpoints_;
+  std::vector<Process> processes_;
+  Watchdog watchdog_;
+  absl::Time kill_time_ = absl::InfiniteFuture();
   v1::Report::Ended outcome_;
 
  private:
+  void Read(int index, absl::Time now);
+  void Watch(absl::Time now);
+  void End();
   void ReportMissedCheckpoints();
 
+  HeldCheckpoints checkpoints_;
+  absl::Time watch_time_ = absl::InfinitePast();
   int saved_step_ = 0;
+  int yields_ = 0;
+  bool stopping_ = false;
   bool ended_ = false;
 };
 

@@ -2,61 +2,51 @@
 
 #include <algorithm>
 
-#include "ballast/v1/records.pb.h"
 #include "common/base/units.h"
 #include "common/job/spec.h"
 
 namespace ballast {
-namespace {
 
-constexpr absl::Duration kShortestLearned = absl::Seconds(30);
-constexpr int kStepsOfPatience = 10;
-constexpr absl::Duration kEvaluationDeadline = absl::Minutes(2);
-
-}  // namespace
-
-Watchdog::Watchdog(const v1::RecoverySpec& spec) {
+Watchdog::Watchdog(const v1::RecoverySpec& spec, const HangTimeouts& timeouts)
+    : timeouts_(timeouts) {
   if (const auto timeout = ParseSpan(spec.hang_timeout()); timeout.ok()) given_ = *timeout;
 }
 
-absl::Duration Watchdog::StepDeadline() const {
-  return given_.value_or(
-      std::clamp(kStepsOfPatience * longest_step_, kShortestLearned, kLongestHangTimeout));
-}
-
-absl::Duration Watchdog::DeadlineIn(int32_t phase) const {
-  using v1::Attempt;
-  if (phase == Attempt::EVALUATING) return std::max(StepDeadline(), kEvaluationDeadline);
-  const bool stepping =
-      phase == Attempt::FORWARD || phase == Attempt::BACKWARD || phase == Attempt::UPDATING;
-  // Until a step has ended there is nothing to have learned from.
-  const bool known = given_ || longest_step_ > absl::ZeroDuration();
-  return stepping && known ? StepDeadline() : std::max(StepDeadline(), kStorageDeadline);
-}
-
-std::optional<absl::Duration> Watchdog::Check(const std::vector<const RankActivity*>& ranks,
+std::optional<absl::Duration> Watchdog::Check(const std::vector<SignsOfLife>& ranks,
                                               absl::Time now) {
+  constexpr int kStepsOfPatience = 10;
   // Time in which we did not run ourselves, as on a suspended machine, counts against nobody.
   const absl::Duration passed =
       std::clamp(now - std::exchange(checked_, now), absl::ZeroDuration(), 2 * kPeriod);
   watched_.resize(ranks.size());
-  still_ += passed;
-  absl::Duration deadline;
-  absl::Duration longest_silence;
-  for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    Watched& before = watched_[rank];
-    const Watched seen{
-        .heartbeats = ranks[rank]->heartbeats, .moves = ranks[rank]->moves, .silent = {}};
-    if (seen.moves != before.moves) still_ = absl::ZeroDuration();
-    const absl::Duration silent =
-        seen.heartbeats == before.heartbeats ? before.silent + passed : absl::ZeroDuration();
-    before = seen;
-    before.silent = silent;
-    longest_silence = std::max(longest_silence, silent);
-    deadline = std::max(deadline, DeadlineIn(ranks[rank]->phase));
+  const bool was_in_step = std::exchange(phase_timeout_, {}) == absl::ZeroDuration();
+  bool moved = false;
+  absl::Duration silence;
+  for (size_t rank = 0; const SignsOfLife& signs : ranks) {
+    auto& [before, silent] = watched_[rank++];
+    moved = moved || signs.moves != before.moves;
+    silent = signs.heartbeats == before.heartbeats ? silent + passed : absl::ZeroDuration();
+    silence = std::max(silence, silent);
+    before = signs;
+    if (signs.phase == v1::Attempt::EVALUATING) {
+      phase_timeout_ = std::max(phase_timeout_, timeouts_.evaluating);
+    } else if (signs.phase == v1::Attempt::STARTING || signs.phase == v1::Attempt::SAVING) {
+      phase_timeout_ = std::max(phase_timeout_, timeouts_.storage);
+    }
   }
-  if (longest_silence >= StepDeadline()) return longest_silence;
-  return still_ >= deadline ? std::optional(still_) : std::nullopt;
+  still_ += passed;
+  if (moved && was_in_step) NoteStep(still_);
+  if (moved) still_ = absl::ZeroDuration();
+
+  const absl::Duration in_step = given_.value_or(
+      std::clamp(kStepsOfPatience * longest_, timeouts_.learned, kLongestHangTimeout));
+  const absl::Duration timeout =
+      std::max({in_step, phase_timeout_, given_ || expects_reports_ ? in_step : timeouts_.unknown});
+  // No phase excuses a rank that does not run at all.
+  if (timeout != absl::InfiniteDuration() && std::min(silence, still_) >= in_step) {
+    return std::min(silence, still_);
+  }
+  return still_ >= timeout ? std::optional(still_) : std::nullopt;
 }
 
 }  // namespace ballast

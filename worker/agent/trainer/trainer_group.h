@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+
+#include "common/ipc/rank_process.h"
+#include "worker/agent/task/group.h"
+
+namespace ballast {
+
+// Ballast's own programs: an attempt's ranks, or the one that prepares or rescues a job.
+class TrainerGroup final : public Group {
+ public:
+  TrainerGroup(v1::Task task, const NodeResources& node);
+
+  void Kill() override;
+
+ private:
+  // One for each process.
+  struct Member {
+    Path log;
+    // Ranks only.
+    std::shared_ptr<RankActivity> activity = {};
+    v1::RankExit exit = {};
+  };
+
+  void Launch() override;
+  void AskToStop() override;
+  void AskToYield() override;
+  bool ReadOne(int index, absl::Time now) override;
+  void OnEnded(int index, absl::Time now) override;
+  std::vector<SignsOfLife> Look() override;
+  bool Advance(absl::Time now) override;
+
+  absl::Status StartRanks();
+  absl::Status StartRank(int index, const Fd& rendezvous);
+  absl::Status StartProgram(const char* name, const Path& log,
+                            const google::protobuf::Message& request, std::vector<int> descriptors);
+  void Take(int index, v1::RankReport said);
+  void NoteOomKills();
+
+  std::vector<Member> members_;
+  // Why the attempt has no snapshots although it wants them.
+  absl::Status snapshot_room_;
+  int64_t oom_kills_ = 0;
+  absl::Time close_time_ = absl::InfiniteFuture();
+};
+
+}  // namespace ballast
