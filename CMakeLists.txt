@@ -47,6 +47,7 @@ find_package(LibTorch REQUIRED)
 if(NOT BALLAST_CUDA)
   find_package(gRPC CONFIG REQUIRED)
   find_package(CLI11 CONFIG REQUIRED)
+  find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 endif()
 
 add_subdirectory(proto)
@@ -65,7 +66,6 @@ elseif(NOT BALLAST_CUDA)
     add_subdirectory(bench)
   endif()
 
-  find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
   set(prepare_folder "'${PROJECT_SOURCE_DIR}/worker/prepare'")
   configure_file(cmake/ballast-prepare.in bin/ballast-prepare @ONLY)
   add_custom_target(programs

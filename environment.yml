@@ -15,6 +15,8 @@ dependencies:
   - nlohmann_json=3.12
   - xxhash=0.8
   - cpp-httplib=0.43
+  # For its plotly.min.js, which the server embeds.
+  - plotly=6
   # Toolchain
   - gxx_linux-64=15
   # The oldest glibc that the programs run on: RHEL 8's.
@@ -35,7 +37,6 @@ dependencies:
   # The Python client
   - grpcio=1.83
   - protobuf=7.35
-  - pyyaml=6
   - pip
   - setuptools
   # Tests and linters
@@ -46,9 +47,9 @@ dependencies:
   - grpcurl=1.9
   - pytest=9
   - pytest-xdist=3
+  - pyyaml=6
   - clang-tools=22
   - ruff=0.16
   - mypy=2.3
   - buf=1.66
   - types-protobuf
-  - types-pyyaml

@@ -13,6 +13,11 @@ target_link_libraries(ballast_common PUBLIC
 target_precompile_headers(ballast_common REUSE_FROM ballast_messages)
 
 if(NOT BALLAST_CUDA)
+  find_package(yaml-cpp CONFIG REQUIRED)
+  add_library(ballast_job_file STATIC job_file/job_file.cc job_file/yaml_reader.cc job_file/yaml_text.cc)
+  target_link_libraries(ballast_job_file PUBLIC ballast_common service_messages PRIVATE yaml-cpp::yaml-cpp)
+  target_precompile_headers(ballast_job_file REUSE_FROM ballast_messages)
+
   add_library(ballast_rpc STATIC rpc/command_line.cc rpc/rpc.cc)
   target_link_libraries(ballast_rpc PUBLIC ballast_common ballast_services CLI11::CLI11)
   # CLI11_COMPILE: its definitions are compiled once, in rpc/command_line.cc.

@@ -8,16 +8,24 @@ include(EmbedFiles)
 add_library(ballast_server_logic STATIC
   cluster/cluster.cc cluster/nodes.cc cluster/queue.cc
   core/core.cc core/readers.cc core/watchers.cc
-  job/endings.cc job/lifecycle.cc job/parts.cc job/reconcile.cc job/reports.cc job/requests.cc
-  job/tasks.cc
+  job/attempt_end.cc job/checkpoints.cc job/edit.cc job/orders.cc job/progress.cc job/reconcile.cc
+  job/reports.cc job/requests.cc job/states.cc job/task_end.cc job/tasks.cc
   metrics/job_series.cc metrics/metrics.cc
-  recovery/command_diagnosis.cc recovery/diagnosis.cc recovery/memory_fallback.cc recovery/policy.cc
+  recovery/diagnosis.cc recovery/memory_fallback.cc recovery/policy.cc
   scheduler/packing.cc scheduler/scheduler.cc
   storage/janitor.cc storage/search.cc storage/cleanup.cc
   store/database.cc store/history.cc store/steps.cc store/store.cc)
 target_link_libraries(ballast_server_logic PUBLIC ballast_rpc SQLiteCpp prometheus-cpp::core)
 
 embed_files(web/static ${CMAKE_CURRENT_BINARY_DIR}/static_files.inc)
+# The page's charts. Compressed, it is under a third of the size.
+find_file(PLOTLY_JS plotly.min.js PATHS ${Python3_SITELIB}/plotly/package_data REQUIRED)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/libraries)
+execute_process(COMMAND gzip --no-name INPUT_FILE ${PLOTLY_JS}
+  OUTPUT_FILE ${CMAKE_CURRENT_BINARY_DIR}/plotly.gz COMMAND_ERROR_IS_FATAL ANY)
+file(COPY_FILE ${CMAKE_CURRENT_BINARY_DIR}/plotly.gz ${CMAKE_CURRENT_BINARY_DIR}/libraries/plotly.min.js
+  ONLY_IF_DIFFERENT)
+embed_files(${CMAKE_CURRENT_BINARY_DIR}/libraries ${CMAKE_CURRENT_BINARY_DIR}/libraries.inc)
 add_executable(ballast-server
   main.cc
   api/admin_calls.cc api/agent_service.cc api/auth.cc api/job_calls.cc api/pages.cc api/reading_calls.cc
@@ -25,7 +33,7 @@ add_executable(ballast-server
   web/http_server.cc web/json_api.cc)
 target_include_directories(ballast-server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(ballast-server PRIVATE
-  ballast_server_logic gRPC::grpc++_reflection OpenSSL::SSL OpenSSL::Crypto
+  ballast_job_file ballast_server_logic gRPC::grpc++_reflection OpenSSL::SSL OpenSSL::Crypto
   # Nothing calls it: it registers itself for reflection.
   $<LINK_LIBRARY:WHOLE_ARCHIVE,health_messages>)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 # Top first. A folder may include those on later lines of its own stack and of the stacks that it
 # rests on, and none on its own line.
 _COMMON = [
-    "common/checkpoint",
+    "common/checkpoint common/job_file",
     "common/storage",
     "common/job common/machine",
     "common/ipc common/rpc",
@@ -23,6 +23,7 @@ _TRAINER = [
     "worker/trainer/sharding worker/trainer/model/families",
     "worker/trainer/model",
     "worker/trainer/data",
+    "worker/trainer/policy",
     "worker/trainer/kernels",
     "worker/trainer/device",
     "worker/trainer/kernels/fused worker/trainer/format",

@@ -1,9 +1,4 @@
-find_package(yaml-cpp CONFIG REQUIRED)
 include(EmbedFiles)
-
-add_library(ballast_job_file STATIC job_file.cc yaml_reader.cc yaml_text.cc)
-target_link_libraries(ballast_job_file PUBLIC ballast_common PRIVATE yaml-cpp::yaml-cpp)
-target_precompile_headers(ballast_job_file REUSE_FROM ballast_messages)
 
 add_executable(ballast
   main.cc admin_commands.cc check_command.cc client.cc export_command.cc job_commands.cc list_commands.cc

@@ -2,7 +2,6 @@
 #include "absl/strings/str_replace.h"
 #include "ballast/v1/plan.pb.h"
 #include "client/cli/commands.h"
-#include "client/cli/job_file.h"
 #include "client/cli/output.h"
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
@@ -11,6 +10,7 @@
 #include "common/ipc/line_channel.h"
 #include "common/ipc/process.h"
 #include "common/job/command_job.h"
+#include "common/job_file/job_file.h"
 #include "common/storage/job_folder.h"
 
 namespace ballast {

@@ -6,7 +6,6 @@
 
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
-#include "client/cli/job_file.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
 #include "common/base/proto_json.h"
@@ -14,6 +13,7 @@
 #include "common/ipc/process.h"
 #include "common/job/abilities.h"
 #include "common/job/command_job.h"
+#include "common/job_file/job_file.h"
 
 namespace ballast {
 namespace {

@@ -38,6 +38,7 @@ requirements:
     - nlohmann_json 3.12.*
     - xxhash 0.8.*
     - cpp-httplib 0.43.*
+    - plotly 6.*
     - openssl
     - zlib
     # For the Python package's build
@@ -57,7 +58,6 @@ requirements:
     # The Python client
     - grpcio 1.83.*
     - protobuf 7.35.*
-    - pyyaml 6.*
 
 tests:
   - script:

@@ -25,6 +25,8 @@ class CoordinatorService final : public v1::Coordinator::Service {
   // job_calls.cc
   grpc::Status CreateJob(Context* context, const v1::CreateJobRequest* request,
                          v1::Job* response) override;
+  grpc::Status ParseJob(Context* context, const v1::ParseJobRequest* request,
+                        v1::ParseJobResponse* response) override;
   grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
                         v1::Job* response) override;
   grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
@@ -82,7 +84,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   }
   // For the job's owner or an admin.
   absl::Status Change(const v1::Token& caller, const std::string& id, v1::Job* job,
-                      const std::function<absl::Status(Lifecycle&)>& change);
+                      const std::function<absl::Status(JobEdit&)>& change);
   absl::Status ChangeNode(const std::string& name, v1::Node* node,
                           const std::function<absl::Status(Cluster&)>& change);
 

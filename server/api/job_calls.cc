@@ -1,6 +1,9 @@
 // CoordinatorService: the calls that make, change and delete jobs.
+#include "common/job/spec.h"
+#include "common/job_file/job_file.h"
 #include "server/api/coordinator_service.h"
 #include "server/api/pages.h"
+#include "server/job/requests.h"
 
 namespace ballast {
 namespace {
@@ -14,11 +17,11 @@ absl::Status CheckEnvironment(const v1::Environment& environment) {
 
 absl::Status CoordinatorService::Change(const v1::Token& caller, const std::string& id,
                                         v1::Job* job,
-                                        const std::function<absl::Status(Lifecycle&)>& change) {
+                                        const std::function<absl::Status(JobEdit&)>& change) {
   core_.NoteClientCall();
-  const auto if_allowed = [&](Lifecycle& life) {
-    RETURN_IF_ERROR(CheckOwner(caller, life.job()));
-    return change(life);
+  const auto if_allowed = [&](JobEdit& edit) {
+    RETURN_IF_ERROR(CheckOwner(caller, edit.job));
+    return change(edit);
   };
   return core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
     ASSIGN_OR_RETURN(*job, cluster.Change(id, now, if_allowed));
@@ -40,10 +43,21 @@ grpc::Status CoordinatorService::CreateJob(Context* context, const v1::CreateJob
   });
 }
 
+grpc::Status CoordinatorService::ParseJob(Context* context, const v1::ParseJobRequest* request,
+                                          v1::ParseJobResponse* response) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& /*caller*/) -> absl::Status {
+    if (request->ByteSizeLong() > 4 * kMaxSpecBytes) {
+      return Invalid("The spec is larger than the limit of ", FormatBytes(kMaxSpecBytes), ".");
+    }
+    ASSIGN_OR_RETURN(*response, ballast::ParseJob(*request));
+    return absl::OkStatus();
+  });
+}
+
 grpc::Status CoordinatorService::PauseJob(Context* context, const v1::PauseJobRequest* request,
                                           v1::Job* response) {
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    return Change(caller, request->id(), response, [](Lifecycle& life) { return life.Pause(); });
+    return Change(caller, request->id(), response, ballast::PauseJob);
   });
 }
 
@@ -56,11 +70,10 @@ grpc::Status CoordinatorService::ResumeJob(Context* context, const v1::ResumeJob
     if (IsStopped(before.job().state())) {
       RETURN_IF_ERROR(core_.Write(core_.SearchFolder(request->id())));
     }
-    return Change(caller, request->id(), response, [&](Lifecycle& life) {
-      RETURN_IF_ERROR(
-          CheckLimits(caller, request->has_spec() ? request->spec() : life.job().spec()));
-      RETURN_IF_ERROR(life.Resume(*request));
-      if (caller.user() == life.job().user()) life.Limit(caller.max_slots());
+    return Change(caller, request->id(), response, [&](JobEdit& edit) {
+      RETURN_IF_ERROR(CheckLimits(caller, request->has_spec() ? request->spec() : edit.job.spec()));
+      RETURN_IF_ERROR(ballast::ResumeJob(edit, *request));
+      if (caller.user() == edit.job.user()) edit.record.set_max_slots(caller.max_slots());
       return absl::OkStatus();
     });
   });
@@ -69,7 +82,7 @@ grpc::Status CoordinatorService::ResumeJob(Context* context, const v1::ResumeJob
 grpc::Status CoordinatorService::CancelJob(Context* context, const v1::CancelJobRequest* request,
                                            v1::Job* response) {
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    return Change(caller, request->id(), response, [](Lifecycle& life) { return life.Cancel(); });
+    return Change(caller, request->id(), response, ballast::CancelJob);
   });
 }
 
@@ -78,8 +91,7 @@ grpc::Status CoordinatorService::DeleteJob(Context* context, const v1::DeleteJob
                                            google::protobuf::Empty* /*response*/) {
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
     v1::Job job;
-    RETURN_IF_ERROR(
-        Change(caller, request->id(), &job, [](Lifecycle& life) { return life.DropFiles(); }));
+    RETURN_IF_ERROR(Change(caller, request->id(), &job, ballast::DropFiles));
     std::error_code error;
     // The cleanup may be deleting there too.
     do {

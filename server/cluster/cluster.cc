@@ -6,6 +6,8 @@
 #include "common/job/spec.h"
 #include "common/storage/checksum.h"
 #include "google/protobuf/text_format.h"
+#include "server/job/reconcile.h"
+#include "server/job/requests.h"
 
 namespace ballast {
 namespace {
@@ -89,24 +91,25 @@ absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request, con
   record.set_max_slots(owner.max_slots());
   job.set_folder(options_.storage.folder / id);
   *job.mutable_spec() = std::move(spec);
-  if (request.has_environment()) Open(record, now).TakeEnvironment(request.environment());
-  Open(record, now).Submit();
+  JobEdit edit = Open(record, now);
+  if (request.has_environment()) TakeEnvironment(edit, request.environment());
+  SubmitJob(edit);
   store_.InsertJob(record, request.request_id());
   wants_schedule_ = true;
   return job;
 }
 
 absl::StatusOr<v1::Job> Cluster::Change(const std::string& id, absl::Time now,
-                                        const std::function<absl::Status(Lifecycle&)>& change) {
+                                        const std::function<absl::Status(JobEdit&)>& change) {
   if (!jobs_.contains(id)) {
     std::optional<v1::JobRecord> stored = store_.FindJob(id);
     if (!stored) return NoSuchJob(id);
     jobs_[id] = *std::move(stored);
   }
   v1::JobRecord& record = jobs_[id];
-  Lifecycle lifecycle = Open(record, now);
-  RETURN_IF_ERROR(change(lifecycle));
-  lifecycle.Save();
+  JobEdit edit = Open(record, now);
+  RETURN_IF_ERROR(change(edit));
+  edit.Save();
   wants_schedule_ = true;
   return record.job();
 }
@@ -126,8 +129,8 @@ void Cluster::Reconcile(const std::string& id, const Findings& findings, absl::T
   // Waiting costs no write, and the next search comes with the next tick.
   const auto job = jobs_.find(id);
   if (!findings.readable.ok() && job != jobs_.end() && job->second.awaits_storage()) return;
-  Change(id, now, [&](Lifecycle& life) {
-    life.Reconcile(findings);
+  Change(id, now, [&](JobEdit& edit) {
+    ballast::Reconcile(edit, findings);
     return absl::OkStatus();
   }).IgnoreError();
 }
@@ -147,10 +150,10 @@ void Cluster::ShiftDeadlines(absl::Duration step) {
 }
 
 void Cluster::Edit(v1::JobRecord& record, absl::Time now,
-                   const std::function<void(Lifecycle&)>& edit) {
-  Lifecycle lifecycle = Open(record, now);
-  edit(lifecycle);
-  lifecycle.Save();
+                   const std::function<void(JobEdit&)>& change) {
+  JobEdit edit = Open(record, now);
+  change(edit);
+  edit.Save();
 }
 
 void Cluster::Tick(absl::Time now) {

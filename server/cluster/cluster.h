@@ -6,9 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "server/job/lifecycle.h"
+#include "ballast/v1/coordinator.pb.h"
+#include "server/job/edit.h"
 #include "server/job/tasks.h"
 #include "server/scheduler/scheduler.h"
+#include "server/storage/search.h"
 
 namespace ballast {
 
@@ -45,7 +47,7 @@ class Cluster {
   absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request, const v1::Token& owner,
                                  const std::function<std::string()>& new_id, absl::Time now);
   absl::StatusOr<v1::Job> Change(const std::string& id, absl::Time now,
-                                 const std::function<absl::Status(Lifecycle&)>& change);
+                                 const std::function<absl::Status(JobEdit&)>& change);
   // Erases a job whose files have been dropped.
   void Forget(const std::string& id);
   // Takes in a search of the job's folder.
@@ -78,9 +80,11 @@ class Cluster {
   void Schedule(absl::Time now);
 
  private:
-  Lifecycle Open(v1::JobRecord& record, absl::Time now) { return {record, store_, effects_, now}; }
+  JobEdit Open(v1::JobRecord& record, absl::Time now) {
+    return {.record = record, .store = store_, .effects = effects_, .now = now};
+  }
   // Opens the job, edits it and saves it.
-  void Edit(v1::JobRecord& record, absl::Time now, const std::function<void(Lifecycle&)>& edit);
+  void Edit(v1::JobRecord& record, absl::Time now, const std::function<void(JobEdit&)>& change);
 
   void LoseTasksOf(const std::string& node, const std::string& detail, bool cut_off,
                    absl::Time now);

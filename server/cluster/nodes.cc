@@ -7,11 +7,13 @@
 #include "common/job/spec.h"
 #include "common/rpc/rpc.h"
 #include "server/cluster/cluster.h"
+#include "server/job/orders.h"
+#include "server/job/reports.h"
+#include "server/job/task_end.h"
 
 namespace ballast {
 namespace {
 
-using Running = v1::JobRecord::Running;
 using v1::Node;
 
 // A node that is blamed for this many faults within the window is set aside.
@@ -23,6 +25,16 @@ constexpr int kMaxSlots = 65536;
 absl::Status NoSuchNode(const std::string& name) {
   return absl::NotFoundError(
       absl::StrCat("There is no node \"", name, "\". `ballast nodes` lists them."));
+}
+
+// Hangs too, within the window.
+int CrashesOn(const std::string& node, const v1::Job& job, absl::Time now) {
+  return static_cast<int>(std::ranges::count_if(job.attempts(), [&](const v1::Attempt& each) {
+    return (each.cause() == v1::Attempt::CRASH || each.cause() == v1::Attempt::HANG) &&
+           each.has_culprit_rank() && each.culprit_rank() < each.ranks_size() &&
+           each.ranks(each.culprit_rank()).node() == node &&
+           now - FromProto(each.end_time()) <= kFaultWindow;
+  }));
 }
 
 void TakeBack(v1::NodeRecord& node) {
@@ -128,7 +140,8 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
         SetAside(state, report.ended().storage_unseen(), job->second, now);
       }
     }
-    Open(job->second, now).Apply(node, report);
+    JobEdit edit = Open(job->second, now);
+    ApplyReport(edit, node, report);
     CountFaults(job->second, now);
     changed.insert(&job->second);
     wants_schedule_ = wants_schedule_ || report.has_ended();
@@ -149,8 +162,8 @@ void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, bo
                           absl::Time now) {
   for (auto& [id, record] : jobs_) {
     if (PartOn(record, node) == nullptr && !HoldsSnapshot(record, node)) continue;
-    Edit(record, now, [&](Lifecycle& life) {
-      life.LoseNode(node, detail, cut_off);
+    Edit(record, now, [&](JobEdit& edit) {
+      LoseNode(edit, node, detail, cut_off);
       CountFaults(record, now);
     });
   }
@@ -165,12 +178,14 @@ void Cluster::CountFaults(v1::JobRecord& record, absl::Time now) {
       if (other.node != name) others += other.total(record.layout().device() == "cuda");
     }
     const bool dispensable = others >= MinRanks(record.job().spec());
-    // Failing again with no new step may be the job's own trouble, so only it keeps away.
+    // Failing again may be the job's own trouble, so it counts once and only the job keeps away.
     const bool lost = record.job().attempts().rbegin()->cause() == v1::Attempt::NODE_LOST;
-    if (!lost && record.fruitless_restarts() > 1) {
-      if (record.fruitless_restarts() >= kMostFaults && dispensable && !record.has_running()) {
+    const int faults = std::max(CrashesOn(name, record.job(), now), record.fruitless_restarts());
+    if (!lost && faults > 1) {
+      if (faults >= kMostFaults && dispensable && !record.has_running()) {
         record.set_avoided_node(name);
-        Open(record, now).SaveSnapshot();
+        JobEdit edit = Open(record, now);
+        SaveSnapshot(edit);
       }
       continue;
     }

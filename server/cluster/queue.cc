@@ -5,21 +5,17 @@
 #include "common/job/abilities.h"
 #include "common/job/spec.h"
 #include "server/cluster/cluster.h"
+#include "server/job/orders.h"
 
 namespace ballast {
 namespace {
 
-using Running = v1::JobRecord::Running;
 using v1::Attempt;
 
 // Preparation holds no slot, but it does use the node's cores and disk.
 constexpr int kPreparationsPerNode = 4;
 // So that a node that comes and goes does not keep a job from training.
 constexpr absl::Duration kTrainBeforeGrowing = absl::Seconds(10);
-
-bool IsBackingOff(const v1::JobRecord& record, absl::Time now) {
-  return record.has_not_before() && now < FromProto(record.not_before());
-}
 
 bool IsLeaving(const Running& running) {
   return running.order() != v1::Task::RUN || running.yield_cause() != Attempt::CAUSE_UNSPECIFIED;
@@ -124,20 +120,12 @@ void Cluster::Schedule(absl::Time now) {
     if (IsStopped(job.state())) continue;
     ++active_jobs_;
     ClearNodes(record, now);
-    if (IsStopped(job.state())) continue;
-    const Running& running = record.running();
-    if (running.kind() == Running::ATTEMPT) {
-      any_shrunk =
-          any_shrunk || job.attempts().rbegin()->ranks_size() < job.spec().resources().ranks();
+    const Stage stage = StageOf(record, now);
+    if (stage == Stage::kAwaitingPreparation) unprepared.push_back(&record);
+    if (stage == Stage::kAwaitingSlots) prepared.push_back(&record);
+    if (stage == Stage::kTraining) {
+      any_shrunk |= job.attempts().rbegin()->ranks_size() < job.spec().resources().ranks();
     }
-    const bool restarts_after_rescue =
-        running.kind() == Running::RESCUE && running.stop_state() == v1::Job::STATE_UNSPECIFIED;
-    if (record.has_running() && !restarts_after_rescue) continue;
-    // A job that waits for its files keeps no slots from the others.
-    if (record.awaits_storage() || (record.storage_waits() > 0 && IsBackingOff(record, now)))
-      continue;
-    if (record.has_pause_reason()) continue;
-    (record.has_plan() && !record.plan_outdated() ? prepared : unprepared).push_back(&record);
   }
   std::ranges::stable_sort(unprepared, {}, [](const v1::JobRecord* record) {
     return std::pair(-int64_t{record->job().spec().priority()}, FromProto(record->queue_time()));
@@ -159,19 +147,21 @@ void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
       record.unsearched() || (record.storage_waits() > 0 && IsBackingOff(record, now));
   const bool can_save =
       record.has_snapshot() && !waits && std::ranges::none_of(LastSpread(record), is_blind);
-  if (record.has_pause_reason() && !record.has_running()) {
+  if (StageOf(record, now) == Stage::kPausing && !record.has_running()) {
     if (record.has_snapshot() ? can_save : !record.unsearched()) {
-      Edit(record, now, [](Lifecycle& life) { life.FinishPause(); });
+      Edit(record, now, [](JobEdit& edit) {
+        StopJob(edit, {.state = v1::Job::PAUSED, .reason = edit.record.pause_reason()});
+      });
     }
   } else if (can_save && std::ranges::any_of(LastSpread(record), goes)) {
-    Edit(record, now, [](Lifecycle& life) { life.SaveSnapshot(); });
+    Edit(record, now, SaveSnapshot);
   }
   const Running& running = record.running();
   if (running.kind() != Running::ATTEMPT || IsLeaving(running) || !MayYield(running, now)) return;
   for (const Running::Part& part : running.parts()) {
     if (!nodes_.at(part.node()).record.evicting()) continue;
-    Edit(record, now, [&](Lifecycle& life) {
-      life.Yield(Attempt::PREEMPTED, "because " + part.node() + " is being drained");
+    Edit(record, now, [&](JobEdit& edit) {
+      AskToYield(edit, Attempt::PREEMPTED, "because " + part.node() + " is being drained");
     });
     return;
   }
@@ -244,7 +234,7 @@ void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, abs
       Explain(*record, "Waiting for other jobs to be prepared.", now);
     } else {
       const auto [count, node] = lightest.extract(chosen).value();
-      Edit(*record, now, [&](Lifecycle& life) { life.StartPreparation(node); });
+      Edit(*record, now, [&](JobEdit& edit) { StartPreparation(edit, node); });
       lightest.emplace(count + 1, node);
     }
   }
@@ -265,7 +255,7 @@ void Cluster::ScheduleAttempts(const std::vector<v1::JobRecord*>& queue, absl::T
   }
   for (const std::string& id : schedule.growing) {
     Edit(jobs_.at(id), now,
-         [](Lifecycle& life) { life.Yield(Attempt::RESIZED, "to go on with more ranks"); });
+         [](JobEdit& edit) { AskToYield(edit, Attempt::RESIZED, "to go on with more ranks"); });
   }
 }
 
@@ -279,19 +269,19 @@ void Cluster::ApplyPlacement(v1::JobRecord& record, const Placement& placement, 
     record.set_claims_slots(placement.claims);
     Explain(record, placement.reason, now);
     for (const std::string& victim : placement.victims) {
-      Edit(jobs_.at(victim), now, [&](Lifecycle& life) {
-        life.Yield(Attempt::PREEMPTED, "to make way for " + record.job().id());
+      Edit(jobs_.at(victim), now, [&](JobEdit& edit) {
+        AskToYield(edit, Attempt::PREEMPTED, "to make way for " + record.job().id());
       });
     }
     return;
   }
   const std::string& first = placement.shares.front().node;
-  Edit(record, now, [&](Lifecycle& life) {
-    life.StartAttempt(placement.shares, nodes_.at(first).record.node().address());
+  Edit(record, now, [&](JobEdit& edit) {
+    StartAttempt(edit, placement.shares, nodes_.at(first).record.node().address());
     const bool settles = record.job().spec().resources().device() == "auto" &&
                          record.layout().device() == "cpu" && record.job().attempts_size() == 1;
     if (const std::string why = settles ? UnusableGpus() : ""; !why.empty()) {
-      life.Note(v1::Event::WARNING, "This job runs on CPUs, because no GPU can be used." + why);
+      edit.Note(v1::Event::WARNING, "This job runs on CPUs, because no GPU can be used." + why);
     }
   });
 }

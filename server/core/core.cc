@@ -5,6 +5,8 @@
 
 #include "common/rpc/rpc.h"
 #include "common/storage/job_folder.h"
+#include "server/job/checkpoints.h"
+#include "server/job/reconcile.h"
 #include "server/storage/cleanup.h"
 #include "server/store/database.h"
 
@@ -38,8 +40,8 @@ absl::Status FollowJobs(Cluster& cluster, absl::Time now) {
     if (folder == record.job().folder()) continue;
     RETURN_IF_ERROR(cluster
                         .Change(id, now,
-                                [&](Lifecycle& life) {
-                                  life.MoveTo(folder);
+                                [&](JobEdit& edit) {
+                                  MoveFolder(edit, folder);
                                   return absl::OkStatus();
                                 })
                         .status());
@@ -61,6 +63,7 @@ absl::StatusOr<std::unique_ptr<Core>> Core::Open(const Path& database, ClusterOp
   ASSIGN_OR_RETURN(auto writer, OpenWriter(database));
   std::unique_ptr<Core> core(
       new Core(*std::move(lock), database, Store(std::move(writer)), std::move(options)));
+  RETURN_IF_ERROR(core->readers_.Open());
   // Before its thread, so that nothing is scheduled first.
   std::vector<Work> first = {{.change = FollowJobs, .done = {}, .status = {}}};
   core->Transact(first);
@@ -248,8 +251,8 @@ void Core::CleanUp(const std::string& id) {
       [id, gone = std::move(gone)](Cluster& cluster, absl::Time now) {
         return cluster
             .Change(id, now,
-                    [&](Lifecycle& life) {
-                      life.NoteDeleted(gone);
+                    [&](JobEdit& edit) {
+                      NoteDeleted(edit, gone);
                       return absl::OkStatus();
                     })
             .status();

@@ -11,22 +11,27 @@ absl::Status DatabaseFailed(const SQLite::Exception& error) {
   return absl::UnavailableError(absl::StrCat("The server's database failed: ", error.what(), "."));
 }
 
-absl::Status Readers::Read(const std::function<absl::Status(Store&)>& query) {
+absl::Status Readers::Open() {
   constexpr int kConnections = 8;
+  const std::scoped_lock lock(mutex_);
+  while (idle_.size() < kConnections) {
+    ASSIGN_OR_RETURN(auto connection, OpenReader(database_));
+    idle_.push_back(std::make_unique<Store>(std::move(connection)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Readers::Read(const std::function<absl::Status(Store&)>& query) {
   std::unique_ptr<Store> store;
   {
     std::unique_lock lock(mutex_);
-    freed_.wait(lock, [&] { return in_use_ < kConnections; });
-    ++in_use_;
-    if (!idle_.empty()) {
-      store = std::move(idle_.back());
-      idle_.pop_back();
-    }
+    freed_.wait(lock, [&] { return !idle_.empty(); });
+    store = std::move(idle_.back());
+    idle_.pop_back();
   }
   const absl::Cleanup give_back = [&] {
     const std::scoped_lock lock(mutex_);
-    --in_use_;
-    if (store) idle_.push_back(std::move(store));
+    idle_.push_back(std::move(store));
     freed_.notify_one();
   };
   if (!store) {

@@ -19,14 +19,16 @@ class Readers {
  public:
   explicit Readers(Path database) : database_(std::move(database)) {}
 
+  // All at once, so that a server which is short of descriptors later can still answer.
+  absl::Status Open();
   absl::Status Read(const std::function<absl::Status(Store&)>& query);
 
  private:
   Path database_;
   std::mutex mutex_;
   std::condition_variable freed_;
+  // Null for one that has failed, until it is next needed.
   std::vector<std::unique_ptr<Store>> idle_;
-  int in_use_ = 0;
 };
 
 }  // namespace ballast

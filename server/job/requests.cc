@@ -1,25 +1,22 @@
-// Lifecycle: what users ask of a job.
+#include "server/job/requests.h"
+
 #include <algorithm>
 
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/job/abilities.h"
 #include "common/job/command_job.h"
 #include "common/job/spec.h"
 #include "common/storage/fence.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "server/job/lifecycle.h"
+#include "server/job/checkpoints.h"
+#include "server/job/orders.h"
+#include "server/job/progress.h"
 
 namespace ballast {
 namespace {
 
 using google::protobuf::util::MessageDifferencer;
 using v1::Job;
-
-absl::Status NotNow(const Job& job, std::string_view consequence) {
-  return absl::FailedPreconditionError(
-      absl::StrCat(job.id(), " is ", Job::State_Name(job.state()), ", so ", consequence, "."));
-}
 
 // Otherwise the layout is kept, since another would round differently.
 bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
@@ -47,124 +44,107 @@ bool NamesLayout(const v1::ResumeJobRequest& request) {
 
 }  // namespace
 
-void Lifecycle::Submit() {
-  *job_.mutable_create_time() = *record_.mutable_queue_time() = ToProto(now_);
-  SetState(Job::QUEUED, "Waiting for its turn.");
-  Note(v1::Event::STATE_CHANGED, absl::StrCat("Submitted by ", job_.user(), "."));
+void SubmitJob(JobEdit& edit) {
+  *edit.job.mutable_create_time() = *edit.record.mutable_queue_time() = ToProto(edit.now);
+  edit.Enter(Queued());
+  edit.Note(v1::Event::STATE_CHANGED, absl::StrCat("Submitted by ", edit.job.user(), "."));
 }
 
-absl::Status Lifecycle::Pause() {
-  if (job_.state() == Job::PAUSED) return absl::OkStatus();
-  if (IsStopped(job_.state())) return NotNow(job_, "it cannot be paused");
-  const Job::State stopping = record_.running().stop_state();
-  if (record_.running().order() == v1::Task::KILL || stopping == Job::CANCELLED ||
-      stopping == Job::FAILED) {
-    return absl::FailedPreconditionError(absl::StrCat(job_.id(), " is about to end."));
-  }
-  Ask(Job::PAUSED, v1::Task::STOP, absl::StrCat(Halting(), ", to pause."), "It was paused.");
+absl::Status PauseJob(JobEdit& edit) {
+  ASSIGN_OR_RETURN(const std::optional<Transition> stop, OnPause(edit.record));
+  if (stop) AskToEnd(edit, *stop);
   return absl::OkStatus();
 }
 
-absl::Status Lifecycle::Cancel() {
-  if (job_.state() == Job::CANCELLED) return absl::OkStatus();
-  if (job_.has_end_time()) return NotNow(job_, "it cannot be cancelled");
-  Ask(Job::CANCELLED, v1::Task::KILL, "Cancelling.",
-      !HasSteps(job_) ? "It was cancelled."
-                      : absl::StrCat("It was cancelled at step ", job_.step(), "."));
+absl::Status CancelJob(JobEdit& edit) {
+  ASSIGN_OR_RETURN(const std::optional<Transition> stop, OnCancel(edit.record));
+  if (stop) AskToEnd(edit, *stop);
   return absl::OkStatus();
 }
 
-void Lifecycle::Ask(Job::State state, v1::Task::Order order, const std::string& meanwhile,
-                    const std::string& reason) {
-  if (!record_.has_running()) {
-    Stop(state, reason);
-  } else if (record_.running().kind() == Running::RESCUE) {
-    record_.mutable_running()->set_stop_state(state);
-    record_.mutable_running()->set_stop_reason(reason);
-  } else {
-    Order(order, meanwhile);
-  }
-}
-
-absl::Status Lifecycle::Resume(const v1::ResumeJobRequest& request) {
-  v1::JobSpec spec = request.has_spec() ? request.spec() : job_.spec();
-  if (!IsStopped(job_.state())) return NotNow(job_, "there is nothing to resume");
-  if (!record_.closed_reason().empty())
-    return absl::FailedPreconditionError(record_.closed_reason());
+absl::Status ResumeJob(JobEdit& edit, const v1::ResumeJobRequest& request) {
+  v1::JobSpec spec = request.has_spec() ? request.spec() : edit.job.spec();
+  if (!IsStopped(edit.job.state())) return NotNow(edit.job, "there is nothing to resume");
+  if (!edit.record.closed_reason().empty())
+    return absl::FailedPreconditionError(edit.record.closed_reason());
   RETURN_IF_ERROR(CompleteSpec(spec));
-  RETURN_IF_ERROR(CheckResumable(job_.spec(), spec));
-  const std::optional<StoredCheckpoint> newest = NewestCheckpoint();
-  if (!newest && !store_.ListCheckpoints(job_.id()).empty()) {
+  RETURN_IF_ERROR(CheckResumable(edit.job.spec(), spec));
+  const std::optional<StoredCheckpoint> newest = NewestCheckpoint(edit);
+  if (!newest && !edit.store.ListCheckpoints(edit.job.id()).empty()) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "Every checkpoint of ", job_.id(), " is damaged. Submit a new job to start over."));
+        "Every checkpoint of ", edit.job.id(), " is damaged. Submit a new job to start over."));
   }
   if (!AbilitiesOf(spec).has_fixed_inputs) {
-    if (job_.state() == Job::SUCCEEDED && MessageDifferencer::Equals(job_.spec(), spec)) {
-      return NotNow(job_, "it goes on only if its command or another field is changed");
+    if (edit.job.state() == Job::SUCCEEDED && MessageDifferencer::Equals(edit.job.spec(), spec)) {
+      return NotNow(edit.job, "it goes on only if its command or another field is changed");
     }
-    record_.set_plan_outdated(true);  // Its files are not frozen, so they are looked for again.
+    edit.record.set_plan_outdated(true);  // Its files are not frozen, so they are looked for again.
   } else if (newest) {
-    const int64_t rows = record_.plan().train().rows();
+    const int64_t rows = edit.record.plan().train().rows();
     RETURN_IF_ERROR(CheckLength(spec, rows, newest->state));
-    if (job_.state() == Job::SUCCEEDED && IsFinished(spec, rows, record_.state())) {
-      return NotNow(job_, "it goes on only if training.steps or training.epochs is raised");
+    if (edit.job.state() == Job::SUCCEEDED && IsFinished(spec, rows, edit.record.state())) {
+      return NotNow(edit.job, "it goes on only if training.steps or training.epochs is raised");
     }
   }
 
   // The validation files are the only part of `data` that may differ.
-  if (record_.has_plan() && !MessageDifferencer::Equals(job_.spec().data(), spec.data())) {
-    record_.set_plan_outdated(true);
+  if (edit.record.has_plan() && !MessageDifferencer::Equals(edit.job.spec().data(), spec.data())) {
+    edit.record.set_plan_outdated(true);
   }
   if (std::ranges::count(request.set_fields(), "checkpoint.snapshots") > 0) {
-    record_.mutable_layout()->clear_snapshots_off();
+    edit.record.mutable_layout()->clear_snapshots_off();
   }
-  if (NeedsNewLayout(job_.spec(), spec) || NamesLayout(request)) {
-    const bool same_device = job_.spec().resources().device() == spec.resources().device();
-    const std::string device = same_device ? record_.layout().device() : "";
-    record_.clear_layout();
-    record_.mutable_layout()->set_device(device);
+  if (NeedsNewLayout(edit.job.spec(), spec) || NamesLayout(request)) {
+    const bool same_device = edit.job.spec().resources().device() == spec.resources().device();
+    const std::string device = same_device ? edit.record.layout().device() : "";
+    edit.record.clear_layout();
+    edit.record.mutable_layout()->set_device(device);
   }
   // A job that was only interrupted goes on as it was, whichever shell resumes it.
-  if (request.has_environment() && (job_.state() == Job::FAILED || !record_.has_environment())) {
-    TakeEnvironment(request.environment());
+  if (request.has_environment() &&
+      (edit.job.state() == Job::FAILED || !edit.record.has_environment())) {
+    TakeEnvironment(edit, request.environment());
   }
-  job_.set_name(spec.name());
-  *job_.mutable_spec() = std::move(spec);
-  Rewind();
-  record_.set_fruitless_restarts(0);
-  record_.clear_storage_waits();
-  record_.clear_awaits_storage();
-  record_.clear_avoided_node();
+  edit.job.set_name(spec.name());
+  *edit.job.mutable_spec() = std::move(spec);
+  Rewind(edit);
+  edit.record.set_fruitless_restarts(0);
+  edit.record.clear_storage_waits();
+  edit.record.clear_awaits_storage();
+  edit.record.clear_avoided_node();
   // What is left of a back-off is forgiven, but an attempt that was fenced needs its time to die.
-  if (FromProto(record_.not_before()) > now_ + kFenceDelay || !can().shares_files) {
-    record_.clear_not_before();
+  if (FromProto(edit.record.not_before()) > edit.now + kFenceDelay || !edit.can().shares_files) {
+    edit.record.clear_not_before();
   }
-  *record_.mutable_queue_time() = ToProto(now_);
-  SetState(Job::QUEUED, "Waiting for its turn.");
-  Note(v1::Event::STATE_CHANGED, !can().resumes && !newest
-                                     ? "Resumed."
-                                     : absl::StrCat("Resumed from step ", job_.step(), "."));
+  *edit.record.mutable_queue_time() = ToProto(edit.now);
+  edit.Enter(Queued());
+  edit.Note(v1::Event::STATE_CHANGED,
+            !edit.can().resumes && !newest
+                ? "Resumed."
+                : absl::StrCat("Resumed from step ", edit.job.step(), "."));
   return absl::OkStatus();
 }
 
-absl::Status Lifecycle::DropFiles() {
-  if (!IsStopped(job_.state())) return NotNow(job_, "it must be cancelled before it is deleted");
-  record_.set_closed_reason(
-      absl::StrCat("The files of ", job_.id(), " were deleted, so it cannot be resumed."));
-  DropCheckpoints([](const v1::Checkpoint&) { return true; });
-  record_.clear_discarded();
-  record_.clear_environment();
-  if (job_.state() == Job::PAUSED) SetState(Job::CANCELLED, "Its files were deleted.");
-  Note(v1::Event::STATE_CHANGED, "Its checkpoints and logs were deleted.");
+absl::Status DropFiles(JobEdit& edit) {
+  if (!IsStopped(edit.job.state()))
+    return NotNow(edit.job, "it must be cancelled before it is deleted");
+  edit.record.set_closed_reason(
+      absl::StrCat("The files of ", edit.job.id(), " were deleted, so it cannot be resumed."));
+  DropCheckpoints(edit, [](const v1::Checkpoint&) { return true; });
+  edit.record.clear_discarded();
+  edit.record.clear_environment();
+  if (edit.job.state() == Job::PAUSED)
+    edit.Enter({.state = Job::CANCELLED, .reason = "Its files were deleted."});
+  edit.Note(v1::Event::STATE_CHANGED, "Its checkpoints and logs were deleted.");
   return absl::OkStatus();
 }
 
-void Lifecycle::TakeEnvironment(const v1::Environment& environment) {
+void TakeEnvironment(JobEdit& edit, const v1::Environment& environment) {
   Environment kept = FromProto(environment);
   std::erase_if(kept, [&](const auto& entry) {
-    return can().runs_user_code ? entry.first == "BALLAST_TOKEN" : !IsHubSetting(entry.first);
+    return edit.can().runs_user_code ? entry.first == "BALLAST_TOKEN" : !IsHubSetting(entry.first);
   });
-  *record_.mutable_environment() = ToProto(kept);
+  *edit.record.mutable_environment() = ToProto(kept);
 }
 
 }  // namespace ballast

@@ -4,7 +4,7 @@
 
 #include "common/job/abilities.h"
 #include "common/storage/job_folder.h"
-#include "server/recovery/command_diagnosis.h"
+#include "server/recovery/diagnosis.h"
 
 namespace ballast {
 namespace {

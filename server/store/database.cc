@@ -222,7 +222,10 @@ absl::Status BackUp(const Path& database, const Path& copy) try {
 }
 
 absl::StatusOr<std::unique_ptr<SQLite::Database>> OpenReader(const Path& path) try {
-  return std::make_unique<SQLite::Database>(path.native(), SQLite::OPEN_READONLY, kBusyTimeoutMs);
+  auto reader =
+      std::make_unique<SQLite::Database>(path.native(), SQLite::OPEN_READONLY, kBusyTimeoutMs);
+  reader->exec("PRAGMA schema_version");  // Only a read opens the write-ahead log.
+  return reader;
 } catch (const SQLite::Exception& error) {
   return absl::UnavailableError(absl::StrCat(path.native(), ": ", error.what()));
 }

@@ -73,6 +73,17 @@ void HttpServer::AddRoutes(bool on_loopback) {
                          : allowed,
             response);
   });
+  static const std::map<std::string, std::string_view> kGzippedLibraries = {
+#include "libraries.inc"
+  };
+  for (const auto& [name, bytes] : kGzippedLibraries) {
+    server_->Get("/" + name, [&bytes](const Request&, Response& response) {
+      response.headers.erase("Cache-Control");
+      response.set_header("Cache-Control", "max-age=86400");
+      response.set_header("Content-Encoding", "gzip");
+      response.set_content(bytes.data(), bytes.size(), "text/javascript");
+    });
+  }
   server_->Get("/([^/]{0,100})", [](const Request& request, Response& response) {
     Respond(StaticFile(request.path == "/" ? "index.html" : request.matches[1].str()), response);
   });
@@ -101,7 +112,10 @@ absl::StatusOr<int> HttpServer::Start(const Address& address, const Transport& t
   server_->set_keep_alive_timeout(1);  // Stopping waits for idle connections.
   server_->set_tcp_nodelay(true);
   server_->set_default_headers(
-      {{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'"},
+      // Plotly adds style sheets and images of its own.
+      {{"Content-Security-Policy",
+        "default-src 'self'; style-src-elem 'self' 'unsafe-inline'; img-src 'self' data:; "
+        "frame-ancestors 'none'"},
        {"X-Content-Type-Options", "nosniff"},
        {"Cache-Control", "no-store"}});
   AddRoutes(IsLoopback(address.host));

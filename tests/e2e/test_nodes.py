@@ -69,14 +69,21 @@ def test_drain_lets_jobs_finish_now_moves_them_and_sigterm_saves_them(team, movi
     assert "There is no node" in team("drain", "c", status=2).stderr
 
 
-def test_a_node_that_keeps_failing_is_set_aside_but_never_the_last(team, moving_spec):
+def test_a_job_that_keeps_failing_moves_and_only_three_set_a_node_aside(team, moving_spec):
     spec = merged(moving_spec, ENDLESS | {"checkpoint": {"every_steps": None}})
     job = team.serve().join("bad", 2).join("good", 3).submit(spec)
-    for number in range(1, 8):
+    for number in range(1, 4):
         after_more_steps(job, number).kill(0)
-    job.attempt(8)
-    assert [nodes[0] for nodes in nodes_of(job)] == ["bad"] * 3 + ["good"] * 5
+    job.attempt(4)
+    assert [nodes[0] for nodes in nodes_of(job)] == ["bad"] * 3 + ["good"]
     assert job.attempts("restored_from")[3] == "CHECKPOINT", "its snapshot was saved first"
+    for _ in range(2):
+        assert team.node("bad")["state"] == "READY"
+        team("cancel", job.id)
+        job = team.submit(spec)
+        after_more_steps(job, 1).kill(0)
+        job.attempt(2)
+    assert [nodes[0] for nodes in nodes_of(job)] == ["bad", "good"]
     (event,) = job.events("NODE_SET_ASIDE")
     assert event.startswith("bad is set aside: it was at fault 3 times")
     assert team.metrics()['ballast_node_state{node="bad",state="SET_ASIDE"}'] == 1
@@ -85,11 +92,13 @@ def test_a_node_that_keeps_failing_is_set_aside_but_never_the_last(team, moving_
 
 
 def test_a_node_that_the_job_cannot_do_without_is_not_set_aside(team, moving_spec):
-    job = team.serve().join("a").join("b").submit(merged(moving_spec, ENDLESS))
-    for number in range(1, 4):
-        after_more_steps(job, number).kill(1)
-    job.attempt(4)
-    assert job.events("NODE_SET_ASIDE") == []
+    team.serve().join("a").join("b")
+    for _ in range(3):
+        job = team.submit(merged(moving_spec, ENDLESS))
+        after_more_steps(job, 1).kill(1)
+        job.attempt(2)
+        team("cancel", job.id)
+        assert job.events("NODE_SET_ASIDE") == []
 
 
 def test_a_node_that_cannot_see_the_storage_is_named_before_training(team, text_spec):

@@ -21,6 +21,7 @@ ACCEPTED = [
     *(f"{BASE}name: {name}" for name in ["no", "007", "1:30", "'null'", "~", "é 🚀", "2026-01-31"]),
     "\ufeff" + BASE.replace("\n", "\r\n"),
     BASE.replace("\n", "\r"),
+    BASE.encode("utf-16").decode(errors="surrogateescape"),
     f"---\n{BASE}\t\n\n---\n",
     f"{BASE}  epochs: null\n  seed:\noptimizer:\n",
     f"{BASE}  seed: &n 3\npriority: *n\nresources: {{memory_per_rank: 1.5GiB}}",
@@ -199,10 +200,11 @@ def test_a_wrong_dict_is_refused_by_field(client, change, message):
         (f"{BASE}name: [", "not valid YAML"),
         ("[" * 200_000, "nested too deeply"),
         ("model: &a {lora: *a}", "model.lora.lora is not a field"),
-        ("#" * 2**20, "larger than the limit of 256 KiB"),
-        (BASE.encode("utf-16").decode(errors="surrogateescape"), "Save the file as UTF-8"),
+        (f"name: &a {'x' * 10**5}\ncommand: [{'*a,' * 30_000}]", "larger than the limit"),
+        ('{"name": "a"},', "not valid YAML: stray comma"),
+        ("#" * 2**20, "larger than the limit of 256.0 KiB"),
     ],
-    ids=["syntax", "deep", "cyclic", "large", "utf-16"],
+    ids=["syntax", "deep", "cyclic", "aliases", "comma", "large"],
 )
 def test_a_file_that_is_no_job_is_refused(server, client, text, message):
     with pytest.raises(InvalidArgumentError, match=message):

@@ -210,6 +210,8 @@ def test_many_restarts_of_jobs_at_once_leak_nothing(alone, moving_spec):
 
     churn()
     before = [(len(descriptors(pid)), resident_kib(pid)) for pid in pids]
+    # A pool that grew with its busiest moment would look like a leak.
+    assert sum(name.endswith(".db-wal") for name in descriptors(pids[1])) == 1 + 8
     churn()
     for pid, (open_before, kib_before) in zip(pids, before, strict=True):
         until(

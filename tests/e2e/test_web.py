@@ -67,36 +67,49 @@ def assert_clean(tab, service):
 
 
 def marks(tab, plot, kind):
-    return tab.each(f"figure.{plot} .{kind}", "Number(node.dataset.step)")
+    """The steps of the marks of that kind, each of which must be drawn."""
+    trace = f"node.data.find((trace) => trace.uid === '{kind}')"
+    [steps] = tab.each(f"figure.{plot} .js-plotly-plot", f"{trace}.x")
+    lines = kind == "restart"
+    steps = steps[:: 3 if lines else 1]
+    drawn = f"figure.{plot} .trace{kind} {'.js-line' if lines else '.point'}"
+    assert len(tab.each(drawn, "1")) == len(steps)
+    return steps
 
 
 def test_plots_mark_overflows_the_restart_and_checkpoints(tab, ballast, restarted):
     visit(tab, ballast, f"jobs/{restarted.id}")
-    tab.wait_for("figure.loss")
+    tab.wait_for("figure.grad_norm .traceline")
     overflowed = [row["step"] for row in restarted.steps() if row["overflows"]]
     assert overflowed
     for plot in ("loss", "loss_scale", "grad_norm"):
-        assert tab.each(f"figure.{plot} .line", "node.getTotalLength() > 500") == [True]
+        assert tab.each(f"figure.{plot} .traceline .js-line", "node.getTotalLength() > 500") == [
+            True
+        ]
         assert marks(tab, plot, "overflow") == overflowed
         assert marks(tab, plot, "restart") == restarted.attempts("start_step")[1:]
         assert marks(tab, plot, "checkpoint") == [c["step"] for c in restarted.checkpoints()]
-    assert len(tab.texts("figure.loss .validation circle")) == 3
+    assert len(tab.texts("figure.loss .tracevalidation .point")) == 3
     assert_clean(tab, ballast)
 
 
 def test_pointing_reads_out_a_step_and_dragging_zooms(tab, ballast, restarted):
     visit(tab, ballast, f"jobs/{restarted.id}")
-    tab.point_at("figure.loss .floor", 20 / STEPS)
+    tab.point_at("figure.loss .nsewdrag", 20 / STEPS)
     row = restarted.steps()[19]
     read_out = tab.wait_for(".read-out", "Step 20")
     assert f"{row['loss']:#.4g}" in read_out
     assert f"{row['validation_loss']:#.4g}" in read_out
 
-    tab.drag("figure.loss .floor", 12.5 / STEPS, 19.5 / STEPS)
+    tab.drag("figure.loss .nsewdrag", 12.5 / STEPS, 19.5 / STEPS)
     tab.wait_for(".zoom", "Steps 12")
     assert marks(tab, "loss", "checkpoint") == [16]
     tab.click(".zoom button")
     tab.wait_for(".zoom", "Drag to zoom")
+    tab.evaluate("document.querySelector('.plot-area').focus()")
+    for step in (STEPS, STEPS - 1):
+        tab.call("Input.dispatchKeyEvent", type="keyDown", key="ArrowLeft")
+        tab.wait_for(".read-out", f"Step {step}")
     assert_clean(tab, ballast)
 
 
@@ -213,8 +226,12 @@ def test_live_page_keeps_selection_and_says_when_the_server_goes(tab, alone, tex
         getSelection().selectAllChildren(document.querySelector(".facts code"));
         scrollTo(0, 100);
     """)
-    curve = tab.each("figure.loss .line", "node.outerHTML")
-    until(lambda: tab.each("figure.loss .line", "node.outerHTML") != curve, "new steps", 0.1)
+    curve = tab.each("figure.loss .traceline .js-line", "node.outerHTML")
+    until(
+        lambda: tab.each("figure.loss .traceline .js-line", "node.outerHTML") != curve,
+        "new steps",
+        0.1,
+    )
     kept = "[getSelection().toString(), document.activeElement.innerText, scrollY]"
     assert tab.evaluate(kept) == [job.id, "Log", 100]
     assert_clean(tab, alone)

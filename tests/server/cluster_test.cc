@@ -4,6 +4,7 @@
 #include "common/rpc/rpc.h"
 #include "common/storage/fence.h"
 #include "common/storage/job_folder.h"
+#include "server/job/requests.h"
 #include "server/metrics/metrics.h"
 #include "server/storage/cleanup.h"
 #include "server/store/database.h"
@@ -167,7 +168,7 @@ TEST_F(ClusterTest, ACrashWhilePausingPausesAtTheCheckpoint) {
   FinishStep(1);
   Save(1);
   FinishStep(2);
-  ASSERT_TRUE(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Pause(); }).ok());
+  ASSERT_TRUE(cluster_->Change(kId, now_, PauseJob).ok());
   EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).order(), v1::Task::STOP);
   Crash();
   EXPECT_EQ(job().state(), Job::PAUSED);
@@ -210,7 +211,7 @@ TEST_F(ClusterTest, APauseWaitsForTheNodeThatHoldsItsSnapshotToSeeTheStorage) {
   FinishStep(1);
   Crash("snapshots { attempt: 1 state { step: 1 } }");
   Tell("ended { storage_unseen: 'no marker' snapshots { attempt: 1 state { step: 1 } } }");
-  ASSERT_TRUE(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Pause(); }).ok());
+  ASSERT_TRUE(cluster_->Change(kId, now_, PauseJob).ok());
   Tell("ended { storage_unseen: 'no marker' }");
   Pass(absl::Seconds(30));
   EXPECT_THAT(job().state_reason(), HasSubstr("Waiting to save step 1 before it pauses"));
@@ -303,13 +304,13 @@ TEST_F(ClusterTest, TheCleanupLeavesAWholeCheckpointThatTheDatabaseDoesNotKnow) 
 }
 
 TEST_F(ClusterTest, APausedJobsSeriesExpire) {
-  ASSERT_TRUE(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Pause(); }).ok());
+  ASSERT_TRUE(cluster_->Change(kId, now_, PauseJob).ok());
   Crash();
   Pass(kLinger - absl::Seconds(1));
   EXPECT_THAT(Scrape(), HasSubstr(kId));
   Pass(absl::Seconds(1));
   EXPECT_THAT(Scrape(), testing::Not(HasSubstr(kId)));
-  EXPECT_EQ(ErrorOf(cluster_->Change(kId, now_, [](Lifecycle& life) { return life.Resume({}); })),
+  EXPECT_EQ(ErrorOf(cluster_->Change(kId, now_, [](JobEdit& edit) { return ResumeJob(edit, {}); })),
             "");
   EXPECT_THAT(Scrape(), HasSubstr(kId));
 }

@@ -1,6 +1,5 @@
 // The server's pure functions: diagnosis, recovery and retention.
 #include "common/checkpoint/retention.h"
-#include "server/recovery/command_diagnosis.h"
 #include "server/recovery/diagnosis.h"
 #include "server/recovery/memory_fallback.h"
 #include "server/recovery/policy.h"
@@ -13,7 +12,7 @@ using v1::Attempt;
 using v1::Job;
 
 Diagnosis DiagnoseExits(const std::string& exits, v1::Task::Order order = v1::Task::RUN) {
-  return Diagnose(Proto<v1::Report::Ended>(exits), order, 7);
+  return Diagnose(Proto<v1::Report::Ended>(exits), {.order = order, .step = 7});
 }
 
 constexpr std::string_view kLostPeer =
@@ -33,7 +32,8 @@ TEST(Diagnosis, TheFirstCauseIsBlamedAndNotALostPeerThatCameBeforeIt) {
 
 TEST(Diagnosis, ACommandsCulpritIsFoundEvenIfItWasSlowToExit) {
   const auto diagnose = [](std::string_view rest) {
-    return DiagnoseCommand(Proto<v1::Report::Ended>(absl::StrCat(kLostPeer, rest)), {});
+    return Diagnose(Proto<v1::Report::Ended>(absl::StrCat(kLostPeer, rest)),
+                    {.reports = false, .runs_user_code = true});
   };
   EXPECT_EQ(diagnose("exits { rank: 1 exit_code: 3 }").detail, "Rank 1 exited with status 3.");
   EXPECT_EQ(diagnose("exits { rank: 1 signal: 9 killed_by_agent: true "
@@ -50,8 +50,10 @@ TEST(Diagnosis, ACommandsCulpritIsFoundEvenIfItWasSlowToExit) {
 
 TEST(Diagnosis, ACommandCannotQueueItselfAgainForEver) {
   const auto stopped = Proto<v1::Report::Ended>("exits { finished: false }");
-  EXPECT_EQ(DiagnoseCommand(stopped, {.start_step = 3, .step = 4}).cause, Attempt::PREEMPTED);
-  EXPECT_EQ(DiagnoseCommand(stopped, {.start_step = 4, .step = 4}).cause, Attempt::CRASH);
+  EXPECT_EQ(Diagnose(stopped, {.start_step = 3, .step = 4, .runs_user_code = true}).cause,
+            Attempt::PREEMPTED);
+  EXPECT_EQ(Diagnose(stopped, {.start_step = 4, .step = 4, .runs_user_code = true}).cause,
+            Attempt::CRASH);
 }
 
 TEST(Diagnosis, AnAttemptIsCompleteOnlyIfEveryRankSaidSo) {

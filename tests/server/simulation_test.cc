@@ -11,6 +11,8 @@
 #include "common/checkpoint/manifest.h"
 #include "common/storage/job_folder.h"
 #include "server/cluster/cluster.h"
+#include "server/job/checkpoints.h"
+#include "server/job/requests.h"
 #include "server/storage/cleanup.h"
 #include "server/store/database.h"
 #include "tests/server/simulated_agent.h"
@@ -145,8 +147,8 @@ class Simulation {
       const std::vector<std::string> gone = CleanUpCheckpoints(view.record, view.checkpoints);
       CheckNewestStateIsOnDisk(id);
       if (gone.empty()) continue;
-      Ask(id, [&](Lifecycle& life) {
-        life.NoteDeleted(gone);
+      Ask(id, [&](JobEdit& edit) {
+        NoteDeleted(edit, gone);
         return absl::OkStatus();
       });
     }
@@ -210,14 +212,14 @@ class Simulation {
         << "one request made two jobs";
   }
 
-  void Ask(const std::string& id, const std::function<absl::Status(Lifecycle&)>& change) {
+  void Ask(const std::string& id, const std::function<absl::Status(JobEdit&)>& change) {
     Transact([&] { cluster_->Change(id, now_, change).IgnoreError(); });
   }
   void Resume(const std::string& id) {
     if (!IsStopped(store_.FindJob(id)->job().state())) return;
     const Findings findings = Search(View(id), world_.storage, [] { return true; });
     if (!Transact([&] { cluster_->Reconcile(id, findings, now_); })) return;
-    Ask(id, [](Lifecycle& life) { return life.Resume({}); });
+    Ask(id, [](JobEdit& edit) { return ResumeJob(edit, {}); });
   }
 
   void Undrain(int node) {
@@ -241,8 +243,8 @@ class Simulation {
       if (world_.OneIn(40)) (world_.OneIn(2) ? stream.agent_open : stream.server_open) = false;
     }
     for (const auto& [request, id] : acknowledged_) {
-      if (world_.OneIn(80)) Ask(id, [](Lifecycle& life) { return life.Pause(); });
-      if (world_.OneIn(200)) Ask(id, [](Lifecycle& life) { return life.Cancel(); });
+      if (world_.OneIn(80)) Ask(id, PauseJob);
+      if (world_.OneIn(200)) Ask(id, CancelJob);
       if (world_.OneIn(30)) Resume(id);
     }
   }

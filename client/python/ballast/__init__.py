@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from ballast import records
     from ballast._client import Client, Update
 else:
-    # A training script's environment may have no grpcio, protobuf or PyYAML.
+    # A training script's environment may have no grpcio or protobuf.
     def __getattr__(name):
         if name == "records":
             return import_module("ballast.records")

@@ -19,7 +19,7 @@ from ballast._errors import (
     WaitTimeoutError,
 )
 from ballast._messages import message_class, to_record
-from ballast._spec import SpecReader
+from ballast._spec import ParsedJob
 from ballast.records import Checkpoint, Event, Job, Step
 
 _PAGE_SIZE = 1000
@@ -84,23 +84,20 @@ class Client:
         file's folder, or in a dict at the current one. Submitting the same spec again with the same
         `request_id` returns the first job.
         """
-        reader = SpecReader()
         if isinstance(spec, Mapping):
-            reader.read_dict(spec)
+            parsed = ParsedJob(self._connection, spec, overrides or {})
         else:
-            reader.read_file(Path(spec))
-        reader.override(overrides or {})
-        reader.default_workdir()
+            parsed = ParsedJob(self._connection, overrides or {}, file=Path(spec))
         request_id = request_id or uuid.uuid4().hex
         try:
             job = self._connection.call(
                 "CreateJob",
-                spec=reader.spec,
+                spec=parsed.spec,
                 request_id=request_id,
                 environment=self._environment(),
             )
         except InvalidArgumentError as refusal:
-            raise reader.locate(refusal) from None
+            raise parsed.locate(refusal) from None
         except UnavailableError as error:
             advice = f"To try again with no risk of two jobs, pass request_id={request_id!r}."
             raise UnavailableError(f"{error}\n{advice}") from None
@@ -194,9 +191,8 @@ class Client:
         before = self._connection.call("GetJob", id=job_id)
         request: dict[str, Any] = {"id": job_id, "environment": self._environment()}
         if overrides:
-            reader = SpecReader(before.spec)
-            reader.override(overrides)
-            request |= {"spec": reader.spec, "set_fields": list(_fields(overrides))}
+            spec = ParsedJob(self._connection, overrides, base=before.spec).spec
+            request |= {"spec": spec, "set_fields": list(_fields(overrides))}
         tries = itertools.count()
 
         # ResumeJob has no request id. After a lost answer, the job shows whether it took effect.

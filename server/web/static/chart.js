@@ -1,98 +1,121 @@
-// Draws one plot of a series' columns against the step.
+// One plot of a series' columns against the step, as Plotly's traces and layout.
 
-import { svg } from "./dom.js";
-import { drawMarks } from "./marks.js";
+import { powerOfTwo, words } from "./format.js";
 
-export const MARGIN = { left: 48, right: 16, top: 10, bottom: 24 };
-const PX_PER_TICK = 28;
-// Beyond this many, a sparse column is a line alone.
+const MARGIN = { l: 48, r: 16, t: 10, b: 24, pad: 4 };
+const LABEL_PX = 110;
+// More restarts than this would hide the curve, so they shrink to ticks.
+const MOST_FULL_LINES = 16;
+// Beyond this many, validation losses are a line alone.
 const MOST_DOTS = 60;
 
-function path(points) {
-  return points
-    .map(([x, y], index) => `${index > 0 ? "L" : "M"}${x.toFixed(1)},${y.toFixed(1)}`)
-    .join("");
+// `y2` runs from the plot's floor to its top.
+function marks(plot, { series, restarts, range, width }, colour) {
+  const symbols = (uid, counts, y, symbol) => {
+    const x = series.step.filter((_, index) => counts[index] > 0);
+    const marker = { symbol, size: 8, color: colour(uid) };
+    return { uid, x, y: x.map(() => y), mode: "markers", marker, cliponaxis: false };
+  };
+  const shown = restarts.filter(({ step }) => step >= range[0] && step <= range[1]);
+  const crowded = shown.length > MOST_FULL_LINES;
+  const room = (LABEL_PX * (range[1] - range[0])) / width;
+  const label = ({ step, cause }) =>
+    plot.labelled &&
+    !crowded &&
+    step + room < range[1] &&
+    shown.filter((other) => other.step >= step && other.step < step + room).length === 1
+      ? ` ${words(cause)}`
+      : "";
+  const lines = (uid, some, color) => ({
+    uid,
+    x: some.flatMap(({ step }) => [step, step, null]),
+    y: some.flatMap(() => (crowded ? [1, 0.94, null] : [0.96, 0, null])),
+    text: some.flatMap((restart) => [label(restart), "", ""]),
+    mode: "lines+text",
+    textposition: "bottom right",
+    textfont: { color },
+    line: { color, width: 1, dash: crowded ? "solid" : "dot" },
+  });
+  const { true: faults = [], false: resumes = [] } = Object.groupBy(shown, ({ fault }) => fault);
+  return [
+    lines("restart", faults, colour("red")),
+    lines("resume", resumes, colour("muted")),
+    symbols("overflow", series.overflows, 1, "triangle-down"),
+    symbols("checkpoint", series.checkpoints, 0, "diamond"),
+  ].map((trace) => ({ ...trace, yaxis: "y2" }));
 }
 
-// Changes at a point's own step, so that a drop lies under its overflow's mark.
-function stairs(points) {
-  return points.flatMap(([x, y], index) =>
-    index > 0
-      ? [
-          [x, points[index - 1][1]],
-          [x, y],
-        ]
-      : [[x, y]],
-  );
-}
-
-function grid(x, y, { left, right, bottom }) {
-  return svg(
-    "g",
-    { class: "grid" },
-    y.ticks.map(({ value, label }) => [
-      svg("path", { d: `M${left},${Math.round(y.at(value)) + 0.5}H${right}` }),
-      svg("text", { x: left - 8, y: y.at(value) + 4, "text-anchor": "end" }, label),
-    ]),
-    svg("path", { class: "floor", d: `M${left},${bottom + 0.5}H${right}` }),
-    x.ticks.map(({ value, label }) => {
-      const fits = x.at(value) + 3.5 * label.length < right + MARGIN.right;
-      return (
-        fits && svg("text", { x: x.at(value), y: bottom + 18, "text-anchor": "middle" }, label)
-      );
-    }),
-  );
+function powersOfTwo(values) {
+  const [low, high] = [Math.min(...values), Math.max(...values)].map(Math.log2);
+  const stride = Math.ceil((high - low + 1) / 3);
+  const tickvals = [0, 1, 2].map((index) => 2 ** (Math.floor(high) - index * stride));
+  const range = [low - 0.5, high + 0.5].map((exponent) => exponent * Math.log10(2));
+  return { type: "log", range, tickvals, ticktext: tickvals.map(powerOfTwo) };
 }
 
 // `plot` names its columns: `line`, a band from `low` to `high`, and sparse `dots`. Only `line` is
-// required. Returns the drawing, and `yOf(index)`, the line's height at a point, or NaN.
-export function drawChart(plot, { series, restarts, x, width }) {
-  const frame = {
-    left: MARGIN.left,
-    right: width - MARGIN.right,
-    top: MARGIN.top,
-    bottom: plot.height - MARGIN.bottom,
+// required. `colour` gives the value of one of the theme's colours.
+export function chartOf(plot, scene, colour) {
+  const { series, range, width } = scene;
+  const column = (name, more) => ({ x: series.step, y: series[name], mode: "lines", ...more });
+  const color = colour("series");
+  // The outline keeps a spike that is one point wide in sight.
+  const band = { line: { color, width: 1 }, opacity: 0.22, fillcolor: color };
+  const dots = series[plot.dots]?.filter((value) => value !== null).length;
+  const data = [
+    ...(series.width > 1 && plot.high
+      ? [column(plot.low ?? plot.line, band), column(plot.high, { ...band, fill: "tonexty" })]
+      : []),
+    column(plot.line, {
+      uid: "line",
+      mode: series.step.length === 1 ? "markers" : "lines",
+      line: { color, width: 1.5, shape: plot.stairs ? "hv" : "linear" },
+      // The pointer is followed on this one, and the page writes the read-out.
+      hoverinfo: "none",
+    }),
+    dots > 0 &&
+      column(plot.dots, {
+        uid: "validation",
+        mode: dots <= MOST_DOTS ? "lines+markers" : "lines",
+        connectgaps: true,
+        cliponaxis: false,
+        line: { color: colour("validation"), width: 1.5 },
+      }),
+    ...marks(plot, scene, colour),
+  ];
+  const scale = plot.stairs
+    ? powersOfTwo(series[plot.line])
+    : { type: plot.logarithmic ? "log" : "linear", exponentformat: "e", nticks: 7 };
+  const layout = {
+    width,
+    height: plot.height,
+    margin: MARGIN,
+    showlegend: false,
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    font: { family: colour("sans"), size: 11, color: colour("muted") },
+    hovermode: "x",
+    hoverdistance: -1,
+    // A finger should scroll the page.
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+    xaxis: {
+      range: [...range],
+      dtick: range[1] - range[0] < 10 ? 1 : undefined,
+      showgrid: false,
+      zeroline: false,
+      linecolor: colour("border"),
+      showspikes: true,
+      spikemode: "across",
+      spikedash: "solid",
+      spikethickness: -2,
+      spikecolor: colour("muted"),
+    },
+    yaxis: { ...scale, fixedrange: true, zeroline: false, gridcolor: colour("faint") },
+    yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
   };
-  const drawable = (value) => Number.isFinite(value) && (value > 0 || !plot.logarithmic);
-  const values = [plot.line, plot.low, plot.high, plot.dots]
-    .flatMap((name) => series[name] ?? [])
-    .filter(drawable);
-  if (values.length === 0) values.push(1);
-  const y = plot.axis(
-    Math.min(...values),
-    Math.max(...values),
-    [frame.bottom, frame.top],
-    Math.floor((frame.bottom - frame.top) / PX_PER_TICK),
-  );
-  const points = (name) =>
-    (series[name] ?? []).flatMap((value, index) =>
-      drawable(value) ? [[x.at(series.step[index]), y.at(value)]] : [],
-    );
-
-  const line = points(plot.line);
-  const dots = points(plot.dots);
-  const band = [...points(plot.high), ...points(plot.low ?? plot.line).reverse()];
-  const circle =
-    (kind) =>
-    ([cx, cy]) =>
-      svg("circle", { class: kind, cx, cy, r: 3 });
-  const drawing = svg(
-    "svg",
-    { width, height: plot.height, role: "img", "aria-label": `${plot.title} by step` },
-    grid(x, y, frame),
-    drawMarks(series, restarts, x, frame, plot.labelled),
-    series.width > 1 && plot.high && svg("path", { class: "band", d: path(band) }),
-    svg("path", { class: "line", d: path(plot.stairs ? stairs(line) : line) }),
-    line.length === 1 && line.map(circle("lone")),
-    dots.length > 0 &&
-      svg(
-        "g",
-        { class: "validation" },
-        svg("path", { d: path(dots) }),
-        dots.length <= MOST_DOTS && dots.map(circle()),
-      ),
-  );
-  const yOf = (index) =>
-    drawable(series[plot.line][index]) ? y.at(series[plot.line][index]) : NaN;
-  return { drawing, yOf };
+  return {
+    data: data.filter(Boolean).map((trace) => ({ hoverinfo: "skip", ...trace })),
+    layout,
+    config: { displayModeBar: false, doubleClick: false, showTips: false },
+  };
 }

@@ -20,10 +20,6 @@ export function html(tag, attributes = {}, ...children) {
   return fill(document.createElement(tag), attributes, children);
 }
 
-export function svg(tag, attributes = {}, ...children) {
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
-
 function identity(node) {
   return `${node.nodeName} ${node.dataset?.key ?? ""}`;
 }

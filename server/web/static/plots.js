@@ -2,19 +2,30 @@
 // two pixels, so the work here does not grow with the job.
 
 import { getJson } from "./api.js";
-import { linearAxis, logAxis, powerOfTwoAxis, stepAxis } from "./axes.js";
-import { drawChart, MARGIN } from "./chart.js";
-import { attachCursor } from "./cursor.js";
-import { html, patch, svg } from "./dom.js";
+import { chartOf } from "./chart.js";
+import { html, patch } from "./dom.js";
 import { integer, powerOfTwo, real } from "./format.js";
-import { restartsOf, SHAPES } from "./marks.js";
-import { empty, isSilentCommand } from "./parts.js";
+import { empty, isSilentCommand, tone } from "./parts.js";
+import { readOut } from "./read_out.js";
 
 const PX_PER_POINT = 2;
 const POINTS = { least: 50, most: 2000 };
 
+// Each attempt but the first, with why the one before it ended. A pause or a move is no fault.
+function restartsOf(job) {
+  return job.attempts.slice(1).map((attempt, index) => {
+    const { cause } = job.attempts[index];
+    return {
+      step: attempt.start_step,
+      attempt: attempt.number,
+      cause,
+      fault: tone(cause) === "bad",
+    };
+  });
+}
+
 function plotsOf(job, series, logarithmic) {
-  const free = { logarithmic, axis: logarithmic ? logAxis : linearAxis, format: real };
+  const free = { logarithmic, format: real };
   const scaled =
     job.spec.training?.precision === "fp16" || series.loss_scale.some((scale) => scale !== 1);
   return [
@@ -33,8 +44,6 @@ function plotsOf(job, series, logarithmic) {
       line: "loss_scale",
       height: 130,
       stairs: true,
-      logarithmic: true,
-      axis: powerOfTwoAxis,
       format: powerOfTwo,
     },
     {
@@ -49,31 +58,23 @@ function plotsOf(job, series, logarithmic) {
 
 function caption(plot, series) {
   const validation = series[plot.dots]?.findLast((value) => value !== null);
-  return html(
-    "figcaption",
-    {},
+  return [
     html("h3", {}, plot.title),
     html("span", { class: "latest" }, plot.format(series[plot.line].at(-1))),
     validation !== undefined && [
       html("h3", {}, "Validation"),
       html("span", { class: "latest validation" }, real(validation)),
     ],
-  );
+  ];
 }
 
 function legend(restarts) {
-  const entry = (kind, d, label) =>
-    html(
-      "li",
-      {},
-      svg("svg", { class: kind, width: 10, height: 12, "aria-hidden": "true" }, svg("path", { d })),
-      label,
-    );
+  const entry = (kind, symbol, label) => html("li", {}, html("b", { class: kind }, symbol), label);
   return [
-    entry("overflow", `M5,9${SHAPES.overflow}`, "Overflow"),
-    entry("checkpoint", `M5,6${SHAPES.checkpoint}`, "Checkpoint"),
-    entry("restart", "M5.5,0V12", "Restart"),
-    restarts.some((restart) => !restart.fault) && entry("resume", "M5.5,0V12", "Resume"),
+    entry("overflow", "▼", "Overflow"),
+    entry("checkpoint", "◆", "Checkpoint"),
+    entry("restart", "┊", "Restart"),
+    restarts.some((restart) => !restart.fault) && entry("resume", "┊", "Resume"),
   ];
 }
 
@@ -81,6 +82,9 @@ export function plotsPanel(refresh) {
   // The steps asked for, or null for all; and what was last loaded.
   let zoom = null;
   let loaded = null;
+  // What is drawn, and the index of the point that is read out.
+  let scene = null;
+  let point = null;
 
   function zoomTo(range) {
     zoom = range;
@@ -90,8 +94,11 @@ export function plotsPanel(refresh) {
   const logarithmic = html("input", { type: "checkbox", onchange: draw });
   const zoomControl = html("span", { class: "zoom muted" });
   const figures = html("div");
-  const area = html("div", { class: "plot-area", tabindex: 0 }, figures);
-  const cursor = attachCursor(area, zoomTo);
+  // By column. Plotly owns what is inside their drawings, so they are kept and never patched.
+  const charts = new Map();
+  const box = html("div", { class: "read-out", role: "status", hidden: true });
+  const area = html("div", { class: "plot-area", tabindex: 0, onkeydown }, figures, box);
+  area.onblur = () => read(null);
   const element = html(
     "section",
     { class: "card plots" },
@@ -108,9 +115,45 @@ export function plotsPanel(refresh) {
   const observer = new ResizeObserver(() => requestAnimationFrame(draw));
   observer.observe(area);
 
+  function read(index) {
+    point = scene && index in scene.series.step ? index : null;
+    box.hidden = point === null;
+    if (box.hidden) return;
+    patch(box, readOut(scene, point));
+    box.classList.toggle("left", 2 * point > scene.series.step.length);
+  }
+
+  function onkeydown(event) {
+    if (event.key === "Escape") zoomTo(null);
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!scene || !move || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    const { step } = scene.series;
+    const index = Math.max(0, Math.min(step.length - 1, (point ?? Infinity) + move));
+    Plotly.Fx.hover(charts.get("loss").lastChild, { xval: step[index] });
+    read(index);
+  }
+
+  function listen(drawing) {
+    drawing.on("plotly_hover", ({ points }) => read(points[0].pointIndex));
+    drawing.on("plotly_unhover", () => read(null));
+    drawing.on("plotly_doubleclick", () => zoomTo(null));
+    drawing.on("plotly_relayout", ({ "xaxis.range[0]": from, "xaxis.range[1]": to }) => {
+      if (from + to > 0) zoomTo({ from: Math.max(1, Math.floor(from)), to: Math.ceil(to) });
+    });
+  }
+
+  function figureOf({ line, title }) {
+    if (!charts.has(line)) {
+      const drawing = html("div", { role: "img", "aria-label": `${title} by step` });
+      charts.set(line, html("figure", { class: line }, html("figcaption"), drawing));
+    }
+    return charts.get(line);
+  }
+
   function draw() {
     const width = area.clientWidth;
-    if (!loaded || width <= MARGIN.left + MARGIN.right) return;
+    if (!loaded || width < 100) return;
     const { job, series, range } = loaded;
     const restarts = restartsOf(job);
     patch(key, legend(restarts));
@@ -127,28 +170,28 @@ export function plotsPanel(refresh) {
       const none = isSilentCommand(job)
         ? "The command has reported no step. What it prints is under Log."
         : "No step has finished.";
-      patch(figures, empty(range ? "No step is in this range." : none));
-      cursor.show(null);
+      figures.replaceChildren(empty(range ? "No step is in this range." : none));
+      scene = null;
+      read(null);
       return;
     }
-    const low = Math.max(0, series.step[0] - series.width);
-    const x = stepAxis(low, series.step.at(-1), [MARGIN.left, width - MARGIN.right]);
-    const scene = { series, restarts, x, width };
-    const charts = plotsOf(job, series, logarithmic.checked).map((plot) => ({
-      plot,
-      ...drawChart(plot, scene),
-    }));
-    patch(
-      figures,
-      charts.map(({ plot, drawing }) =>
-        html("figure", { class: plot.line, "data-key": plot.line }, caption(plot, series), drawing),
-      ),
-    );
-    const { top } = area.getBoundingClientRect();
-    figures.querySelectorAll("svg").forEach((drawing, index) => {
-      charts[index].top = drawing.getBoundingClientRect().top - top;
+    const plots = plotsOf(job, series, logarithmic.checked);
+    const steps = [Math.max(0, series.step[0] - series.width), series.step.at(-1)];
+    scene = { series, restarts, range: steps, width, plots };
+    const wanted = plots.map(figureOf);
+    if (figures.children.length !== wanted.length) figures.replaceChildren(...wanted);
+    plots.forEach((plot, index) => {
+      const { firstChild: heading, lastChild: drawing } = wanted[index];
+      const style = getComputedStyle(drawing);
+      const isNew = !drawing.on;
+      patch(heading, caption(plot, series));
+      Plotly.react(
+        drawing,
+        chartOf(plot, scene, (name) => style.getPropertyValue(`--${name}`)),
+      );
+      if (isNew) listen(drawing);
     });
-    cursor.show({ ...scene, charts });
+    read(point);
   }
 
   async function load(job, signal) {
@@ -157,13 +200,19 @@ export function plotsPanel(refresh) {
       POINTS.least,
       Math.min(POINTS.most, Math.round(area.clientWidth / PX_PER_POINT)),
     );
-    loaded = {
-      job,
-      range,
-      series: await getJson(`jobs/${job.id}/series`, { points, ...range }, signal),
-    };
+    const [series] = await Promise.all([
+      getJson(`jobs/${job.id}/series`, { points, ...range }, signal),
+      // It is large, so only this panel waits for it.
+      import("./plotly.min.js"),
+    ]);
+    loaded = { job, range, series };
     draw();
   }
 
-  return { element, load, close: () => observer.disconnect() };
+  function close() {
+    observer.disconnect();
+    charts.forEach((figure) => Plotly.purge(figure.lastChild));
+  }
+
+  return { element, load, close };
 }

@@ -1,4 +1,4 @@
-#include "client/cli/job_file.h"
+#include "common/job_file/job_file.h"
 
 #include "absl/strings/str_replace.h"
 #include "common/base/proto_json.h"

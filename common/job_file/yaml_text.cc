@@ -1,4 +1,4 @@
-#include "client/cli/yaml_text.h"
+#include "common/job_file/yaml_text.h"
 
 #include <nlohmann/json.hpp>
 #include <vector>

@@ -1,5 +1,7 @@
-#include "client/cli/yaml_reader.h"
+#include "common/job_file/yaml_reader.h"
 
+#include <yaml-cpp/depthguard.h>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <cmath>
@@ -7,14 +9,17 @@
 #include <ranges>
 #include <regex>
 #include <set>
+#include <sstream>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "client/cli/yaml_text.h"
 #include "common/base/proto_json.h"
 #include "common/base/status.h"
 #include "common/base/suggest.h"
+#include "common/base/units.h"
+#include "common/job/spec.h"
+#include "common/job_file/yaml_text.h"
 
 namespace ballast {
 namespace {
@@ -61,10 +66,41 @@ void EraseKey(const std::string& key, const FieldDescriptor& map, Message& messa
   }
 }
 
+// yaml-cpp takes a comma outside all brackets for an empty document, and never gets past it.
+class StallDetector : public YAML::EventHandler {
+ public:
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    if (std::exchange(last_start_, mark.pos) == mark.pos)
+      throw YAML::ParserException(mark, "stray comma");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnAlias(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnScalar(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                const std::string& /*value*/) override {}
+  void OnSequenceStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/,
+                       YAML::anchor_t /*anchor*/, YAML::EmitterStyle::value /*style*/) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                  YAML::EmitterStyle::value /*style*/) override {}
+  void OnMapEnd() override {}
+
+ private:
+  int last_start_ = -1;
+};
+
+std::vector<YAML::Node> LoadDocuments(const std::string& text) {
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  for (StallDetector detector; parser.HandleNextDocument(detector);) {
+  }
+  return YAML::LoadAll(text);
+}
+
 class Reader {
  public:
-  Reader(const Descriptor& root, std::string name, Origins& origins)
-      : root_(root), name_(std::move(name)), origins_(origins) {}
+  Reader(const Descriptor& root, std::string name, Origins& origins, int64_t& bytes)
+      : root_(root), name_(std::move(name)), origins_(origins), bytes_(bytes) {}
 
   absl::Status ReadMessage(const YAML::Node& node, const std::string& path, Message& message) {
     if (!node.IsMap()) {
@@ -155,6 +191,9 @@ class Reader {
       return Error(node, path, " must be a single value.", text ? " If it is text, quote it." : "");
     }
     const std::string& text = node.Scalar();
+    if ((bytes_ += std::ssize(text) + 1) > 2 * kMaxSpecBytes) {
+      return Error(node, "the spec is larger than the limit of ", FormatBytes(kMaxSpecBytes), ".");
+    }
     if (text.find('\0') != std::string::npos) return Error(node, path, " holds a NUL character.");
     if (AsUtf8(text) != text) {
       return Error(node, path, " is not UTF-8 text. Save the file as UTF-8.");
@@ -193,31 +232,38 @@ class Reader {
   const Descriptor& root_;
   std::string name_;
   Origins& origins_;
+  int64_t& bytes_;
 };
 
 }  // namespace
 
-absl::Status ReadYaml(const std::string& text, const std::string& name, Message& message,
-                      Origins& origins) {
+absl::Status SpecReader::ReadFile(const std::string& text, const std::string& name) {
+  if (std::ssize(text) > kMaxSpecBytes) {
+    return Invalid(name, " is larger than the limit of ", FormatBytes(kMaxSpecBytes), ".");
+  }
   ASSIGN_OR_RETURN(const std::string clean, CleanYamlText(text, name));
   try {
-    std::vector<YAML::Node> documents = YAML::LoadAll(clean);
+    std::vector<YAML::Node> documents = LoadDocuments(clean);
     std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
     if (documents.empty()) return Invalid(name, " is empty.");
     if (documents.size() > 1) return Invalid(name, " holds several YAML documents; a job is one.");
-    return Reader(*message.GetDescriptor(), name, origins).ReadMessage(documents[0], "", message);
+    return Reader(*spec_.GetDescriptor(), name, origins_, bytes_)
+        .ReadMessage(documents[0], "", spec_);
+  } catch (const YAML::DeepRecursion&) {
+    return Invalid(name, " is nested too deeply to be a job.");
   } catch (const YAML::Exception& error) {
     return Invalid(name, ":", error.mark.line + 1, ": not valid YAML: ", error.msg, ".");
   }
 }
 
-absl::Status ApplyOverride(const std::string& assignment, Message& message, Origins& origins) {
+absl::Status SpecReader::Override(const std::string& assignment) {
   const size_t equals = assignment.find('=');
   if (equals == std::string::npos) {
     return Invalid(kOverride, " ", assignment, ": write it as path.to.field=VALUE.");
   }
   const std::string value = assignment.substr(equals + 1);
-  const std::vector<std::string> keys = absl::StrSplit(assignment.substr(0, equals), '.');
+  const std::vector<std::string> keys =
+      absl::StrSplit(assignment.substr(0, equals), absl::MaxSplits('.', 8));
   try {
     // Anything else is text as typed, so a glob's * and a name's # or : mean themselves.
     const bool is_yaml = value.empty() || value == "null" || value.find_first_of("[{\"'") == 0;
@@ -227,7 +273,7 @@ absl::Status ApplyOverride(const std::string& assignment, Message& message, Orig
       outer[key] = node;
       node.reset(outer);
     }
-    return Reader(*message.GetDescriptor(), kOverride, origins).ReadMessage(node, "", message);
+    return Reader(*spec_.GetDescriptor(), kOverride, origins_, bytes_).ReadMessage(node, "", spec_);
   } catch (const YAML::Exception& error) {
     return Invalid(kOverride, " ", assignment, ": not valid YAML: ", error.msg, ".");
   }
