@@ -215,7 +215,8 @@ class CommandLine {
     up.add_option("--storage", up_.storage, "Where jobs' folders go. Default: $BALLAST_HOME/jobs")
         ->type_name("DIR");
     up.add_option("--snapshot-memory", up_.snapshot_memory,
-                  "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory");
+                  "For all jobs' snapshots, such as 64GiB, or 0. Default: a quarter of the memory; "
+                  "for GPU jobs, up to three");
     up.add_option("--cache-size", up_.cache_size, "Prepared data that is kept for later jobs")
         ->capture_default_str();
     up.add_option("--idle-timeout", up_.idle_timeout, "Leave after this long with nothing to do");

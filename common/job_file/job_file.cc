@@ -1,6 +1,7 @@
 #include "common/job_file/job_file.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <regex>
@@ -99,7 +100,7 @@ void AppendYaml(const nlohmann::ordered_json& object, const std::string& indent,
     if (value.is_object()) {
       out += "\n";
       // These are maps, which come in no fixed order. nlohmann::json sorts its keys.
-      const bool map = key == "env" || key == "columns";
+      const bool map = key == "env" || key == "columns" || key.ends_with("_pattern");
       AppendYaml(map ? nlohmann::ordered_json(nlohmann::json(value)) : value, indent + "  ", out);
     } else {
       const bool lone = value.is_array() && value.size() == 1 && key != "command";
@@ -111,6 +112,10 @@ void AppendYaml(const nlohmann::ordered_json& object, const std::string& indent,
 }  // namespace
 
 absl::StatusOr<v1::ParseJobResponse> ParseJob(const v1::ParseJobRequest& request) {
+  for (const std::string& path :
+       {request.file(), request.file_folder(), request.current_folder(), request.home_folder()}) {
+    if (path.size() > PATH_MAX) return Invalid("A path is longer than ", PATH_MAX, " bytes.");
+  }
   v1::ParseJobResponse parsed;
   v1::JobSpec& spec = *parsed.mutable_spec() = request.base();
   SpecReader reader(spec, *parsed.mutable_origins());

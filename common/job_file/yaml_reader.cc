@@ -29,6 +29,8 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using google::protobuf::Reflection;
 
+constexpr size_t kMostEntries = 2000;
+
 std::string Join(std::string_view path, std::string_view key) {
   return absl::StrCat(path, path.empty() ? "" : ".", key);
 }
@@ -172,8 +174,14 @@ class Reader {
     for (const auto& entry : node) {
       const std::string key_path = Join(path, entry.first.Scalar());
       if (!seen.insert(key_path).second) return Error(entry.first, key_path, " is set twice.");
+      if (seen.size() > kMostEntries) {
+        return Error(entry.first, path, " has more than the limit of ", kMostEntries, " entries.");
+      }
       origins_[key_path] = Where(entry.first);
       if (name_ == kOverride && entry.second.IsNull()) {
+        // Each removal reads the whole map.
+        bytes_ += message.GetReflection()->FieldSize(message, &field) / 16;
+        if (bytes_ > 2 * kMaxSpecBytes) return Error(entry.first, "it removes too many entries.");
         EraseKey(entry.first.Scalar(), field, message);
         continue;
       }

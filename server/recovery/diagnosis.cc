@@ -86,7 +86,8 @@ std::string Where(Attempt::Phase phase, const AttemptFacts& attempt) {
 }
 
 Diagnosis BlameExit(const RankExit& exit, const AttemptFacts& attempt) {
-  if (exit.killed_for_memory()) {
+  // A script fails of its loader's worker being killed.
+  if (exit.killed_for_memory() && (attempt.runs_user_code || !exit.has_failure())) {
     return Blame(exit, Attempt::OUT_OF_MEMORY, "was killed by the kernel",
                  Where(exit.phase(), attempt),
                  ", because its node or control group ran out of memory");
@@ -155,7 +156,7 @@ Diagnosis BlameFault(const v1::Report::Ended& ended, const AttemptFacts& attempt
   const RankExit* cut_off = Find(ended, &RankExit::has_failure);
   if (cut_off == nullptr) {
     return Because(Attempt::NODE_LOST, "Its agent had to end it", After(attempt),
-                   ", before it could save.");
+                   ", before it could ", attempt.runs_user_code ? "stop." : "save.");
   }
   // The peer that was lost may have been slow to exit.
   if (raised != nullptr) return BlameExit(WithLoggedFailure(*raised), attempt);

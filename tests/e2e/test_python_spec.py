@@ -186,6 +186,7 @@ def test_a_dict_takes_python_values_and_starts_here(server, client, monkeypatch)
         ({"training": {"step": 1}}, "training.step is not a field. Did you mean steps?"),
         ({"training": {"steps": True}}, 'training.steps is "true"; it must be a whole number'),
         ({"training": {"steps": 0}}, "training.steps is 0; it must be at least 1."),
+        ({"env": {"HF_TOKEN": None}}, "env.HF_TOKEN must be a single value."),
         ({"data": {"train": {"a", "b"}}}, "data.train is of type set"),
     ],
 )
@@ -202,9 +203,10 @@ def test_a_wrong_dict_is_refused_by_field(client, change, message):
         ("model: &a {lora: *a}", "model.lora.lora is not a field"),
         (f"name: &a {'x' * 10**5}\ncommand: [{'*a,' * 30_000}]", "larger than the limit"),
         ('{"name": "a"},', "not valid YAML: stray comma"),
+        ("env:\n" + "".join(f" v{n}: 1\n" for n in range(2001)), "limit of 2000 entries"),
         ("#" * 2**20, "larger than the limit of 256.0 KiB"),
     ],
-    ids=["syntax", "deep", "cyclic", "aliases", "comma", "large"],
+    ids=["syntax", "deep", "cyclic", "aliases", "comma", "entries", "large"],
 )
 def test_a_file_that_is_no_job_is_refused(server, client, text, message):
     with pytest.raises(InvalidArgumentError, match=message):

@@ -181,20 +181,17 @@ def test_weights_that_are_not_finite_are_never_saved(tmp_path):
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-1"]
 
 
-@pytest.mark.parametrize(("opens", "wide_passes"), [(False, [3, 2]), (True, [5])])
-def test_a_wide_run_halves_the_micro_batch_unless_the_script_may_have_changed_it(
-    tmp_path, opens, wide_passes
-):
+@pytest.mark.parametrize(("extra", "wide_passes"), [({}, [3, 2]), ({"name": "text"}, [5])])
+def test_a_wide_run_halves_the_micro_batch_if_its_rows_can_be_told(tmp_path, extra, wide_passes):
     run = Run(folder=tmp_path, steps=1, batch_size=5, precision="fp16", seed=0)
     network, passes = toy.Model(gain=1e6), []
+    whole = toy.loss_of(network, torch.utils.data.default_collate(dataset(5))).item()
 
     def loss(inputs):
         passes.append(len(inputs["x"]))
         return toy.loss_of(network, inputs)
 
     run.restore(network, *toy.optimizer_for(network))
-    for batch in run.batches(toy.dataset(5)):
-        for inputs in batch if opens else ():
-            inputs["mask"][0] = 0
-        assert run.step(batch, loss).widened
+    for batch in run.batches([row | extra for row in dataset(5)]):
+        assert run.step(batch, loss).loss == pytest.approx(whole, rel=1e-5)
     assert passes == [5, *wide_passes]

@@ -85,6 +85,10 @@ class Client:
         `request_id` returns the first job.
         """
         if isinstance(spec, Mapping):
+            # In an override, None removes a variable. Here it is more likely one that was not set.
+            for name, value in env.items() if isinstance(env := spec.get("env"), Mapping) else ():
+                if value is None:
+                    raise InvalidArgumentError(f"env.{name} must be a single value.")
             parsed = ParsedJob(self._connection, spec, overrides or {})
         else:
             parsed = ParsedJob(self._connection, overrides or {}, file=Path(spec))

@@ -1,5 +1,6 @@
 """Has the server read a job, with the command line's own parser."""
 
+import contextlib
 import json
 import os
 import re
@@ -29,9 +30,11 @@ class ParsedJob:
         request: dict[str, Any] = {
             "base": base,
             "overrides": [_assignment(*each) for some in overrides for each in some.items()],
-            "current_folder": os.getcwdb(),
             "home_folder": os.fsencode(os.path.expanduser("~")),
         }
+        # If it has been deleted, relative paths stay so, and are refused.
+        with contextlib.suppress(FileNotFoundError):
+            request["current_folder"] = os.getcwdb()
         if file is not None:
             folder = file.absolute().parent.resolve()
             request |= {"file": bytes(file), "file_folder": bytes(folder), "text": _read(file)}
@@ -63,7 +66,8 @@ def _read(file: Path) -> bytes:
 
 
 def _assignment(field: str, value: object) -> bytes:
-    return os.fsencode(f"{field}={json.dumps(_plain(value, field), ensure_ascii=False)}")
+    text = json.dumps(_plain(value, field), ensure_ascii=False)
+    return f"{field}={text}".encode(errors="surrogateescape")
 
 
 def _plain(value: object, field: str) -> object:

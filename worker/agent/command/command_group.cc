@@ -166,6 +166,8 @@ void CommandGroup::NoteLife(int index, const v1::KeeperReport::Life& life) {
   // A script that is stuck may well go on printing.
   if (stepping_ && !life.spoke()) return;
   ++keepers_[index].signs.moves;
+  // A process that is suspended may be one that the script can do without.
+  for (Keeper& keeper : keepers_) ++keeper.signs.heartbeats;
   if (index != 0) return;
   keepers_[0].signs.phase = life.phase();
   stepping_ = life.stepping();

@@ -43,9 +43,7 @@ std::optional<absl::Duration> Watchdog::Check(const std::vector<SignsOfLife>& ra
   const absl::Duration timeout =
       std::max({in_step, phase_timeout_, given_ || expects_reports_ ? in_step : timeouts_.unknown});
   // No phase excuses a rank that does not run at all.
-  if (timeout != absl::InfiniteDuration() && std::min(silence, still_) >= in_step) {
-    return std::min(silence, still_);
-  }
+  if (timeout != absl::InfiniteDuration() && silence >= in_step) return silence;
   return still_ >= timeout ? std::optional(still_) : std::nullopt;
 }
 

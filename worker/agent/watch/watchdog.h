@@ -40,7 +40,8 @@ struct SignsOfLife {
   v1::Attempt::Phase phase = v1::Attempt::PHASE_UNSPECIFIED;
 };
 
-// Tells when an attempt's ranks have hung: none has moved for too long. It is given the time.
+// Tells when an attempt's ranks have hung: none has moved for too long, or one has not run at all.
+// It is given the time.
 class Watchdog {
  public:
   // How often Check wants to be called.

@@ -1,11 +1,12 @@
 """Where batches come from, and how each source finds its place again."""
 
+import copy
 import itertools
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,43 +18,61 @@ from ballast.train import _random
 from ballast.train._errors import SetupError
 from ballast.train._policy.batch_order import Order, cut, mix
 
-# The micro-batches, and their rows.
-Fetched = tuple[list[Any], list[list[int]]]
 
-
+@dataclass(frozen=True, eq=False)
 class Batch:
     """This rank's part of one update. Iterating over it gives the micro-batches, collated.
 
     All ranks have equally many. One that would be empty borrows rows and has a share of 0.
     """
 
-    def __init__(self, source: "BatchSource", place: int, fetched: Fetched) -> None:
-        self._source, self._place = source, place
-        self.unopened, rows = fetched
-        #: For each micro-batch: its rows' indices in the data set, without borrowed ones.
-        self.rows: Sequence[Sequence[int]] = rows
-        #: Rows over all ranks.
-        self.size = source.order.size_after(place)
-        #: From 0.
-        self.epoch = place // source.order.rows
-        #: The script has had the micro-batches, and may have changed them.
-        self.opened = False
-
-    @property
-    def micro_batches(self) -> Sequence[Any]:
-        self.opened = True
-        return self.unopened
-
-    def recut(self, micro_batch_size: int) -> "Batch":
-        """The same rows, fetched again."""
-        source = replace(self._source, micro_batch_size=micro_batch_size)
-        return Batch(source, self._place, source[self._place])
+    micro_batches: Sequence[Any]
+    # For each micro-batch: its rows' indices in the data set, without borrowed ones.
+    rows: Sequence[Sequence[int]]
+    # Rows over all ranks.
+    size: int
+    # From 0.
+    epoch: int
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.micro_batches)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.micro_batches)
+
+
+def halved(batch: Batch, size: int) -> Batch | None:
+    """With each micro-batch cut in two, of at most `size` rows. None if one cannot be cut."""
+    passes: list[tuple[Any, Sequence[int]]] = []
+    for inputs, rows in zip(batch.micro_batches, batch.rows, strict=True):
+        if len(rows) <= size:
+            passes += [(inputs, rows), (inputs, [])]
+        elif not _has_rows_first(inputs, len(rows)):
+            return None
+        else:
+            passes += [
+                (_cut(inputs, part), rows[part]) for part in (slice(size), slice(size, None))
+            ]
+    return replace(batch, micro_batches=[p[0] for p in passes], rows=[p[1] for p in passes])
+
+
+def _has_rows_first(inputs: Any, rows: int) -> bool:
+    if isinstance(inputs, torch.Tensor):
+        # A square one may as well have its time steps first.
+        return inputs.shape[:1] == (rows,) and inputs.shape[1:2] != (rows,)
+    if isinstance(inputs, MutableMapping):
+        return all(_has_rows_first(each, rows) for each in inputs.values())
+    return type(inputs) in (list, tuple) and all(_has_rows_first(each, rows) for each in inputs)
+
+
+def _cut(inputs: Any, part: slice) -> Any:
+    if isinstance(inputs, torch.Tensor):
+        return inputs[part]
+    if not isinstance(inputs, MutableMapping):
+        return type(inputs)(_cut(each, part) for each in inputs)
+    twin = copy.copy(inputs)
+    twin.update({key: _cut(each, part) for key, each in inputs.items()})
+    return twin
 
 
 @dataclass(frozen=True)
@@ -67,7 +86,7 @@ class BatchSource:
     micro_batch_size: int
     collate: Callable[[list[Any]], Any] | None
 
-    def __getitem__(self, rows_seen: int) -> Fetched:
+    def __getitem__(self, rows_seen: int) -> tuple[list[Any], list[list[int]]]:
         if get_worker_info():
             # A worker runs ahead, so its generators cannot be saved with a step.
             _random.seed_all(mix(self.order.seed, rows_seen, self.rank))
@@ -97,8 +116,8 @@ class BatchSource:
             generator=torch.Generator(),
             **(options | {"worker_init_fn": start}),
         )
-        for place, fetched in zip(places(), loader, strict=True):
-            yield Batch(self, place, fetched)
+        for place, (micro_batches, rows) in zip(places(), loader, strict=True):
+            yield Batch(micro_batches, rows, self.order.size_after(place), place // self.order.rows)
 
     def _fetch(self, rows: list[int]) -> Any:
         together = getattr(self.dataset, "__getitems__", None)

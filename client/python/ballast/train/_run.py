@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, IterableDataset
 
 from ballast.train import _precision, _random
-from ballast.train._batches import Batch, BatchSource, Follower
+from ballast.train._batches import Batch, BatchSource, Follower, halved
 from ballast.train._checkpoint import Objects, Stateful
 from ballast.train._errors import SetupError, no_targets
 from ballast.train._host import Host
@@ -358,7 +358,8 @@ class Run:
         if not isinstance(batch, Batch) or size == self.micro_batch_size:
             return None
         normalises = any(isinstance(module, _BatchNorm) for module in self._model.modules())
-        return None if normalises or self._loop.ranks.sum(batch.opened)[0] else batch.recut(size)
+        smaller = None if normalises else halved(batch, size)
+        return None if self._loop.ranks.sum(smaller is None)[0] else smaller
 
     def _skip(self, story: str) -> None:
         self._loop.reporter.event("BATCH_SKIPPED", self.steps_done + 1, story)

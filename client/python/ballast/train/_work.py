@@ -32,7 +32,7 @@ def weigh(
 ) -> Work | None:
     """`batch` is a Batch, or a loader's item. None if no rank has a target."""
     ours = isinstance(batch, Batch)
-    passes, rows = (batch.unopened, batch.rows) if ours else ([batch], [[]])
+    passes, rows = (batch.micro_batches, batch.rows) if ours else ([batch], [[]])
     if targets is None and ours:
         return Work(loss, passes, [len(some) / batch.size for some in rows], rows, batch.size)
     if targets is None:
