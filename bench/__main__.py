@@ -1,4 +1,4 @@
-"""Runs every benchmark but `gpu`, or the one named, with the arguments that follow its name."""
+"""Runs every benchmark but `gpu` and `models`, or the one named, with the arguments after it."""
 
 import pkgutil
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 def main() -> int:
     modules = pkgutil.iter_modules([str(Path(__file__).parent)])
     names = [module.name for module in modules if not module.name.startswith("_")]
-    chosen = sys.argv[1:2] or [name for name in names if name != "gpu"]
+    chosen = sys.argv[1:2] or [name for name in names if name not in ("gpu", "models")]
     if chosen[0] not in names:
         print(
             f"There is no benchmark {chosen[0]}. Choose from {', '.join(names)}.", file=sys.stderr

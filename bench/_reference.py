@@ -64,17 +64,21 @@ def random_rows(lengths: Iterable[int], seed: int = 0, masked: bool = False) -> 
     return rows
 
 
-def batch_loss(model: Any, rows: list[Record]) -> Any:
+def padded_batch(rows: list[Record]) -> Record:
     width = max(len(row["input_ids"]) for row in rows)
 
     def padded(lists: list[list[int]], filler: int) -> Any:
         return torch.tensor([values + [filler] * (width - len(values)) for values in lists])
 
-    return model(
-        input_ids=padded([row["input_ids"] for row in rows], 0),
-        attention_mask=padded([[1] * len(row["input_ids"]) for row in rows], 0),
-        labels=padded([row.get("labels") or row["input_ids"] for row in rows], -100),
-    ).loss
+    return {
+        "input_ids": padded([row["input_ids"] for row in rows], 0),
+        "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),
+        "labels": padded([row.get("labels") or row["input_ids"] for row in rows], -100),
+    }
+
+
+def batch_loss(model: Any, rows: list[Record]) -> Any:
+    return model(**padded_batch(rows), use_cache=False).loss
 
 
 def train(
@@ -88,6 +92,7 @@ def train(
 ) -> History:
     """Trains on the rows in order."""
     max_norm = options.pop("max_grad_norm", 1) or float("inf")
+    loss_of = options.pop("loss", batch_loss)
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
@@ -98,7 +103,7 @@ def train(
     history = []
     model.train()
     for step in range(steps):
-        loss = batch_loss(model, batches[step % len(batches)])
+        loss = loss_of(model, batches[step % len(batches)])
         loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(trained, max_norm).item()))
         optimizer.step()

@@ -9,6 +9,8 @@ small      the same, with targets
 precision  fp16 and bf16 against Ballast's own fp32
 large      speed and memory against FSDP2, with snapshots off
 large-ddp  the same against DDP, plain and compiled
+engines    the transformers engine against the native one and default FSDP2, on small
+engines-large  the same on large, with memory
 start      submit to first finished step, against torchrun's launch to first step
 scale      ten times the steps, and ten times the data
 packing    rows of unequal length, against the padded peer and against full rows
@@ -233,6 +235,30 @@ def _large(bench: Bench, names: list[str], least: float = 0, most: float = math.
     return results
 
 
+def _engines(bench: Bench, name: str, steps: int, rounds: int) -> Results:
+    workload, steps, large = bench.workload(name), bench.steps(steps), name == "large"
+    changes = bench.like_peers | {"checkpoint.snapshots": not large}
+    after = 2 if large else Job.warm_up
+    with bench.peers(["default FSDP2"], workload, steps) as peers:
+        ours = {
+            engine: bench.ballast(
+                workload, steps, changes | {"training.engine": engine}, after=after
+            )
+            for engine in ("transformers", "native")
+        }
+        results = _against_peak(bench, workload, ours | peers, rounds)
+    results.compare(_SPEED, "transformers", "native", least=0.8)
+    results.compare_losses("transformers", "native")
+    for peer in peers:
+        results.compare(_SPEED, "transformers", peer, least=1.15)
+        results.compare(_SPEED, "native", peer)
+        results.compare_losses("transformers", peer)
+        if large:
+            results.compare(_MEMORY, "transformers", peer, most=0.7)
+    results.title = f"Both engines on `{name}`, in fp32 on 2 ranks."
+    return results
+
+
 def _start(bench: Bench) -> Results:
     workload = bench.workload("small")
 
@@ -347,6 +373,8 @@ _PARTS: dict[str, Callable[[Bench], Results]] = {
     "precision": _precision,
     "large": lambda bench: _large(bench, _FSDP2, least=1.5, most=0.6),
     "large-ddp": lambda bench: _large(bench, _DDP),
+    "engines": lambda bench: _engines(bench, "small", steps=6, rounds=5),
+    "engines-large": lambda bench: _engines(bench, "large", steps=2, rounds=3),
     "start": _start,
     "scale": _scale,
     "packing": _packing,

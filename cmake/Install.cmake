@@ -1,6 +1,10 @@
 # What `cmake --install` writes. Nothing in it names the checkout or the prefix, so both can be
 # moved. The libraries and the Python interpreter stay where the build found them.
 install(TARGETS ballast-trainer)
+install(TARGETS ballast_engine DESTINATION libexec/ballast)
+set(python_folders [["${0%/*}/../libexec/ballast"]])
+configure_file(cmake/ballast-transformers.in install/ballast-transformers @ONLY)
+install(PROGRAMS ${PROJECT_BINARY_DIR}/install/ballast-transformers TYPE BIN)
 if(BALLAST_CUDA)
   # That build is installed second, over the trainer of the other.
   return()
@@ -11,7 +15,7 @@ install(TARGETS ballast ballast-server ballast-agent ballast-plan ballast-rescue
 set(prepare_folder [["${0%/*}/../libexec/ballast"]])
 configure_file(cmake/ballast-prepare.in install/ballast-prepare @ONLY)
 install(PROGRAMS ${PROJECT_BINARY_DIR}/install/ballast-prepare TYPE BIN)
-install(DIRECTORY worker/prepare/ballast_prepare DESTINATION libexec/ballast
+install(DIRECTORY worker/prepare/ballast_prepare worker/transformers/ballast_transformers DESTINATION libexec/ballast
   PATTERN __pycache__ EXCLUDE)
 
 # As they lie in the checkout: the quickstart trains on the docs, and those link to the rest.

@@ -16,6 +16,7 @@ _COMMON = [
     "common/base",
 ]
 _TRAINER = [
+    "worker/trainer/python",
     "worker/trainer worker/plan",
     "worker/trainer/engine",
     "worker/trainer/memory worker/trainer/optim",
@@ -92,7 +93,11 @@ def problems(root: Path) -> list[str]:
         for file in (root / top).rglob("*")
         if file.suffix in (".cc", ".cu", ".h")
     ]
-    packages = ("worker/prepare/ballast_prepare", "client/python/ballast/train")
+    packages = (
+        "worker/prepare/ballast_prepare",
+        "worker/transformers/ballast_transformers",
+        "client/python/ballast/train",
+    )
     cycles = [cycle for package in packages for cycle in import_cycles(root / package)]
     return [*upward_includes(root, sorted(sources)), *cycles]
 

@@ -54,6 +54,9 @@ def _add_programs(bundle: Path, options: argparse.Namespace) -> None:
     _output("cmake", "--install", options.build / "cpu", "--prefix", bundle)
     bin_folder = bundle / "bin"
     shutil.copy(_HERE / "ballast-prepare", bin_folder)
+    # The extension is built for this machine's Python, which is not the host's.
+    (bin_folder / "ballast-transformers").unlink()
+    (bundle / "libexec/ballast/ballast_engine.so").unlink()
     trainers = [bin_folder / name for name in _TRAINER_PROGRAMS]
     for program in trainers:
         shutil.copy(options.build / "bundle/bin" / program.name, program)

@@ -43,6 +43,7 @@ std::string Describe(const v1::TokenSet& set) {
 
 void PrintResult(const v1::CheckResult& result) {
   Print(SpecAsYaml(result.spec()));
+  Print("Engine      ", result.spec().training().engine(), ". ", result.engine_reason());
   Print("Parameters  ", Grouped(result.parameters()), ", of which ",
         Grouped(result.trainable_parameters()), " are trained");
   Print("Training    ", Describe(result.train()));

@@ -35,6 +35,7 @@ void PrintWork(const v1::Job& job) {
   } else {
     Print("Model      ", spec.model().path(), job.model_revision().empty() ? "" : " at ",
           job.model_revision());
+    if (!job.engine().empty()) Print("Engine     ", job.engine(), ". ", job.engine_reason());
   }
   if (!HasSteps(job)) {
     Print("Restarts   ", job.restarts());

@@ -105,6 +105,8 @@ Path TrainerProgram() {
   return chosen != nullptr ? Path(chosen) : SiblingProgram("ballast-trainer");
 }
 
+Path TransformersProgram() { return TrainerProgram().parent_path() / "ballast-transformers"; }
+
 Signals::Signals(std::initializer_list<int> numbers) {
   sigset_t set;
   sigemptyset(&set);

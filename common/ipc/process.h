@@ -48,6 +48,8 @@ std::string DescribeExit(int wait_status);
 Path SiblingProgram(std::string_view name);
 // $BALLAST_TRAINER, by which the CUDA build is chosen, else the sibling.
 Path TrainerProgram();
+// The same trainer, under Python.
+Path TransformersProgram();
 
 // Receives signals as data. Make it before any thread, so that all block them.
 class Signals {

@@ -8,7 +8,7 @@
 namespace ballast {
 
 struct Abilities {
-  // It needs a node that allows commands, and gets its submitter's whole environment.
+  // Its ranks are a command's, in its submitter's whole environment.
   bool runs_user_code = false;
   // Its inputs are fixed by content when it is prepared, so its length is known.
   bool has_fixed_inputs = false;
@@ -44,6 +44,11 @@ inline const Abilities& AbilitiesOf(const v1::JobSpec& spec) {
                                          .preparing = "Looking for the command.",
                                          .starting = "Starting the command."};
   return spec.command().empty() ? kTrainer : kCommand;
+}
+
+// It may run only where commands are allowed.
+inline bool NeedsCommandNode(const v1::JobSpec& spec) {
+  return AbilitiesOf(spec).runs_user_code || spec.model().trust_remote_code();
 }
 
 // Otherwise its step of 0 means nothing.

@@ -32,6 +32,10 @@ inline std::string NameNodes(const v1::Attempt& attempt) {
          (nodes.size() == 2 ? nodes[1] : std::to_string(nodes.size() - 1) + " more nodes");
 }
 
+inline std::string EngineOf(const v1::ModelSource& source) {
+  return source.has_module() ? "transformers" : "native";
+}
+
 inline int32_t EvaluationMicroBatch(const v1::Layout& layout) {
   const int32_t own = layout.evaluation_micro_batch_size();
   return own > 0 ? std::min(own, layout.micro_batch_size()) : layout.micro_batch_size();

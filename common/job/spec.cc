@@ -29,6 +29,7 @@ constexpr char kDefaults[] = R"pb(
     seed: 0
     deterministic: true
     kernels: "auto"
+    engine: "auto"
   }
   optimizer {
     type: "adamw"
@@ -73,7 +74,7 @@ void FillDefaults(v1::JobSpec& spec) {
     if (!lora.has_rank()) lora.set_rank(8);
     if (!lora.has_alpha()) lora.set_alpha(16);
     if (!lora.has_dropout()) lora.set_dropout(0);
-    if (lora.targets().empty()) lora.add_targets("all-linear");
+    if (lora.targets().empty() && lora.target_parameters().empty()) lora.add_targets("all-linear");
   }
   spec = std::move(filled);
 }
@@ -139,6 +140,12 @@ void Check(const v1::ModelSpec& model, Rules& rules) {
   rules.Between("model.lora.rank", model.lora().rank(), 1, 65536);
   rules.Positive("model.lora.alpha", model.lora().alpha());
   rules.Share("model.lora.dropout", model.lora().dropout());
+  for (const auto& [pattern, rank] : model.lora().rank_pattern()) {
+    rules.Between("model.lora.rank_pattern." + pattern, rank, 1, 65536);
+  }
+  for (const auto& [pattern, alpha] : model.lora().alpha_pattern()) {
+    rules.Positive("model.lora.alpha_pattern." + pattern, alpha);
+  }
 }
 
 void Check(const v1::DataSpec& data, Rules& rules) {
@@ -177,6 +184,9 @@ void Check(const v1::TrainingSpec& training, Rules& rules) {
   }
   if (training.has_sharding()) {
     rules.OneOf("training.sharding", training.sharding(), {"auto", "full", "optimizer"});
+  }
+  if (training.has_engine()) {
+    rules.OneOf("training.engine", training.engine(), {"auto", "native", "transformers"});
   }
   if (training.has_kernels()) {
     rules.OneOf("training.kernels", training.kernels(), {"auto", "fused", "libtorch"});
@@ -277,6 +287,7 @@ void CheckCommandJob(const v1::JobSpec& spec, Rules& rules) {
   rules.Require(!spec.has_model(), "model", kTrainers);
   rules.Require(!spec.has_data(), "data", kTrainers);
   rules.Require(!spec.has_optimizer(), "optimizer", kTrainers);
+  rules.Require(!spec.training().has_engine(), "training.engine", kTrainers);
   rules.Require(!spec.training().has_kernels(), "training.kernels", kTrainers);
   rules.Require(!spec.checkpoint().snapshots(), "checkpoint.snapshots", kTrainers);
 

@@ -27,6 +27,7 @@ requirements:
     - mold 2.*
   host:
     - libtorch 2.13.0.* cpu_mkl*
+    - pytorch 2.13.0.* cpu_mkl*
     - libgrpc 1.83.*
     - libprotobuf 7.35.*
     - libabseil 20260526.*
@@ -48,6 +49,7 @@ requirements:
     - setuptools
   run:
     - libtorch 2.13.0.* cpu_mkl*
+    - pytorch 2.13.0.* cpu_mkl*
     # Data preparation
     - python 3.11.*
     - numpy 2.*
@@ -63,6 +65,7 @@ tests:
   - script:
       - ballast check "$PREFIX/share/ballast/examples/quickstart.yaml"
       - ballast-trainer devices
+      - ballast check "$PREFIX/share/ballast/examples/quickstart.yaml" --set training.engine=transformers
       - test "$(ballast --version)" = "$(python -c 'import ballast; print(ballast.__version__)')"
       - python -c 'from ballast import Client'
 

@@ -174,7 +174,7 @@ void Cluster::CountFaults(v1::JobRecord& record, absl::Time now) {
     // A node that fails now and then is better than none.
     int others = 0;
     for (const Capacity& other : Capacities()) {
-      if (AbilitiesOf(record.job().spec()).runs_user_code && !other.allows_commands) continue;
+      if (NeedsCommandNode(record.job().spec()) && !other.allows_commands) continue;
       if (other.node != name) others += other.total(record.layout().device() == "cuda");
     }
     const bool dispensable = others >= MinRanks(record.job().spec());

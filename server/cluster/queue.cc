@@ -46,7 +46,7 @@ Demand DemandOf(const v1::JobRecord& record) {
           .recovering = job.state() == v1::Job::RECOVERING,
           .queued = FromProto(record.queue_time()),
           .preferred = record.has_snapshot() ? LastSpread(record) : Spread(),
-          .command = AbilitiesOf(job.spec()).runs_user_code,
+          .command = NeedsCommandNode(job.spec()),
           .resumable = CanResume(record),
           .avoided = record.avoided_node()};
 }
@@ -96,7 +96,7 @@ std::vector<Holder> Cluster::Holders(absl::Time now) const {
                .may_yield = MayYield(running, now) && CanResume(record),
                .more_ranks = settled ? job.spec().resources().ranks() - attempt.ranks_size() : 0,
                .max_slots = record.max_slots(),
-               .command = AbilitiesOf(job.spec()).runs_user_code});
+               .command = NeedsCommandNode(job.spec())});
     for (const Running::Part& part : running.parts()) {
       const NodeState& node = nodes_.at(part.node());
       if (StateOf(node) != v1::Node::READY) {
@@ -216,16 +216,16 @@ void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, abs
     const std::set<std::string>& kind =
         open_by_kind[device == "cuda" || (device == "auto" && !open_by_kind[true].empty())];
     const auto chosen = std::ranges::find_if(lightest, [&](const auto& each) {
-      return !AbilitiesOf(spec).runs_user_code || each.first >= kPreparationsPerNode ||
+      return !NeedsCommandNode(spec) || each.first >= kPreparationsPerNode ||
              kind.contains(each.second);
     });
     if (IsBackingOff(*record, now)) {
       Explain(*record, "Waiting to try its preparation again.", now);
     } else if (lightest.empty()) {
       Explain(*record, absl::StrCat(kWaitingForANode, held), now);
-    } else if (AbilitiesOf(spec).runs_user_code && open.empty()) {
+    } else if (NeedsCommandNode(spec) && open.empty()) {
       Explain(*record, absl::StrCat(kWaitingForCommands, held), now);
-    } else if (AbilitiesOf(spec).runs_user_code && kind.empty()) {
+    } else if (NeedsCommandNode(spec) && kind.empty()) {
       Explain(*record,
               absl::StrCat("Waiting for a node that allows commands and has ",
                            device == "cuda" ? "GPUs." + UnusableGpus() : "CPU slots.", held),

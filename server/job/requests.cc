@@ -30,6 +30,7 @@ bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
     part.mutable_training()->clear_evaluate_every();
     // A job from before this field has none.
     if (part.training().kernels() == "auto") part.mutable_training()->clear_kernels();
+    if (part.training().engine() == "auto") part.mutable_training()->clear_engine();
     return part;
   };
   return !MessageDifferencer::Equals(shape(before), shape(after));
@@ -89,6 +90,11 @@ absl::Status ResumeJob(JobEdit& edit, const v1::ResumeJobRequest& request) {
 
   // The validation files are the only part of `data` that may differ.
   if (edit.record.has_plan() && !MessageDifferencer::Equals(edit.job.spec().data(), spec.data())) {
+    edit.record.set_plan_outdated(true);
+  }
+  const std::string& engine = spec.training().engine();
+  if (edit.record.has_plan() && engine != "auto" &&
+      engine != EngineOf(edit.record.plan().model())) {
     edit.record.set_plan_outdated(true);
   }
   if (std::ranges::count(request.set_fields(), "checkpoint.snapshots") > 0) {

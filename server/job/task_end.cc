@@ -61,6 +61,8 @@ void AdoptPlan(JobEdit& edit, const v1::PlanReport& result) {
   }
   Rewind(edit);
   if (!edit.can().has_fixed_inputs) return;
+  edit.job.set_engine(EngineOf(plan.model()));
+  edit.job.set_engine_reason(plan.model().engine_reason());
   edit.Note(Event::PREPARED, absl::StrCat("Prepared ", Count(plan.train().rows(), "row"), " of ",
                                           Count(plan.train().tokens(), "token"), " in all, for ",
                                           Count(edit.job.total_steps(), "step"), "."));

@@ -29,7 +29,7 @@ MODELS = {
     "broken config": (rewrite("config.json", lambda text: text[:-9]), "config.json"),
     "architecture": (config(model_type="mamba"), 'model_type is "mamba"'),
     "classifier": (config(architectures=["LlamaForSequenceClassification"]), "architectures is"),
-    "own code": (config(auto_map={"AutoModel": "mine.Model"}), "own code is never run"),
+    "own code": (config(auto_map={"AutoModel": "mine.Model"}), "Set model.trust_remote_code"),
     "quantised": (config(quantization_config={"bits": 4}), "quantization_config"),
     "rope": (config(rope_scaling={"type": "dynamic"}), 'rope_scaling.type is "dynamic"'),
     "partial rope": (config(partial_rotary_factor=0.5), "partial_rotary_factor"),
@@ -66,7 +66,17 @@ def test_a_wrong_model_is_refused_by_name(ballast, rows_spec, llama, tmp_path, c
     spoil, message = MODELS[case]
     folder = shutil.copytree(llama, tmp_path / "model")
     spoil(folder)
-    assert_refused(ballast, rows_spec(folder, ROWS), str(folder), message)
+    spec = rows_spec(folder, ROWS, training={"engine": "native"})
+    assert_refused(ballast, spec, str(folder), message)
+
+
+@pytest.mark.parametrize("case", ["own code", "too few layers", "misshapen"])
+def test_transformers_engine_refuses_it_likewise(ballast, rows_spec, llama, tmp_path, case):
+    spoil, message = MODELS[case]
+    folder = shutil.copytree(llama, tmp_path / "model")
+    spoil(folder)
+    spec = rows_spec(folder, ROWS, training={"engine": "transformers"})
+    assert_refused(ballast, spec, str(folder), message)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,18 @@ def load_adapter(base, folder, trainable=False):
             | {"modules_to_save": ["k_proj", "norm"]},
             "full",
         ),
+        (
+            "llama",
+            {},
+            {
+                "target_modules": ["q_proj", "v_proj", "up_proj"],
+                "layers_to_transform": [1],
+                "exclude_modules": ["up_proj"],
+                "rank_pattern": {"q_proj": 2},
+                "alpha_pattern": {"1.self_attn.v_proj": 3},
+            },
+            "full",
+        ),
         ("gemma3_text", {"head_dim": 16}, {"target_modules": "all-linear"}, "full"),
         ("gpt2", GPT2 | NO_DROPOUT, {"target_modules": ["wte", "wpe", "lm_head"]}, "optimizer"),
         (
@@ -119,6 +131,13 @@ def test_a_new_adapter_starts_as_the_base_and_only_it_is_saved(ballast, rows_spe
     [
         {"targets": ["all-linear", "embed_tokens", "lm_head"], "dropout": 0.1},
         {"modules_to_save": ["lm_head", "model.norm"]},
+        {
+            "use_rslora": True,
+            "layers_to_transform": [0],
+            "exclude_modules": ["o_proj"],
+            "rank_pattern": {"up_proj": 3},
+            "alpha_pattern": {"up_proj": 40},
+        },
     ],
 )
 def test_new_adapters_on_a_tied_table_load_in_peft_and_here(ballast, rows_spec, tmp_path, lora):
@@ -150,7 +169,8 @@ def test_a_base_that_has_changed_is_refused_by_name(ballast, rows_spec, tmp_path
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"use_dora": True}, "use_dora is true"),
+        ({"lora_bias": True}, "lora_bias is true"),
+        ({"rank_pattern": {"q_proj": 8, "0.self_attn.q_proj": 4}}, "several values"),
         ({"modules_to_save": ["lm_head"]}, "lacks the tensor base_model.model.lm_head.weight"),
         ({"r": 5}, "lora_A.weight has the shape [8, 48]"),
         ({"target_modules": ["q_proj", "k_proj"]}, "lacks the tensor"),

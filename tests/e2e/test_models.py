@@ -79,8 +79,10 @@ def test_family_trains_and_exports_as_transformers_does(ballast, rows_spec, tmp_
 
 def test_every_registered_family_has_autograds_gradients(ballast, rows_spec, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "none"}')
-    refusal = ballast("check", ballast.write(rows_spec(tmp_path, ROWS)), status=2).stderr
-    registered = re.search(r"the supported ones are (.*)\.", refusal)[1].split(", ")
+    refusal = ballast(
+        "check", ballast.write(rows_spec(tmp_path, ROWS, training={"engine": "native"})), status=2
+    ).stderr
+    registered = re.search(r"the native ones are (.*)\.", refusal)[1].split(", ")
     examples = dict(FAMILIES.values())
     assert set(registered) == set(examples), "each needs an entry in FAMILIES"
     for model_type in registered:

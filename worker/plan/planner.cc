@@ -1,19 +1,18 @@
 #include "worker/plan/planner.h"
 
-#include <unistd.h>
-
 #include <limits>
 #include <ranges>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "common/base/units.h"
 #include "common/checkpoint/snapshot_slot.h"
-#include "common/ipc/line_channel.h"
 #include "common/ipc/process.h"
+#include "common/job/records.h"
 #include "common/job/spec.h"
 #include "common/machine/gpus.h"
 #include "common/machine/machine.h"
+#include "worker/plan/child.h"
+#include "worker/plan/engine_choice.h"
 #include "worker/trainer/data/token_file.h"
 #include "worker/trainer/device/capability.h"
 #include "worker/trainer/kernels/choices.h"
@@ -35,48 +34,38 @@ absl::StatusOr<Model> OpenModel(const v1::ModelSpec& spec, const v1::ModelSource
 absl::Status InspectModel(const v1::PlanRequest& request, v1::ModelSource& source) {
   const v1::ModelSpec& spec = request.spec().model();
   RETURN_IF_ERROR(ReadModelConfigs(source));
-  // An unknown architecture says more than the weights that are missing for it.
-  RETURN_IF_ERROR(DescribeModel(spec, source).status());
   // A job can be sized before its weights are fetched.
   if (request.check_only() && !HasWeightFiles(source.folder())) {
     source.set_weights_absent(spec.init() == "pretrained");
   }
-  RETURN_IF_ERROR(ListWeightFiles(spec, source));
+  const absl::Status listed = ListWeightFiles(spec, source);
+  // An unknown architecture says more than the weights that are missing for it.
+  RETURN_IF_ERROR(ChooseEngine(request.spec(), source));
+  RETURN_IF_ERROR(DescribeModel(spec, source).status());
+  RETURN_IF_ERROR(listed);
   RETURN_IF_ERROR(OpenModel(spec, source).status());
   return request.check_only() ? absl::OkStatus() : FingerprintWeightFiles(source);
 }
 
 absl::StatusOr<v1::Plan> Prepare(const v1::PlanRequest& request, const ProgressSink& progress) {
-  ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
-  const int theirs = ends.second.get();
-  ASSIGN_OR_RETURN(const pid_t pid,
-                   Spawn({.arguments = {SiblingProgram("ballast-prepare")},
-                          .descriptors = {{STDIN_FILENO, theirs}, {STDOUT_FILENO, theirs}}}));
-  ends.second = Fd();
-  absl::Cleanup end_it = [pid] {
-    kill(pid, SIGKILL);
-    WaitFor(pid);
-  };
-  // If it has died already, its exit status says more than a broken socket.
-  ends.first.Send(request).IgnoreError();
-
   v1::ModelSource source = request.previous().model();
-  for (v1::PlanReport report;;) {
-    ASSIGN_OR_RETURN(const LineChannel::Got got, ends.first.Receive(report));
-    if (got == LineChannel::Got::kClosed) break;
-    if (report.has_progress()) progress(report.progress());
-    if (report.has_invalid()) return Invalid(report.invalid());
-    if (report.has_model() && !request.has_previous()) {
-      source = report.model();
-      RETURN_IF_ERROR(InspectModel(request, source));
-    }
-    if (report.has_plan()) {
-      *report.mutable_plan()->mutable_model() = source;
-      return report.plan();
-    }
+  const std::string& engine = request.spec().training().engine();
+  if (request.has_previous() && engine != "auto" && engine != EngineOf(source)) {
+    RETURN_IF_ERROR(ChooseEngine(request.spec(), source));
   }
-  std::move(end_it).Cancel();
-  return absl::UnavailableError(absl::StrCat("ballast-prepare ", DescribeExit(WaitFor(pid)), "."));
+  v1::Plan plan;
+  RETURN_IF_ERROR(AskChild({SiblingProgram("ballast-prepare")}, request,
+                           [&](v1::PlanReport& report) -> absl::StatusOr<bool> {
+                             if (report.has_progress()) progress(report.progress());
+                             if (report.has_model() && !request.has_previous()) {
+                               source = report.model();
+                               RETURN_IF_ERROR(InspectModel(request, source));
+                             }
+                             if (report.has_plan()) plan = report.plan();
+                             return report.has_plan();
+                           }));
+  *plan.mutable_model() = source;
+  return plan;
 }
 
 absl::Status CheckData(std::string_view field, const v1::TokenSet& set, const ModelConfig& config) {
@@ -174,6 +163,8 @@ absl::StatusOr<v1::CheckResult> CheckPlan(const v1::JobSpec& spec, const v1::Pla
   result.mutable_spec()->mutable_resources()->set_device(layout.device());
   result.mutable_spec()->mutable_training()->set_micro_batch_size(layout.micro_batch_size());
   result.mutable_spec()->mutable_training()->set_sharding(layout.sharding());
+  result.mutable_spec()->mutable_training()->set_engine(EngineOf(plan.model()));
+  result.set_engine_reason(plan.model().engine_reason());
   if (!plan.model().revision().empty()) {
     result.mutable_spec()->mutable_model()->set_revision(plan.model().revision());
   }

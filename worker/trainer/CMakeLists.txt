@@ -33,14 +33,15 @@ target_link_libraries(ballast_kernels PUBLIC ballast_fused ballast_trainer_logic
 # A plain file name would be made absolute, and no other clone could reuse the result.
 target_precompile_headers(ballast_kernels PRIVATE <worker/trainer/base/torch.h>)
 
-add_executable(ballast-trainer
-  main.cc warm_parent.cc
+# Linked twice: into a program, and into an extension of Python.
+add_library(ballast_trainer OBJECT
+  warm_parent.cc
   checkpoint/export.cc checkpoint/shards.cc checkpoint/snapshots.cc checkpoint/writer.cc
   data/micro_batch.cc
   device/cpu_allocator.cc device/device.cc device/wait_clock.cc
   engine/agent_link.cc engine/agreement.cc engine/loop.cc engine/passes.cc engine/rank.cc
   engine/restore.cc engine/saver.cc engine/stepper.cc engine/verdict.cc
-  model/initial_weights.cc model/layers.cc model/network.cc model/projection.cc
+  model/initial_weights.cc model/layers.cc model/native_network.cc model/projection.cc
   optim/adamw.cc
   sharding/bucket.cc sharding/collectives.cc sharding/gloo_backend.cc sharding/rendezvous.cc)
 set_source_files_properties(sharding/gloo_backend.cc PROPERTIES
@@ -51,7 +52,17 @@ add_executable(ballast-kernel-tests ${PROJECT_SOURCE_DIR}/tests/kernels/checks.c
   ${PROJECT_SOURCE_DIR}/tests/kernels/attention_checks.cc
   ${PROJECT_SOURCE_DIR}/tests/kernels/kernel_checks.cc)
 
-foreach(program ballast-trainer ballast-kernel-tests)
-  target_link_libraries(${program} PRIVATE ballast_kernels)
-  target_precompile_headers(${program} REUSE_FROM ballast_kernels)
+add_executable(ballast-trainer main.cc)
+Python3_add_library(ballast_engine MODULE python/extension.cc)
+set_target_properties(ballast_engine PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib DEFINE_SYMBOL "")
+target_link_libraries(ballast_engine PRIVATE ballast_trainer LibTorch::Python)
+target_link_libraries(ballast-trainer PRIVATE ballast_trainer)
+add_dependencies(ballast-trainer ballast_engine)
+
+foreach(target ballast_trainer ballast-trainer ballast_engine ballast-kernel-tests)
+  target_link_libraries(${target} PRIVATE ballast_kernels)
+  target_precompile_headers(${target} REUSE_FROM ballast_kernels)
 endforeach()
+
+set(python_folders "'${PROJECT_SOURCE_DIR}/worker/transformers:${PROJECT_BINARY_DIR}/lib'")
+configure_file(${PROJECT_SOURCE_DIR}/cmake/ballast-transformers.in ${PROJECT_BINARY_DIR}/bin/ballast-transformers @ONLY)

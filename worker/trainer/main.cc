@@ -1,4 +1,4 @@
-// ballast-trainer: the one program that links LibTorch. The other programs run it.
+// ballast-trainer: the trainer with no Python. The other programs run it.
 #include <unistd.h>
 
 #include <iostream>
@@ -22,7 +22,7 @@ int Run(const std::vector<std::string>& words) {
   const std::string command = words.empty() ? "" : words.front();
   if (command == "ranks") {
     if (!ballast::ForkRanks()) return 0;
-    ballast::RunRank();
+    ballast::RunRank({});
   }
   if (command == "devices" || (command == "try-device" && words.size() == 2)) {
     alarm(kDeviceDeadlineSeconds);
@@ -34,15 +34,7 @@ int Run(const std::vector<std::string>& words) {
     }
     return ballast::LineChannel(ballast::Fd(ballast::kChannelFd)).Send(list).ok() ? 0 : 1;
   }
-  if (command == "export" && words.size() == 5) {
-    const absl::Status status = ballast::Export({.checkpoint = words[1],
-                                                 .folder = words[2],
-                                                 .precision = words[3],
-                                                 .merge = words[4] == "merged"});
-    if (status.ok()) return 0;
-    std::cerr << status.message() << '\n';
-    return absl::IsInvalidArgument(status) ? 2 : 1;
-  }
+  if (command == "export" && words.size() == 5) return ballast::RunExport(words, {});
   std::cerr << "ballast-trainer is run by `ballast` and ballast-agent, as one of:\n"
                "  ranks\n  devices\n  try-device N\n  export CHECKPOINT FOLDER fp32|bf16|fp16 "
                "merged|plain\n";

@@ -57,6 +57,14 @@ c10::Stack RmsNormBackward(const Call& call) {
           (gradient * normed).sum(0)};
 }
 
+c10::Stack DepthwiseConvolution(const Call& call) {
+  const at::Tensor x = Widened(call.tensor("self"));
+  const at::Tensor bias = call.tensor("bias");
+  return {at::conv2d(x, Widened(call.tensor("weight")), bias.defined() ? Widened(bias) : bias,
+                     call["stride"].toIntVector(), call["padding"].toIntVector(),
+                     call["dilation"].toIntVector(), x.size(1))};
+}
+
 c10::Stack RunOnCpu(const Call& call) {
   // Only CUDA's versions of these mix types, and keep their statistics in fp32.
   const bool widens =
@@ -84,6 +92,13 @@ c10::Stack Compute(const Call& call) {
   if (call.name() == "native_dropout") return Drop(call);
   if (call.name() == "_fused_rms_norm") return RmsNorm(call);
   if (call.name() == "_fused_rms_norm_backward") return RmsNormBackward(call);
+  if (call.name() == "_conv_depthwise2d") return DepthwiseConvolution(call);
+  // Only CUDA's counts integers.
+  if (call.name() == "histc") {
+    return {call.tensor("self")
+                .to(at::kDouble)
+                .histc(call["bins"].toInt(), call["min"].toScalar(), call["max"].toScalar())};
+  }
   return RunOnCpu(call);
 }
 

@@ -24,11 +24,6 @@ CommandGroup::CommandGroup(v1::Task task, const NodeResources& node)
 }
 
 void CommandGroup::Launch() {
-  // The server knows this, unless the agent has just been restarted without the flag.
-  if (!node_.allows_commands) {
-    FailToStart(absl::PermissionDeniedError("it runs without --allow-commands"));
-    return;
-  }
   if (task_.has_train() && task_.first_rank() == 0) {
     absl::StatusOr<std::pair<Fd, int>> reserved = ReservePort(node_.address);
     if (!reserved.ok()) {

@@ -6,6 +6,7 @@
 
 #include "common/base/proto_json.h"
 #include "common/checkpoint/manifest.h"
+#include "common/job/abilities.h"
 #include "common/storage/job_folder.h"
 
 namespace ballast {
@@ -47,6 +48,11 @@ void Group::Start() {
     return;
   }
   outcome_.set_never_started(false);
+  // The server knows this, unless the agent has just been restarted without the flag.
+  if (!node_.allows_commands &&
+      (NeedsCommandNode(task_.train().spec()) || NeedsCommandNode(task_.prepare().spec()))) {
+    return FailToStart(absl::PermissionDeniedError("it runs without --allow-commands"));
+  }
   Launch();
 }
 

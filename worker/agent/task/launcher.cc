@@ -30,33 +30,40 @@ absl::StatusOr<File> OpenLog(const Path& log) {
 Launcher::Launcher() {
   // The warm parent orphans each rank on purpose, and this makes the orphan ours.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  Warm().IgnoreError();  // The first rank tries again, and reports it.
+  Warm(TrainerProgram()).IgnoreError();  // The first rank tries again, and reports it.
 }
 
-Launcher::~Launcher() { Cool(); }
+Launcher::~Launcher() {
+  while (!parents_.empty()) Cool(Path(parents_.begin()->first));
+}
 
-absl::Status Launcher::Warm() {
+absl::Status Launcher::Warm(const Path& program) {
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return Errno("socketpair");
   }
-  socket_ = Fd(ends[0]);
+  Fd socket(ends[0]);
   const Fd theirs(ends[1]);
   const timeval limit = absl::ToTimeval(kWarmUpDeadline);
-  setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
-  ASSIGN_OR_RETURN(parent_,
-                   Spawn({.arguments = {TrainerProgram(), "ranks"},
+  setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  ASSIGN_OR_RETURN(const pid_t pid,
+                   Spawn({.arguments = {program, "ranks"},
                           .descriptors = {{STDIN_FILENO, nothing.fd()}, {kChannelFd, theirs.get()}},
                           .own_session = true}));
+  parents_[program] = {.pid = pid, .socket = std::move(socket)};
   return absl::OkStatus();
 }
 
-void Launcher::Cool() {
-  if (parent_ == 0) return;
-  kill(-parent_, SIGKILL);
-  kill(parent_, SIGKILL);  // It may not lead its group yet.
-  WaitFor(std::exchange(parent_, 0));
+void Launcher::Cool(const Path& program) {
+  const pid_t pid = parents_.extract(program).mapped().pid;
+  kill(-pid, SIGKILL);
+  kill(pid, SIGKILL);  // It may not lead its group yet.
+  WaitFor(pid);
+}
+
+bool Launcher::IsWarmParent(pid_t pid) const {
+  return std::ranges::any_of(parents_, [&](const auto& each) { return each.second.pid == pid; });
 }
 
 absl::StatusOr<pid_t> Launcher::Run(const Path& program, const Path& log,
@@ -85,26 +92,29 @@ absl::StatusOr<pid_t> Launcher::RunKeeper(int channel) {
   return pid;
 }
 
-absl::StatusOr<pid_t> Launcher::ForkRank(const Path& log, const std::vector<int>& descriptors) {
+absl::StatusOr<pid_t> Launcher::ForkRank(const Path& program, const Path& log,
+                                         const std::vector<int>& descriptors) {
   ASSIGN_OR_RETURN(const File output, OpenLog(log));
   std::vector<int> handed = {output.fd()};
   handed.insert(handed.end(), descriptors.begin(), descriptors.end());
-  const absl::StatusOr<pid_t> pid = AskForRank(handed);
+  const absl::StatusOr<pid_t> pid = AskForRank(program, handed);
   // The parent may have died since we last looked.
-  return pid.ok() ? pid : AskForRank(handed);
+  return pid.ok() ? pid : AskForRank(program, handed);
 }
 
-absl::StatusOr<pid_t> Launcher::AskForRank(const std::vector<int>& descriptors) {
-  if (parent_ == 0) RETURN_IF_ERROR(Warm());
+absl::StatusOr<pid_t> Launcher::AskForRank(const Path& program,
+                                           const std::vector<int>& descriptors) {
+  if (!parents_.contains(program)) RETURN_IF_ERROR(Warm(program));
+  const int socket = parents_.at(program).socket.get();
   pid_t pid = 0;
-  if (SendDescriptors(socket_.get(), descriptors).ok() &&
-      TEMP_FAILURE_RETRY(recv(socket_.get(), &pid, sizeof pid, 0)) == sizeof pid) {
+  if (SendDescriptors(socket, descriptors).ok() &&
+      TEMP_FAILURE_RETRY(recv(socket, &pid, sizeof pid, 0)) == sizeof pid) {
     launched_.insert(pid);
     return pid;
   }
-  Cool();
+  Cool(program);
   return absl::UnavailableError(
-      absl::StrCat(TrainerProgram().native(), " did not answer. The agent's log may say why."));
+      absl::StrCat(program.native(), " did not answer. The agent's log may say why."));
 }
 
 int Launcher::Reap(pid_t pid) {
@@ -117,18 +127,20 @@ int Launcher::Reap(pid_t pid) {
 void Launcher::ReapOthers() {
   for (pid_t pid = EndedChild(); pid != 0 && !launched_.contains(pid); pid = EndedChild()) {
     const int status = WaitFor(pid);
-    if (pid != parent_) continue;
-    parent_ = 0;
+    const auto parent =
+        std::ranges::find_if(parents_, [&](const auto& each) { return each.second.pid == pid; });
+    if (parent == parents_.end()) continue;
+    const Path program = parents_.extract(parent).key();
     Log("The ranks' warm parent ", DescribeExit(status), ".");
     // One that fails by itself would only fail again.
-    if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) Warm().IgnoreError();
+    if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) Warm(program).IgnoreError();
   }
 }
 
 bool Launcher::KillOthers() {
   bool any = false;
   for (const pid_t pid : ChildrenOf(getpid())) {
-    if (pid == parent_ || launched_.contains(pid)) continue;
+    if (IsWarmParent(pid) || launched_.contains(pid)) continue;
     kill(pid, SIGKILL);
     any = true;
   }

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <map>
 #include <set>
 #include <vector>
 
@@ -16,14 +17,16 @@ namespace ballast {
 // dies with the main thread, on which this must be used.
 class Launcher {
  public:
-  // Starts the warm parent, which loads while the agent connects.
+  // Starts the native trainer's warm parent, which loads while the agent connects. Another
+  // program's starts with its first rank.
   Launcher();
   ~Launcher();
 
   // Their output goes to `log`, and `descriptors` become theirs from 3 on.
   absl::StatusOr<pid_t> Run(const Path& program, const Path& log,
                             const std::vector<int>& descriptors, const Environment& environment);
-  absl::StatusOr<pid_t> ForkRank(const Path& log, const std::vector<int>& descriptors);
+  absl::StatusOr<pid_t> ForkRank(const Path& program, const Path& log,
+                                 const std::vector<int>& descriptors);
 
   // This program again, as a keeper, with `channel` as its descriptor 3.
   absl::StatusOr<pid_t> RunKeeper(int channel);
@@ -36,12 +39,17 @@ class Launcher {
   bool KillOthers();
 
  private:
-  absl::Status Warm();
-  void Cool();
-  absl::StatusOr<pid_t> AskForRank(const std::vector<int>& descriptors);
+  struct WarmParent {
+    pid_t pid = 0;
+    Fd socket;
+  };
 
-  pid_t parent_ = 0;
-  Fd socket_;
+  absl::Status Warm(const Path& program);
+  void Cool(const Path& program);
+  absl::StatusOr<pid_t> AskForRank(const Path& program, const std::vector<int>& descriptors);
+  bool IsWarmParent(pid_t pid) const;
+
+  std::map<Path, WarmParent> parents_;
   std::set<pid_t> launched_;
 };
 

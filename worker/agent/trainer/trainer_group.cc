@@ -86,7 +86,9 @@ absl::Status TrainerGroup::StartRank(int index, const Fd& rendezvous) {
   Member member{.log = RankLog(task_.train().folder(), rank),
                 .activity = std::reinterpret_pointer_cast<RankActivity>(mapped)};
   member.activity->phase = v1::Attempt::STARTING;
-  ASSIGN_OR_RETURN(const pid_t pid, node_.launcher.ForkRank(member.log, descriptors));
+  const Path program =
+      task_.train().plan().model().has_module() ? TransformersProgram() : TrainerProgram();
+  ASSIGN_OR_RETURN(const pid_t pid, node_.launcher.ForkRank(program, member.log, descriptors));
   processes_.push_back({.pid = pid, .channel = std::move(ends.first)});
   members_.push_back(std::move(member));
   return absl::OkStatus();

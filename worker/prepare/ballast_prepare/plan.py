@@ -99,6 +99,8 @@ def _settings(
     data: Json, model: Json, tokenizer: TokenizerSource, template: str | None, columns: Columns
 ) -> Settings:
     config = read_config(Path(model["folder"]))
+    if isinstance(text := config.get("text_config"), dict):
+        config |= text
 
     def size(*keys: str) -> int | None:
         return next((n for key in keys if isinstance(n := config.get(key), int) and n > 1), None)

@@ -19,6 +19,7 @@ TOKENIZER_FILES = (
 
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
+_PROCESSOR = "processor_config.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -39,6 +40,10 @@ def resolve_model(spec: Json, check_only: bool, reporter: Reporter) -> Json:
             repository.require(_WEIGHTS, _WEIGHT_INDEX)
         repository.require("config.json")
         folder = repository.fetch("config.json", "generation_config.json", *TOKENIZER_FILES)
+        # An export takes these along.
+        repository.fetch(*(file for file in repository.files if file.endswith(_PROCESSOR)))
+        if spec.get("trust_remote_code"):
+            repository.fetch(*(file for file in repository.files if file.endswith(".py")))
         if pretrained and not check_only:
             # The single file wins, as in transformers. Repositories hold other copies too.
             if _WEIGHTS in repository.files:

@@ -2,9 +2,13 @@
 
 #include <unistd.h>
 
+#include <iostream>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "absl/cleanup/cleanup.h"
+#include "common/ipc/process.h"
 #include "common/storage/job_folder.h"
 #include "worker/trainer/checkpoint/reader.h"
 #include "worker/trainer/format/scalar_type.h"
@@ -21,17 +25,18 @@ namespace fs = std::filesystem;
 class Exporter {
  public:
   Exporter(const CheckpointReader& checkpoint, const Model& model, const WeightFiles& base,
-           DType type)
+           TransformersModel* module, DType type)
       : checkpoint_(checkpoint),
         model_(model),
-        initial_(model, base, checkpoint.manifest().spec().training().seed()),
+        module_(module),
+        initial_(model, base, module, checkpoint.manifest().spec().training().seed()),
         type_(type) {}
 
   // Adapters that the embedding and a tied head do not share make two tables of them.
   bool Unties() const {
-    return model_.config.tied &&
-           (Adapter(model_.UnitName(0), kEmbeddingA) != nullptr ||
-            Adapter(kHead, kLoraA) != nullptr || Adapter(kHead, kTokenRows) != nullptr);
+    return model_.config.tied && (Adapter(model_.UnitName(0), kEmbeddingA) != nullptr ||
+                                  Adapter(model_.head(), kLoraA) != nullptr ||
+                                  Adapter(model_.head(), kTokenRows) != nullptr);
   }
 
   // Writes either what the adapter has trained, or all the model's tensors with that merged in.
@@ -44,7 +49,14 @@ class Exporter {
     }
     // PEFT gives each saved module a copy of its own.
     if (adapter ? model_.config.tied && model_.embedding().trainable : Unties()) {
-      tensors.emplace_back(kHeadWeight, &model_.embedding());
+      tensors.emplace_back(model_.head_weight(), &model_.embedding());
+    }
+    if (module_ != nullptr) {
+      const std::map<std::string, const Parameter*> by_name(tensors.begin(), tensors.end());
+      const auto names = tensors | std::views::keys;
+      return module_->Export(
+          path.parent_path(), {names.begin(), names.end()},
+          [&](const std::string& name) { return Finished(name, *by_name.at(name)); });
     }
     std::vector<TensorInfo> infos;
     infos.reserve(tensors.size());
@@ -55,21 +67,26 @@ class Exporter {
     }
     ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(path, infos));
     for (const auto& [name, parameter] : tensors) {
-      ASSIGN_OR_RETURN(const at::Tensor exact, Read(*parameter));
-      if (model_.lora && name.ends_with(".weight") && !parameter->trainable) {
-        RETURN_IF_ERROR(Merge(*model_.lora, name.substr(0, name.rfind('.')),
-                              parameter->transposed ? exact.t() : exact));
-      }
-      const at::Tensor rounded = exact.to(ToScalarType(type_));
-      if (type_ == DType::kF16 && rounded.isinf().any().item<bool>()) {
-        return Invalid(name, " has values beyond fp16's range. Export as bf16 or fp32.");
-      }
+      ASSIGN_OR_RETURN(const at::Tensor rounded, Finished(name, *parameter));
       RETURN_IF_ERROR(writer.Append(rounded.data_ptr(), rounded.numel() * rounded.element_size()));
     }
     return writer.Finish().status();
   }
 
  private:
+  // With its adapters merged in, and rounded.
+  absl::StatusOr<at::Tensor> Finished(const std::string& name, const Parameter& parameter) const {
+    ASSIGN_OR_RETURN(const at::Tensor exact, Read(parameter));
+    if (model_.lora && !parameter.trainable) {
+      RETURN_IF_ERROR(Merge(*model_.lora, name, parameter.transposed ? exact.t() : exact));
+    }
+    at::Tensor rounded = exact.to(ToScalarType(type_));
+    if (type_ == DType::kF16 && rounded.isinf().any().item<bool>()) {
+      return Invalid(name, " has values beyond fp16's range. Export as bf16 or fp32.");
+    }
+    return rounded;
+  }
+
   absl::StatusOr<at::Tensor> Read(const Parameter& parameter) const {
     const at::Tensor values = at::empty({parameter.elements()});
     RETURN_IF_ERROR(parameter.trainable
@@ -83,36 +100,48 @@ class Exporter {
     return model_.Find(module + leaf);
   }
 
-  absl::Status Merge(const Lora& lora, const std::string& module, const at::Tensor& weight) const {
-    for (const auto& [a, b] :
-         {std::pair(+kLoraA, +kLoraB), std::pair(+kEmbeddingA, +kEmbeddingB)}) {
-      if (Adapter(module, a) == nullptr) continue;
-      ASSIGN_OR_RETURN(const at::Tensor down, Read(*Adapter(module, a)));
-      ASSIGN_OR_RETURN(const at::Tensor up, Read(*Adapter(module, b)));
-      const at::Tensor change = at::mm(up, down);
-      const bool transposed = Adapter(module, a)->role == Parameter::Role::kEmbeddingA;
-      weight.add_(transposed ? change.t() : change, lora.scale());
-    }
-    if (const Parameter* rows = Adapter(module, kTokenRows)) {
-      ASSIGN_OR_RETURN(const at::Tensor values, Read(*rows));
-      weight.index_copy_(0, at::tensor(lora.tokens, at::kLong), values);
+  // A weight's adapters come in the order A, B, and DoRA's magnitudes.
+  absl::Status Merge(const Lora& lora, const std::string& name, const at::Tensor& weight) const {
+    using Role = Parameter::Role;
+    at::Tensor down;
+    for (const Parameter& adapter : model_.parameters) {
+      if (adapter.adapts != name) continue;
+      ASSIGN_OR_RETURN(const at::Tensor values, Read(adapter));
+      if (adapter.role == Role::kLoraA || adapter.role == Role::kEmbeddingA) {
+        down = values;
+      } else if (adapter.role == Role::kTokenRows) {
+        weight.index_copy_(0, at::tensor(lora.tokens, at::kLong), values);
+      } else if (adapter.role == Role::kMagnitude) {
+        weight.mul_((values / weight.norm(2, 1)).unsqueeze(1));
+      } else if (weight.dim() == 3) {
+        const int64_t experts = weight.size(0);
+        weight.add_(at::einsum("ore,eri->eio", {values.unflatten(1, {-1, experts}),
+                                                down.unflatten(0, {experts, -1})}),
+                    adapter.scale);
+      } else {
+        const at::Tensor change = at::mm(values, down);
+        weight.add_(adapter.role == Role::kEmbeddingB ? change.t() : change, adapter.scale);
+      }
     }
     return absl::OkStatus();
   }
 
   const CheckpointReader& checkpoint_;
   const Model& model_;
+  TransformersModel* module_;
   InitialWeights initial_;
   DType type_;
 };
 
 // transformers loads the weights in the type that the config names.
-std::string ConfigFor(const std::string& original, DType type, bool unties) {
+std::string ConfigFor(const std::string& original, DType type, bool unties, bool has_code) {
   constexpr std::array kNames = {"float32", "float16", "bfloat16"};
   auto config = nlohmann::ordered_json::parse(original);
   config["dtype"] = config["torch_dtype"] = kNames.at(static_cast<size_t>(type));
   if (unties) config["tie_word_embeddings"] = false;
-  config.erase("auto_map");  // The files that it names are not exported.
+  if (unties && config.contains("text_config"))
+    config["text_config"]["tie_word_embeddings"] = false;
+  if (!has_code) config.erase("auto_map");  // The files that it names are not exported.
   return config.dump(2) + "\n";
 }
 
@@ -122,9 +151,9 @@ absl::Status CopyInto(const Path& folder, const Path& file) {
   return PublishFile(folder / file.filename(), content);
 }
 
-absl::Status WriteFolder(const ExportRequest& request, const Path& folder) {
+absl::Status WriteFolder(const ExportRequest& request, const Path& folder,
+                         const OpenTransformers& open_module) {
   ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(request.checkpoint));
-  RETURN_IF_ERROR(checkpoint.Verify(0, 1));
   const v1::ModelSpec& spec = checkpoint.manifest().spec().model();
   v1::Plan plan = checkpoint.manifest().plan();
   // It lies in STORAGE/JOB/attempt-N.
@@ -132,22 +161,29 @@ absl::Status WriteFolder(const ExportRequest& request, const Path& folder) {
   ASSIGN_OR_RETURN(Model model, DescribeModel(spec, plan.model()));
   const DType type = DTypeOfPrecision(request.precision);
 
+  const bool whole = !model.lora || request.merge;
+  if (model.module && whole && !open_module) return absl::UnimplementedError("");
+  RETURN_IF_ERROR(checkpoint.Verify(0, 1));
   WeightFiles base;
-  if (model.lora && request.merge) {
+  if (whole && (model.lora || plan.model().module().has_other_tensors())) {
     v1::ModelSource source = plan.model();
     source.clear_adapter_files();  // Training has replaced what they hold.
     RETURN_IF_ERROR(VerifyWeightFiles(source, 0, 1));
     ASSIGN_OR_RETURN(base, WeightFiles::Open(source, model));
   }
-  const Exporter exporter(checkpoint, model, base, type);
+  const std::unique_ptr<TransformersModel> module =
+      model.module && whole ? open_module(model, checkpoint.manifest().spec(), plan.model())
+                            : nullptr;
+  const Exporter exporter(checkpoint, model, base, module.get(), type);
   RETURN_IF_ERROR(MakeFolders(folder));
-  if (model.lora && !request.merge) {
+  if (model.lora && !whole) {
     RETURN_IF_ERROR(PublishFile(folder / "adapter_config.json",
                                 PeftConfig(model, *model.lora, spec, plan.model())));
     RETURN_IF_ERROR(exporter.Write(folder / "adapter_model.safetensors", true));
   } else {
-    RETURN_IF_ERROR(PublishFile(folder / "config.json",
-                                ConfigFor(plan.model().config_json(), type, exporter.Unties())));
+    RETURN_IF_ERROR(PublishFile(
+        folder / "config.json",
+        ConfigFor(plan.model().config_json(), type, exporter.Unties(), spec.trust_remote_code())));
     RETURN_IF_ERROR(exporter.Write(folder / "model.safetensors", false));
   }
   // The first release did not record it.
@@ -169,7 +205,7 @@ absl::Status WriteFolder(const ExportRequest& request, const Path& folder) {
 
 }  // namespace
 
-absl::Status Export(const ExportRequest& request) {
+absl::Status Export(const ExportRequest& request, const OpenTransformers& open_module) {
   std::error_code error;
   Path folder = fs::weakly_canonical(fs::absolute(request.folder), error);
   if (!folder.has_filename()) folder = folder.parent_path();
@@ -178,9 +214,26 @@ absl::Status Export(const ExportRequest& request) {
   }
   const Path draft = absl::StrCat(folder.native(), ".draft-", getpid());
   const absl::Cleanup tidy = [&] { fs::remove_all(draft, error); };
-  RETURN_IF_ERROR(WriteFolder(request, draft));
+  RETURN_IF_ERROR(WriteFolder(request, draft, open_module));
   if (rename(draft.c_str(), folder.c_str()) != 0) return Errno(folder.native());
   return SyncFolder(folder.parent_path());
+}
+
+int RunExport(const std::vector<std::string>& words, const OpenTransformers& open_module) {
+  absl::Status status = Export({.checkpoint = words.at(1),
+                                .folder = words.at(2),
+                                .precision = words.at(3),
+                                .merge = words.at(4) == "merged"},
+                               open_module);
+  if (absl::IsUnimplemented(status) && !open_module) {
+    const Path program = TransformersProgram();
+    execl(program.c_str(), program.c_str(), "export", words[1].c_str(), words[2].c_str(),
+          words[3].c_str(), words[4].c_str(), nullptr);
+    status = Errno(program.native());
+  }
+  if (status.ok()) return 0;
+  std::cerr << status.message() << '\n';
+  return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 
 }  // namespace ballast

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "common/base/files.h"
+#include "worker/trainer/model/network.h"
 
 namespace ballast {
 
@@ -16,7 +17,10 @@ struct ExportRequest {
   bool merge = false;
 };
 
-// Writes a folder that transformers or PEFT loads, holding one tensor at a time.
-absl::Status Export(const ExportRequest& request);
+// Writes a folder that transformers or PEFT loads, holding one tensor, or one of its files, at a
+// time. UNIMPLEMENTED if it needs `open_module`, and that is empty.
+absl::Status Export(const ExportRequest& request, const OpenTransformers& open_module);
+// For the words "export CHECKPOINT FOLDER fp32|bf16|fp16 merged|plain". Returns the exit status.
+int RunExport(const std::vector<std::string>& words, const OpenTransformers& open_module);
 
 }  // namespace ballast

@@ -5,6 +5,7 @@
 #include "common/base/units.h"
 #include "common/storage/checksum.h"
 #include "worker/trainer/base/activity.h"
+#include "worker/trainer/model/native_network.h"
 #include "worker/trainer/policy/batch_order.h"
 
 namespace ballast {
@@ -32,20 +33,24 @@ absl::StatusOr<Batch> Batch::Locate(const TokenFile& file, const std::vector<int
   return batch;
 }
 
-Passes::Passes(const Model& model, Buckets& buckets, const v1::Layout& layout,
-               const Collectives& ranks, const Device& device, const Kernels& kernels)
+Passes::Passes(const Model& model, TransformersModel* module, Buckets& buckets,
+               const v1::Layout& layout, Collectives& ranks, const Device& device,
+               const Kernels& kernels)
     : model_(model),
       buckets_(buckets),
       ranks_(ranks),
       device_(device),
       kernels_(kernels),
-      network_(model, WeightsOf(model, buckets), device, kernels),
+      network_(
+          module != nullptr
+              ? module->MakeNetwork(WeightsOf(model, buckets), layout, device, kernels)
+              : std::make_unique<NativeNetwork>(model, WeightsOf(model, buckets), device, kernels)),
       recompute_(layout.recompute_activations()),
       used_(model.units()),
       sums_(at::empty({model.units() + 1}, at::device(device.get()).dtype(at::kDouble))) {
   for (int unit = 0; unit < model.units(); ++unit) {
     for (Bucket& bucket : buckets) {
-      if (StageUses(model, unit, bucket.layout().unit)) used_[unit].push_back(&bucket);
+      if (StageUses(model, unit, bucket.layout())) used_[unit].push_back(&bucket);
     }
   }
 }
@@ -54,29 +59,48 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
   const int64_t rows = std::ssize(batch.rows);
   const Range share = ShareOf(rows, ranks_.rank(), ranks_.size());
   const int64_t passes = CeilDiv(CeilDiv(rows, ranks_.size()), options.micro_batch);
-  std::optional<double> loss_factor;
+  const bool training = options.loss_scale.has_value();
+  PassSettings settings{.type = options.type, .drops = training, .recomputes = recompute_};
+  const auto begin = [&](int64_t index) {
+    pass_ = {.settings = settings,
+             .dropout_seed = options.dropout_seed,
+             .index = index,
+             .is_last = index + 1 == passes};
+    const int64_t first = std::min(share.begin + (index * options.micro_batch), share.end);
+    const int64_t count = std::min(options.micro_batch, share.end - first);
+    return LoadMicroBatch(*batch.file, std::span(batch.rows).subspan(first, count), device_.get());
+  };
+  // The auxiliary loss is that of the whole batch, so every pass needs all the others' routes.
+  const int experts = training && model_.module ? model_.module->balanced_experts() : 0;
+  Routing routing{.counts = std::vector<double>(experts > 0 ? experts + 1 : 0),
+                  .targets = batch.targets};
+  if (experts > 0 && passes > 1) {
+    for (int64_t index = 0; index < passes; ++index) {
+      ASSIGN_OR_RETURN(const MicroBatch ours, begin(index));
+      Forward(ours);
+      if (!ours.empty()) network_->CountRoutes(routing.counts);
+    }
+    SumOverRanks(routing.counts);
+  }
   if (options.loss_scale) {
     // Over the whole batch's targets, so the update does not depend on how it is cut up.
-    loss_factor = *options.loss_scale / static_cast<double>(batch.targets);
+    settings.loss_factor = *options.loss_scale / static_cast<double>(batch.targets);
     for (Bucket& bucket : buckets_) bucket.ForgetGradient();
   }
   sums_.zero_();
   PassResult result;
   for (int64_t index = 0; index < passes; ++index) {
-    const int64_t begin = std::min(share.begin + (index * options.micro_batch), share.end);
-    const int64_t count = std::min(options.micro_batch, share.end - begin);
-    ASSIGN_OR_RETURN(
-        MicroBatch ours,
-        LoadMicroBatch(*batch.file, std::span(batch.rows).subspan(begin, count), device_.get()));
+    ASSIGN_OR_RETURN(const MicroBatch ours, begin(index));
     if (!ours.empty()) result.tokens += ours.ids.numel();
-    Pass pass{.options = options,
-              .input = network_.Prepare(std::move(ours), loss_factor),
-              .index = index,
-              .is_last = index + 1 == passes,
-              .inputs = std::vector<at::Tensor>(model_.units()),
-              .tapes = std::vector<Tape>(model_.units())};
-    Forward(pass);
-    if (loss_factor) Backward(pass);
+    Forward(ours);
+    if (!training) continue;
+    if (experts > 0 && passes == 1) {
+      if (!ours.empty()) network_->CountRoutes(routing.counts);
+      SumOverRanks(routing.counts);
+    }
+    EnterPhase(v1::Attempt::BACKWARD);
+    if (!ours.empty()) network_->Backward(routing, *this);
+    FinishBackward();
   }
 
   const at::Tensor host = device_.Read(sums_);
@@ -91,63 +115,92 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
   return result;
 }
 
-void Passes::Forward(Pass& pass) {
-  const bool training = pass.options.loss_scale.has_value();
+absl::StatusOr<std::string> Passes::Prove() {
+  const auto rehearse = [&](const auto& forward, const auto& backward) {
+    pass_ = {.settings = {.loss_factor = backward ? std::optional(1.0) : std::nullopt}};
+    for (Bucket& bucket : buckets_) bucket.ForgetGradient();
+    forward(*this);
+    FinishForward();
+    if (!backward) return;
+    backward(*this);
+    FinishBackward();
+  };
+  return network_->Prove(rehearse, [&](bool mine) {
+    return std::ranges::min(ranks_.Exchange({mine ? 1.0 : 0.0})).front() != 0;
+  });
+}
+
+void Passes::Forward(const MicroBatch& batch) {
+  if (pass_.settings.drops) EnterPhase(v1::Attempt::FORWARD);
+  if (!batch.empty()) network_->Forward(batch, pass_.settings, *this);
+  FinishForward();
+}
+
+void Passes::ForwardTo(int unit) {
+  const bool training = pass_.settings.loss_factor.has_value();
   const int head = model_.head_unit();
-  if (training) EnterPhase(v1::Attempt::FORWARD);
-  at::Tensor x;
-  for (int unit = 0; unit <= head; ++unit) {
-    Gather(unit, unit < head ? std::optional(unit + 1) : std::nullopt, pass.options.type);
-    if (training && unit == head) OpenGradients(head);
-    if (!pass.input.batch.empty()) {
-      if (training && Recomputes(unit)) pass.inputs[unit] = x;
-      const bool records = training && !Recomputes(unit) && unit >= first_trained_unit();
-      x = Compute(pass, unit, x, records ? &pass.tapes[unit] : nullptr);
-      sums_[unit].add_(x.sum(at::kFloat));
-    }
+  while (pass_.up < unit) {
     // The backward pass begins with the last two.
-    if (!training || unit < head - 1) Release(unit);
+    if (pass_.up >= 0 && (!training || pass_.up < head - 1)) Release(pass_.up);
+    const int next = ++pass_.up;
+    Gather(next, next < head ? std::optional(next + 1) : std::nullopt);
+    if (training && next == head) OpenGradients(head);
   }
 }
 
-void Passes::Backward(Pass& pass) {
-  EnterPhase(v1::Attempt::BACKWARD);
-  at::Tensor gradient;
-  for (int unit = model_.head_unit(); unit >= first_trained_unit(); --unit) {
-    // The embedding's backward pass needs no weights.
-    if (unit > 0)
-      Gather(unit, unit > 1 ? std::optional(unit - 1) : std::nullopt, pass.options.type);
-    OpenGradients(unit);
-    if (!pass.input.batch.empty()) {
-      Tape& tape = pass.tapes[unit];
-      if (Recomputes(unit)) Compute(pass, unit, std::exchange(pass.inputs[unit], {}), &tape);
-      gradient = tape.Unwind(model_.graph[unit], std::move(gradient));
+void Passes::FinishForward() {
+  ForwardTo(model_.head_unit());
+  pass_.down = model_.units();
+  if (!pass_.settings.loss_factor) Release(model_.head_unit(), /*is_over=*/true);
+}
+
+void Passes::BackwardTo(int unit) {
+  while (pass_.down > unit) {
+    if (pass_.down < model_.units()) {
+      Release(pass_.down);
+      StartReduce(pass_.down);
     }
-    Release(unit);
-    FinishReduce(pass);
-    StartReduce(pass, unit);
+    const int next = --pass_.down;
+    // The embedding's backward pass needs no weights.
+    if (next > 0) Gather(next, next > 1 ? std::optional(next - 1) : std::nullopt);
+    OpenGradients(next);
   }
-  FinishReduce(pass);
 }
 
-at::Tensor Passes::Compute(const Pass& pass, int unit, const at::Tensor& input, Tape* tape) {
-  // Seeded by place, so a recomputation, a replay and a resume all drop the same values.
-  if (network_.has_dropout()) {
-    device_.Seed(StableHash(absl::StrCat(ranks_.rank(), "/", pass.index, "/", unit),
-                            pass.options.dropout_seed));
-  }
-  return network_.Forward(unit, pass.input, input, tape);
+void Passes::FinishBackward() {
+  BackwardTo(model_.FirstTrainedUnit());
+  Release(pass_.down, /*is_over=*/true);
+  StartReduce(pass_.down);
+  FinishReduce();
 }
 
-void Passes::Gather(int unit, std::optional<int> next, at::ScalarType type) {
+void Passes::SeedDropout(int unit) {
+  device_.Seed(
+      StableHash(absl::StrCat(ranks_.rank(), "/", pass_.index, "/", unit), pass_.dropout_seed));
+}
+
+void Passes::NoteOutput(int unit, const at::Tensor& output) {
+  sums_[unit].add_(output.sum(at::kFloat));
+}
+
+void Passes::SumOverRanks(std::vector<double>& counts) {
+  const std::vector<std::vector<double>> all = ranks_.Exchange(counts);
+  std::ranges::fill(counts, 0);
+  for (const std::vector<double>& theirs : all)
+    std::ranges::transform(counts, theirs, counts.begin(), std::plus());
+}
+
+void Passes::Gather(int unit, std::optional<int> next) {
   NoteMove();
-  for (Bucket* bucket : used_[unit]) bucket->Gather(type);
+  for (Bucket* bucket : used_[unit]) bucket->Gather(pass_.settings.type);
   if (!next) return;
-  for (Bucket* bucket : used_[*next]) bucket->StartGather(type);
+  for (Bucket* bucket : used_[*next]) bucket->StartGather(pass_.settings.type);
 }
 
-void Passes::Release(int unit) {
-  for (Bucket* bucket : used_[unit]) bucket->Release();
+void Passes::Release(int unit, bool is_over) {
+  for (Bucket* bucket : used_[unit]) {
+    if (is_over || !bucket->layout().shared) bucket->Release();
+  }
 }
 
 void Passes::OpenGradients(int unit) {
@@ -156,19 +209,21 @@ void Passes::OpenGradients(int unit) {
   }
 }
 
-void Passes::StartReduce(const Pass& pass, int unit) {
-  // A unit has at most one bucket of its own that is trained. A tied table waits for unit 0.
+void Passes::StartReduce(int unit) {
+  FinishReduce();
+  // A tied table, like all that is shared, waits for unit 0.
   for (Bucket* bucket : used_[unit]) {
     if (bucket->layout().unit != unit || !bucket->layout().trainable) continue;
-    if (pass.is_last || !bucket->keeps_gradient()) (reducing_ = bucket)->StartReduce();
+    FinishReduce();
+    if (pass_.is_last || !bucket->keeps_gradient()) (reducing_ = bucket)->StartReduce();
   }
 }
 
-void Passes::FinishReduce(const Pass& pass) {
+void Passes::FinishReduce() {
   Bucket* bucket = std::exchange(reducing_, nullptr);
   if (bucket == nullptr) return;
   bucket->FinishReduce();
-  if (!pass.is_last) return;
+  if (!pass_.is_last) return;
   // By block, then in fp64: one long fp32 sum would lose digits, and differently at each rank
   // count.
   sums_[model_.units()].add_(kernels_.BlockSquares(bucket->gradient()).sum(at::kDouble));

@@ -40,54 +40,58 @@ struct PassResult {
   int64_t tokens = 0;
 };
 
-class Passes {
+class Passes final : UnitHooks {
  public:
-  Passes(const Model& model, Buckets& buckets, const v1::Layout& layout, const Collectives& ranks,
-         const Device& device, const Kernels& kernels);
+  // `module` is null for a native model.
+  Passes(const Model& model, TransformersModel* module, Buckets& buckets, const v1::Layout& layout,
+         Collectives& ranks, const Device& device, const Kernels& kernels);
 
   // Collective. With a loss scale, leaves the batch's gradients in the buckets'
   // shards. A rank with no rows takes part in every collective all the same.
-  // It waits for the device once, at its end.
+  // Unless there are routers to balance, it waits for the device once, at its end.
   absl::StatusOr<PassResult> Run(const Batch& batch, const PassOptions& options);
+  // Collective. As Network::Prove.
+  absl::StatusOr<std::string> Prove();
 
  private:
   struct Pass {
-    const PassOptions& options;
-    PassInput input;
+    PassSettings settings;
+    uint64_t dropout_seed = 0;
     int64_t index = 0;
-    bool is_last = false;
-    // By unit. One that is recomputed keeps its input, and the others their tape.
-    std::vector<at::Tensor> inputs;
-    std::vector<Tape> tapes;
+    bool is_last = true;
+    // The last unit that each direction has reached.
+    int up = -1;
+    int down = 0;
   };
 
-  void Forward(Pass& pass);
-  void Backward(Pass& pass);
-  at::Tensor Compute(const Pass& pass, int unit, const at::Tensor& input, Tape* tape);
+  void ForwardTo(int unit) override;
+  void BackwardTo(int unit) override;
+  void SeedDropout(int unit) override;
+  void NoteOutput(int unit, const at::Tensor& output) override;
+
+  void Forward(const MicroBatch& batch);
+  void FinishForward();
+  void FinishBackward();
+  // Collective.
+  void SumOverRanks(std::vector<double>& counts);
   // Waits for the weights of `unit`, and sends for those of `next`, if it has a value.
-  void Gather(int unit, std::optional<int> next, at::ScalarType type);
-  void Release(int unit);
+  void Gather(int unit, std::optional<int> next);
+  // Shared weights stay, unless the pass `is_over`.
+  void Release(int unit, bool is_over = false);
   void OpenGradients(int unit);
-  void StartReduce(const Pass& pass, int unit);
-  void FinishReduce(const Pass& pass);
-  // A frozen embedding has no backward pass.
-  int first_trained_unit() const {
-    return std::ranges::any_of(used_[0],
-                               [](const Bucket* each) { return each->layout().trainable; })
-               ? 0
-               : 1;
-  }
-  bool Recomputes(int unit) const { return recompute_ && unit > 0 && unit < model_.head_unit(); }
+  void StartReduce(int unit);
+  void FinishReduce();
 
   const Model& model_;
   Buckets& buckets_;
-  const Collectives& ranks_;
+  Collectives& ranks_;
   const Device& device_;
   const Kernels& kernels_;
-  Network network_;
+  std::unique_ptr<Network> network_;
   bool recompute_;
   // By unit.
   std::vector<std::vector<Bucket*>> used_;
+  Pass pass_;
   Bucket* reducing_ = nullptr;
   // In fp64, on the device: the sum of each unit's output, and then of the gradients' squares.
   at::Tensor sums_;

@@ -31,7 +31,7 @@ std::unique_ptr<Snapshots> OpenSnapshots(const v1::JobSpec& spec, const Stepper&
 }
 
 absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, Collectives& ranks,
-                           AgentLink& agent) {
+                           AgentLink& agent, const OpenTransformers& open_module) {
   const v1::Assignment job = AgreeOnDevices(start.assignment(), device, ranks, agent);
   device.LimitMemory(job.spec());
   ASSIGN_OR_RETURN(const TokenFile train, TokenFile::Open(job.plan().train()));
@@ -53,17 +53,34 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
   // The server must know the fallbacks before any rank can run out of memory.
   ranks.Barrier();
 
-  Stepper stepper(model, job.spec(), layout, ranks, device);
+  const std::unique_ptr<TransformersModel> module =
+      model.module ? open_module(model, job.spec(), job.plan().model()) : nullptr;
+  Stepper stepper(model, module.get(), job.spec(), layout, ranks, device);
   const std::unique_ptr<Snapshots> snapshots =
       has_slots ? OpenSnapshots(job.spec(), stepper, device, ranks, agent) : nullptr;
-  ASSIGN_OR_RETURN(const v1::Snapshot first,
-                   LoadStartingState(job, model, files, stepper, snapshots.get(), ranks));
+  ASSIGN_OR_RETURN(
+      const v1::Snapshot first,
+      LoadStartingState(job, model, {model, files, module.get(), job.spec().training().seed()},
+                        stepper, snapshots.get(), ranks));
   const v1::TrainState& state = first.state();
   const int64_t total_steps = TotalSteps(job.spec(), train.rows(), state);
   RETURN_IF_ERROR(CheckSchedule(job.spec().optimizer(), total_steps + state.skipped_steps()));
 
   Saver saver(job, stepper.state(), snapshots.get(), ranks, agent);
   if (!IsRestoring(job)) RETURN_IF_ERROR(CheckWeights(job, model, stepper, ranks, agent));
+  if (module && layout.rows().empty()) {
+    // The server keeps the layout, so later attempts are spared the proof.
+    ASSIGN_OR_RETURN(const std::string rows, stepper.Prove());
+    v1::Sizing& sizing = *report.mutable_sizing();
+    sizing.mutable_present()->mutable_layout()->set_rows(rows);
+    for (v1::Sizing::Estimate& each : *sizing.mutable_fallbacks())
+      each.mutable_layout()->set_rows(rows);
+    agent.Announce(report);
+    agent.Announce(v1::Event::PREPARED, state.step(),
+                   absl::StrCat("On a sample, the losses equal those of the plain model, and no "
+                                "token sees a later one or another row. Rows are ",
+                                rows, "."));
+  }
   // Attempt 1 has a checkpoint only from checkpoint.resume_from, which proves nothing.
   if (!IsRestoring(job) || job.attempt() == 1) {
     RETURN_IF_ERROR(saver.Prove(job.plan().checkpoint_bytes(), total_steps));
@@ -97,7 +114,8 @@ struct Connections {
   std::optional<Collectives> ranks;
 };
 
-absl::StatusOr<bool> Join(AgentLink& agent, Connections& open) {
+absl::StatusOr<bool> Join(AgentLink& agent, Connections& open,
+                          const OpenTransformers& open_module) {
   RETURN_IF_ERROR(ShareActivity());
   ASSIGN_OR_RETURN(const v1::RankCommand::Start start, agent.AwaitStart());
   const v1::Assignment& job = start.assignment();
@@ -112,12 +130,12 @@ absl::StatusOr<bool> Join(AgentLink& agent, Connections& open) {
   }
   ASSIGN_OR_RETURN(const Device opened, Device::Open(start));
   Device& device = open.device.emplace(opened);
-  return Train(start, device, open.ranks.emplace(start, device.get()), agent);
+  return Train(start, device, open.ranks.emplace(start, device.get()), agent, open_module);
 }
 
 }  // namespace
 
-void RunRank() {
+void RunRank(const OpenTransformers& open_module) {
   AgentLink agent;
   Connections open;
   v1::RankReport report;
@@ -128,7 +146,7 @@ void RunRank() {
     report.mutable_failure()->set_lost_peer(lost_peer && !memory);
   };
   try {
-    const absl::StatusOr<bool> finished = Join(agent, open);
+    const absl::StatusOr<bool> finished = Join(agent, open, open_module);
     if (finished.ok()) {
       report.set_finished(*finished);
     } else {

@@ -5,7 +5,6 @@
 #include "absl/strings/str_join.h"
 #include "worker/trainer/base/activity.h"
 #include "worker/trainer/engine/failure.h"
-#include "worker/trainer/model/initial_weights.h"
 #include "worker/trainer/policy/scaler.h"
 
 namespace ballast {
@@ -35,16 +34,16 @@ absl::StatusOr<WeightFiles> OpenNeededFiles(const v1::Assignment& job, Model& mo
   // Saved state replaces the trainable weights, so only the files of frozen ones are needed.
   if (IsRestoring(job)) {
     source.clear_adapter_files();
-    if (!model.lora) source.clear_files();
+    if (!model.lora && !source.module().has_other_tensors()) source.clear_files();
   }
   RETURN_IF_ERROR(VerifyWeightFiles(source, ranks.rank(), ranks.size()));
   return WeightFiles::Open(source, model);
 }
 
 absl::StatusOr<v1::Snapshot> LoadStartingState(const v1::Assignment& job, const Model& model,
-                                               const WeightFiles& files, const Stepper& stepper,
-                                               Snapshots* snapshots, const Collectives& ranks) {
-  const InitialWeights initial(model, files, job.spec().training().seed());
+                                               const InitialWeights& initial,
+                                               const Stepper& stepper, Snapshots* snapshots,
+                                               const Collectives& ranks) {
   for (const Bucket& bucket : stepper.buckets()) {
     if (IsRestoring(job) && bucket.layout().trainable) continue;
     for (const Piece& piece : bucket.pieces()) {

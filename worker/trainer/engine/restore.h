@@ -4,7 +4,7 @@
 #include "worker/trainer/checkpoint/snapshots.h"
 #include "worker/trainer/engine/agent_link.h"
 #include "worker/trainer/engine/stepper.h"
-#include "worker/trainer/model/weight_files.h"
+#include "worker/trainer/model/initial_weights.h"
 
 namespace ballast {
 
@@ -19,8 +19,9 @@ absl::StatusOr<WeightFiles> OpenNeededFiles(const v1::Assignment& job, Model& mo
 // Fills the stepper's tensors from the snapshot, the checkpoint or the model's files,
 // and returns the rest of the state. `snapshots` may be null.
 absl::StatusOr<v1::Snapshot> LoadStartingState(const v1::Assignment& job, const Model& model,
-                                               const WeightFiles& files, const Stepper& stepper,
-                                               Snapshots* snapshots, const Collectives& ranks);
+                                               const InitialWeights& initial,
+                                               const Stepper& stepper, Snapshots* snapshots,
+                                               const Collectives& ranks);
 
 // Collective. Refuses starting weights that are not finite, and warns of those beyond fp16.
 absl::Status CheckWeights(const v1::Assignment& job, const Model& model, const Stepper& stepper,

@@ -34,8 +34,8 @@ std::string_view NameOf(at::ScalarType type) {
 
 }  // namespace
 
-Stepper::Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout,
-                 Collectives& ranks, const Device& device)
+Stepper::Stepper(const Model& model, TransformersModel* module, const v1::JobSpec& spec,
+                 const v1::Layout& layout, Collectives& ranks, const Device& device)
     : model_(model),
       spec_(spec),
       ranks_(ranks),
@@ -46,7 +46,7 @@ Stepper::Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& 
       kernels_(ChooseKernels(spec.training().kernels(), device.get())),
       buckets_(MakeBuckets(model, spec, layout, ranks, *kernels_)),
       optimizer_(model, buckets_, spec.optimizer(), *kernels_),
-      passes_(model, buckets_, layout, ranks, device, *kernels_) {}
+      passes_(model, module, buckets_, layout, ranks, device, *kernels_) {}
 
 absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState& state,
                                           const std::function<void()>& before_update) {

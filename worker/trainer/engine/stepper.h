@@ -26,8 +26,9 @@ struct StepOutcome {
 // Owns a rank's share of the model. All that it does is collective.
 class Stepper {
  public:
-  Stepper(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout, Collectives& ranks,
-          const Device& device);
+  // `module` is null for a native model.
+  Stepper(const Model& model, TransformersModel* module, const v1::JobSpec& spec,
+          const v1::Layout& layout, Collectives& ranks, const Device& device);
 
   const Buckets& buckets() const { return buckets_; }
   const std::vector<StateTensor>& state() const { return optimizer_.state(); }
@@ -37,6 +38,8 @@ class Stepper {
   // state() are only read.
   absl::StatusOr<StepOutcome> Step(const TokenFile& data, v1::TrainState& state,
                                    const std::function<void()>& before_update);
+
+  absl::StatusOr<std::string> Prove() { return passes_.Prove(); }
 
   // The mean loss over all of `data`. It leaves no trace on training.
   absl::StatusOr<double> Evaluate(const TokenFile& data);

@@ -66,7 +66,7 @@ Verdict Judge(const Model& model, const Buckets& buckets, const Batch& batch, at
   const auto rank = (forward_failed ? forward : backward) - found.begin();
   // One that is out of range does no harm until it is used, as in a rare token's embedding.
   const auto weight = std::ranges::find_if(weights, [&](int index) {
-    return forward_failed && StageUses(model, unit, model.parameters[index].unit);
+    return forward_failed && StageUses(model, unit, model.parameters[index]);
   });
   if (weight != weights.end()) {
     verdict.where = absl::StrCat("the weight ", model.parameters[*weight].name);

@@ -42,6 +42,14 @@ bool Is(const Node& node) {
   return std::holds_alternative<Kind>(node.op);
 }
 
+int LargestBlock(const Model& model) {
+  std::vector<int64_t> elements(model.units());
+  for (const Parameter& parameter : model.parameters)
+    elements[parameter.unit] += parameter.elements();
+  return static_cast<int>(std::max_element(elements.begin() + 1, elements.end() - 1) -
+                          elements.begin());
+}
+
 // What a node keeps for its backward pass, for each token.
 struct Saved {
   bool input = false;
@@ -66,7 +74,8 @@ class Estimate {
                      : Real(SizeOf(DTypeOfPrecision(spec_.training().precision())))),
         widens_(on_cpu_ && element_ < kFloat),
         has_flash_(IsAmpereOrLater(work.compute_capability)),
-        length_(work.plan.train().longest_row()) {
+        length_(work.plan.train().longest_row()),
+        block_(LargestBlock(model_)) {
     const v1::JobSpec& spec = work.spec;
     const v1::Plan& plan = work.plan;
     const auto rows_of = [&](const v1::TokenSet& set) {
@@ -90,20 +99,22 @@ class Estimate {
     const double inner = after_activation * element_;
     const double block = tokens_ * SavedPerToken();
     const double saved = (Real(head - 1) * ((tokens_ * hidden) + (recompute_ ? 0 : block))) +
-                         WindowMasks() + (c.tied ? Unreduced(0) : 0);
+                         WindowMasks() +
+                         (c.tied ? Unreduced(0) : Unreduced(0, /*only_shared=*/true));
 
-    const double in_head = Gathered(head) + Gathered(1) + Unreduced(head) +
+    const double in_head = Gathered(head) + Gathered(block_) + Unreduced(head) +
                            ((tokens_ + (2 * targets_)) * hidden) + InLoss(targets_);
     // The unit above is still being reduced. Below the last block, one block's activations are
     // gone.
-    const double above = std::max(InFlight(head), InFlight(1) - (recompute_ ? 0 : block));
+    const double above = std::max(InFlight(head), InFlight(block_) - (recompute_ ? 0 : block));
     const double in_block =
-        (2 * Gathered(1)) + Unreduced(1) + above + (recompute_ ? block : 0) +
+        (2 * Gathered(block_)) + Unreduced(block_) + above + (recompute_ ? block : 0) +
         (tokens_ * (hidden + std::max(InActivation() * inner, InFlash() - (2 * inner)))) +
-        InMatmul(tokens_, before_activation);
+        InMatmul(tokens_, before_activation) + InAutograd();
     const double in_embedding =
-        std::max({Gathered(0) + Gathered(1), Unreduced(0) + InFlight(1), InFlight(0)});
-    const double evaluating = Gathered(head) + Gathered(1) + (validation_tokens_ * 3 * hidden) +
+        std::max({Gathered(0) + Gathered(block_), Unreduced(0) + InFlight(block_), InFlight(0)});
+    const double evaluating = Gathered(head) + Gathered(block_) +
+                              (validation_tokens_ * 3 * hidden) +
                               std::max(validation_tokens_ * 3 * inner, InLoss(validation_tokens_));
     return Lasting() + std::max({saved + std::max(in_head, in_block), in_embedding, evaluating});
   }
@@ -142,28 +153,39 @@ class Estimate {
     double elements = 0;
     for (const BucketLayout& bucket : buckets_) {
       const bool kept = !redone_ && WhatIsKept(bucket, spec_, layout_).weights;
-      if (StageUses(model_, stage, bucket.unit) && !kept) elements += Real(bucket.full_elements);
+      if (StageUses(model_, stage, bucket) && !kept) elements += Real(bucket.full_elements);
     }
     return elements * element_;
   }
 
-  const BucketLayout* Trained(int unit) const {
-    const auto found = std::ranges::find_if(
-        buckets_, [&](const BucketLayout& each) { return each.unit == unit && each.trainable; });
-    return found == buckets_.end() ? nullptr : &*found;
-  }
-
-  double Unreduced(int unit) const {
-    const BucketLayout* bucket = Trained(unit);
-    if (bucket == nullptr || WhatIsKept(*bucket, spec_, layout_).gradient) return 0;
-    return kFloat * Real(bucket->full_elements);
+  double Unreduced(int unit, bool only_shared = false) const {
+    double bytes = 0;
+    for (const BucketLayout& bucket : buckets_) {
+      if (bucket.unit != unit || !bucket.trainable || (only_shared && !bucket.shared)) continue;
+      if (!WhatIsKept(bucket, spec_, layout_).gradient)
+        bytes += kFloat * Real(bucket.full_elements);
+    }
+    return bytes;
   }
 
   // On the CPU, with what the other ranks send.
   double InFlight(int unit) const {
-    const BucketLayout* bucket = Trained(unit);
-    if (bucket == nullptr || !on_cpu_) return Unreduced(unit);
-    return Unreduced(unit) + (kFloat * Real(bucket->full_elements - bucket->shard_elements));
+    double bytes = Unreduced(unit);
+    for (const BucketLayout& bucket : buckets_) {
+      if (!on_cpu_ || bucket.unit != unit || !bucket.trainable) continue;
+      bytes += kFloat * Real(bucket.full_elements - bucket.shard_elements);
+    }
+    return bytes;
+  }
+
+  // Autograd makes the gradients of all but linear layers in the compute type, and an adapter on
+  // such a weight makes a second weight.
+  double InAutograd() const {
+    int64_t elements = 0;
+    for (const Parameter& each : model_.parameters) {
+      if (each.unit == block_ && each.role == Parameter::Role::kOther) elements += each.elements();
+    }
+    return Real(elements) * element_ * (model_.lora ? 2 : 1);
   }
 
   // LibTorch's 16-bit matmuls on the CPU widen all three matrices.
@@ -172,10 +194,13 @@ class Estimate {
     return widens_ && !fused_ ? kFloat * ((width * hidden) + (tokens * (width + hidden))) : 0;
   }
 
-  // All blocks have the sizes of the first.
-  const std::vector<Node>& Block() const { return model_.graph[1].nodes; }
+  const std::vector<Node>& Block() const { return model_.graph[block_].nodes; }
 
   std::pair<double, double> MlpWidths() const {
+    if (const auto& module = model_.module) {
+      const double widest = module->widest_saved() + (module->saved_per_pair() * length_ / 2);
+      return {widest, widest};
+    }
     std::pair<int64_t, int64_t> widest;
     for (const Node& node : Block()) {
       if (!Is<op::Gate>(node) && !Is<op::Activate>(node)) continue;
@@ -188,6 +213,7 @@ class Estimate {
   double InActivation() const {
     const bool by_autograd = std::ranges::any_of(
         Block(), [](const Node& node) { return Is<op::Gate>(node) && !node.recomputes(); });
+    if (model_.module) return 3;
     return by_autograd ? 4 : (fused_ ? 1 : 3);
   }
 
@@ -238,6 +264,9 @@ class Estimate {
 
   // What the tape keeps of one block for each token, besides its input.
   double SavedPerToken() const {
+    if (const auto& module = model_.module) {
+      return (module->saved_per_token() + (module->saved_per_pair() * length_)) * element_;
+    }
     std::set<Value> kept;
     double bytes = 0;
     for (Value index = 1; index < std::ssize(Block()); ++index) {
@@ -307,6 +336,8 @@ class Estimate {
   bool widens_;
   bool has_flash_;
   double length_;
+  // It stands for all.
+  int block_;
   double tokens_ = 0;
   double targets_ = 0;
   // How many lengths the rows of a micro-batch may have.

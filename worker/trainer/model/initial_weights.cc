@@ -16,13 +16,24 @@ absl::StatusOr<at::Tensor> InitialWeights::Chunk(const Parameter& parameter, int
     return values;
   }
 
+  if (module_ != nullptr && !parameter.is_adapter()) {
+    return module_->InitialValue(parameter).view(-1).narrow(0, begin, count);
+  }
+
   using Role = Parameter::Role;
+  if (parameter.role == Role::kMagnitude) {
+    const Parameter* untied = model_.Find(parameter.adapts);
+    const Parameter& base = untied != nullptr ? *untied : model_.embedding();
+    const at::Tensor weight = at::empty(base.shape);
+    RETURN_IF_ERROR(Fill(base, 0, weight.view(-1)));
+    return weight.norm(2, base.transposed ? 0 : 1).narrow(0, begin, count);
+  }
   if (parameter.role == Role::kNorm || parameter.role == Role::kBias ||
       parameter.role == Role::kLoraB || parameter.role == Role::kEmbeddingA) {
     return at::full({count}, parameter.init_value, at::kFloat);
   }
   if (parameter.role == Role::kTokenRows) {
-    const Parameter* head = parameter.unit > 0 ? model_.Find(kHeadWeight) : nullptr;
+    const Parameter* head = parameter.unit > 0 ? model_.Find(model_.head_weight()) : nullptr;
     const at::Tensor rows = at::empty(parameter.shape);
     const Lora lora = model_.lora.value_or(Lora());
     for (int64_t row = 0; const int64_t token : lora.tokens) {

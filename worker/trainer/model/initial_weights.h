@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/trainer/base/torch.h"
+#include "worker/trainer/model/network.h"
 #include "worker/trainer/model/weight_files.h"
 
 namespace ballast {
@@ -9,8 +10,9 @@ namespace ballast {
 // that depend on the seed and the parameter's name alone.
 class InitialWeights {
  public:
-  InitialWeights(const Model& model, const WeightFiles& files, int32_t seed)
-      : model_(model), files_(files), seed_(seed) {}
+  InitialWeights(const Model& model, const WeightFiles& files, TransformersModel* module,
+                 int32_t seed)
+      : model_(model), files_(files), module_(module), seed_(seed) {}
 
   // Fills the one-dimensional `out`, of any type and on any device, with the
   // flattened parameter from element `begin`.
@@ -22,6 +24,8 @@ class InitialWeights {
 
   const Model& model_;
   const WeightFiles& files_;
+  // Null for a native model.
+  TransformersModel* module_;
   int32_t seed_;
 };
 

@@ -73,7 +73,7 @@ class UnitRunner : LayerContext {
     }
     if (Weight* down = FindWeight(weights, op.module + kEmbeddingA)) {
       Weight* up = weights.at(op.module + kEmbeddingB);
-      const double scale = model.lora->scale();
+      const double scale = down->scale;
       const at::Tensor narrow = down->value.t().index_select(0, ids);
       kernels.Multiply(x, narrow, up->value.t(), {.adds = true, .factor = scale});
       // This unit's weights are not gathered again for its backward pass.

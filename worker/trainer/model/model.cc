@@ -1,17 +1,19 @@
 #include "worker/trainer/model/model.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace ballast {
-
-double Lora::scale() const {
-  return alpha / (rank_stabilized ? std::sqrt(rank) : static_cast<double>(rank));
-}
 
 const Parameter* Model::Find(std::string_view name) const {
   const auto found = std::ranges::find(parameters, name, &Parameter::name);
   return found == parameters.end() ? nullptr : &*found;
+}
+
+int Model::FirstTrainedUnit() const {
+  return std::ranges::any_of(parameters,
+                             [](const Parameter& each) { return each.unit == 0 && each.trainable; })
+             ? 0
+             : 1;
 }
 
 int64_t Model::CountParameters(bool trainable_only) const {

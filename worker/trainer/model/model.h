@@ -31,12 +31,15 @@ struct Parameter {
     kEmbedding,
     kNorm,
     kBias,
+    kOther,
     kLoraA,
     kLoraB,
     // Of an embedding, and rows that replace some of a table's.
     kEmbeddingA,
     kEmbeddingB,
-    kTokenRows
+    kTokenRows,
+    // DoRA's.
+    kMagnitude,
   };
 
   // As transformers names it; for an adapter, MODULE.lora_A.weight.
@@ -53,6 +56,11 @@ struct Parameter {
   // A base that starts at random draws it from N(0, init_deviation), or else sets it to init_value.
   double init_deviation = 0;
   double init_value = 0;
+  // Any unit may use it, so it stays gathered for the whole pass. It is reduced with unit 0.
+  bool shared = false;
+  // For an adapter: the weight that it changes, and what its change is multiplied by.
+  std::string adapts = {};
+  double scale = 1;
 
   int64_t elements() const { return Elements(shape); }
   bool decays() const { return role != Role::kNorm && role != Role::kBias; }
@@ -67,12 +75,14 @@ struct Lora {
   double dropout = 0;
   // Divides alpha by the root of the rank instead of the rank.
   bool rank_stabilized = false;
+  bool dora = false;
+  // Pairs of a regular expression for the end of a name, and a value. The first that fits counts.
+  std::vector<std::pair<std::string, int64_t>> ranks = {};
+  std::vector<std::pair<std::string, double>> alphas = {};
   // As the user named them.
   std::vector<std::string> modules_to_save = {};
   // Those whose rows are trained.
   std::vector<int64_t> tokens = {};
-
-  double scale() const;
 };
 
 struct Model {
@@ -83,16 +93,23 @@ struct Model {
   // The embedding, each block, and the head.
   std::vector<Unit> graph;
   std::vector<Rope> ropes;
+  // For the transformers engine, whose units have no nodes.
+  std::optional<v1::ModuleDescription> module;
 
   int units() const { return static_cast<int>(graph.size()); }
   int head_unit() const { return units() - 1; }
   const std::string& UnitName(int unit) const { return graph[unit].name; }
+  const std::string& head() const { return graph.back().name; }
+  std::string head_weight() const { return head() + ".weight"; }
   const Parameter& embedding() const { return parameters.front(); }
   // Null if there is none.
   const Parameter* Find(std::string_view name) const;
+  // A frozen embedding has no backward pass.
+  int FirstTrainedUnit() const;
   int64_t CountParameters(bool trainable_only) const;
 };
 
+// In the native families.
 inline constexpr char kHead[] = "lm_head";
 inline constexpr char kHeadWeight[] = "lm_head.weight";
 
@@ -101,6 +118,7 @@ inline constexpr char kLoraA[] = ".lora_A.weight";
 inline constexpr char kLoraB[] = ".lora_B.weight";
 inline constexpr char kEmbeddingA[] = ".lora_embedding_A";
 inline constexpr char kEmbeddingB[] = ".lora_embedding_B";
+inline constexpr char kMagnitude[] = ".lora_magnitude_vector";
 inline constexpr char kTokenRows[] = ".token_adapter.trainable_tokens_delta";
 
 }  // namespace ballast

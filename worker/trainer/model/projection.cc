@@ -70,7 +70,7 @@ at::Tensor Projection::Forward(const at::Tensor& x, bool drops) {
     }
     layer.narrow = kernels_.Matmul(layer.Seen(x), layer.down->value.t());
     kernels_.Multiply(layer.Columns(y), layer.narrow, layer.up->value.t(),
-                      {.adds = true, .factor = model_.lora->scale()});
+                      {.adds = true, .factor = layer.down->scale});
   }
   return y;
 }
@@ -84,7 +84,7 @@ at::Tensor Projection::Backward(const at::Tensor& gradient) {
   for (Layer& layer : layers_) {
     if (layer.down == nullptr) continue;
     const Lora& lora = *model_.lora;
-    layer.of_narrow = kernels_.Matmul(layer.Columns(gradient), layer.up->value, lora.scale());
+    layer.of_narrow = kernels_.Matmul(layer.Columns(gradient), layer.up->value, layer.down->scale);
     if (layer.mask.defined()) {
       sum.add_(at::native_dropout_backward(kernels_.Matmul(layer.of_narrow, layer.down->value),
                                            layer.mask, 1 / (1 - lora.dropout)));
@@ -112,7 +112,7 @@ void Projection::WriteGradients(const at::Tensor& gradient, const at::Tensor& x)
   for (const Layer& layer : layers_) {
     if (layer.down == nullptr) continue;
     kernels_.Multiply(layer.up->gradient, layer.Columns(gradient).t(), layer.narrow,
-                      {.adds = layer.up->NoteWrite(), .factor = model_.lora->scale()});
+                      {.adds = layer.up->NoteWrite(), .factor = layer.down->scale});
     kernels_.Multiply(layer.down->gradient, layer.of_narrow.t(), layer.Seen(x),
                       {.adds = layer.down->NoteWrite()});
   }

@@ -21,6 +21,8 @@ struct Weight {
   at::Tensor gradient;
   bool trainable = false;
   bool written = false;
+  // As in Parameter.
+  double scale = 1;
 
   // For one who is about to write the gradient: whether to add to it.
   bool NoteWrite() { return std::exchange(written, true); }

@@ -60,7 +60,7 @@ absl::StatusOr<bool> HasNoRowOfItsOwn(int32_t id, const v1::Plan& plan,
 absl::StatusOr<std::vector<int32_t>> UnlearnedTokens(const v1::Plan& plan, const Model& model,
                                                      const WeightFiles& files) {
   const WeightFiles::Location* head =
-      files.Find(model.config.tied ? model.embedding().name : kHeadWeight);
+      files.Find(model.config.tied ? model.embedding().name : model.head_weight());
   const bool knows_template = NewEndTokens(plan).empty();
   std::vector<int32_t> unlearned;
   for (const int32_t id : plan.template_tokens()) {

@@ -1,6 +1,7 @@
 #include "worker/trainer/model/weight_files.h"
 
 #include <algorithm>
+#include <regex>
 #include <set>
 
 #include "common/base/proto_json.h"
@@ -24,6 +25,10 @@ absl::Status AsInvalid(const absl::Status& status) {
 absl::StatusOr<std::string> ReadConfig(const Path& path) {
   absl::StatusOr<std::string> text = ReadFile(path, kMaxConfigBytes);
   if (!text.ok()) return AsInvalid(text.status());
+  // transformers 4 wrote an infinity bare, which is no JSON. This is how 5 writes it.
+  static const std::regex kBare(R"(([:,\[]\s{0,64})(-?Infinity)\b)");
+  if (!nlohmann::json::accept(*text))
+    *text = std::regex_replace(*text, kBare, R"($1{"__float__": "$2"})");
   RETURN_IF_ERROR(Within(path.native(), Settings::Parse(*text).status()));
   return text;
 }
@@ -158,8 +163,24 @@ absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool
     }
   }
 
+  // ballast-transformers has matched them already.
+  if (model.module && !adapter) {
+    std::map<std::string_view, const v1::ModuleDescription::Parameter*> described;
+    for (const auto& each : model.module->parameters()) described[each.name()] = &each;
+    for (Parameter& parameter : model.parameters) {
+      if (parameter.is_adapter()) continue;
+      const auto& stored = *described.at(parameter.name);
+      if (!parameter.trainable) parameter.type = DTypeOfPrecision(stored.stored_type());
+      const auto found =
+          unclaimed.find(stored.stored_as().empty() ? stored.name() : stored.stored_as());
+      if (!stored.converted() && found != unclaimed.end())
+        locations_[parameter.name] = found->second;
+    }
+    return absl::OkStatus();
+  }
+
   const std::string_view prefix = adapter ? kPeftPrefix : "";
-  const std::string head = absl::StrCat(prefix, kHeadWeight);
+  const std::string head = absl::StrCat(prefix, model.head_weight());
   for (Parameter& parameter : model.parameters) {
     if (adapter ? !parameter.trainable : parameter.is_adapter()) continue;
     const std::string name = absl::StrCat(prefix, parameter.name);
@@ -176,13 +197,13 @@ absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool
     if (const auto twin = is_tied ? unclaimed.extract(head) : decltype(found)()) {
       ASSIGN_OR_RETURN(const bool same, SameBytes(found.mapped(), twin.mapped()));
       if (!same) {
-        return Invalid(folder.native(), ": tie_word_embeddings is true, but ", kHeadWeight,
+        return Invalid(folder.native(), ": tie_word_embeddings is true, but ", model.head_weight(),
                        " differs from ", name, ". Set it to false in config.json.");
       }
     }
   }
   // PEFT saves a copy of each table that has an adapter.
-  for (const std::string& table : {model.UnitName(0), std::string(kHead)}) {
+  for (const std::string& table : {model.UnitName(0), model.head()}) {
     const auto copy = unclaimed.find(absl::StrCat(kPeftPrefix, table, ".base_layer.weight"));
     const Location* base = Find(model.config.tied ? model.embedding().name : table + ".weight");
     if (copy == unclaimed.end()) continue;

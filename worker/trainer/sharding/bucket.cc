@@ -19,7 +19,10 @@ Bucket::Bucket(const Model& model, BucketLayout layout, const Keeping& keeping, 
   const auto make = [&](int64_t elements, DType type) {
     return at::empty({elements}, at::device(kernels.device()).dtype(ToScalarType(type)));
   };
-  for (Weight& weight : weights_) weight.trainable = layout_.trainable;
+  for (size_t i = 0; Weight& weight : weights_) {
+    weight.trainable = layout_.trainable;
+    weight.scale = model.parameters[layout_.members[i++].parameter].scale;
+  }
   if (keeping.weights) {
     kept_ = make(layout_.full_elements, keeping.type);
     (keeping.type == layout_.type ? shard_ : cast_) = OurPart(kept_);

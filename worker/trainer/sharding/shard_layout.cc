@@ -25,7 +25,7 @@ std::vector<Piece> BucketLayout::PiecesOf(int rank) const {
 }
 
 std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks) {
-  std::map<std::tuple<int, bool, DType>, BucketLayout> by_kind;
+  std::map<std::tuple<int, bool, bool, DType>, BucketLayout> by_kind;
   std::vector<int> order(model.parameters.size());
   std::iota(order.begin(), order.end(), 0);
   // Matrices that lie end to end can be multiplied as one.
@@ -33,14 +33,15 @@ std::vector<BucketLayout> LayOutBuckets(const Model& model, int ranks) {
       order, [&](int index) { return model.parameters[index].role == Parameter::Role::kLinear; });
   for (const int index : order) {
     const Parameter& parameter = model.parameters[index];
-    BucketLayout& bucket = by_kind[{parameter.unit, parameter.trainable, parameter.type}];
+    BucketLayout& bucket =
+        by_kind[{parameter.unit, parameter.shared, parameter.trainable, parameter.type}];
     bucket.members.push_back(
         {.parameter = index, .offset = bucket.full_elements, .elements = parameter.elements()});
     bucket.full_elements += CeilDiv(parameter.elements(), kBlock) * kBlock;
   }
   std::vector<BucketLayout> buckets;
   for (auto& [kind, bucket] : by_kind) {
-    std::tie(bucket.unit, bucket.trainable, bucket.type) = kind;
+    std::tie(bucket.unit, bucket.shared, bucket.trainable, bucket.type) = kind;
     bucket.shard_elements = CeilDiv(bucket.full_elements / kBlock, ranks) * kBlock;
     bucket.full_elements = bucket.shard_elements * ranks;
     buckets.push_back(std::move(bucket));

@@ -25,7 +25,7 @@ struct Piece {
   int64_t offset = 0;
 };
 
-// The parameters of one unit that share a type and are all trainable or all frozen.
+// The parameters of one unit that are alike in type, and in being shared and trainable.
 struct BucketLayout {
   struct Member {
     int parameter = 0;
@@ -34,6 +34,7 @@ struct BucketLayout {
   };
 
   int unit = 0;
+  bool shared = false;
   bool trainable = false;
   DType type = DType::kF32;
   std::vector<Member> members;
@@ -59,10 +60,12 @@ struct Keeping {
 
 Keeping WhatIsKept(const BucketLayout& bucket, const v1::JobSpec& spec, const v1::Layout& layout);
 
-// Whether `stage`, the forward pass of that unit, needs the weights of `unit`.
+// Whether `stage`, the forward pass of that unit, needs that bucket or parameter.
 // A tied head borrows the embedding's.
-inline bool StageUses(const Model& model, int stage, int unit) {
-  return unit == stage || (model.config.tied && stage == model.head_unit() && unit == 0);
+template <typename Weights>
+bool StageUses(const Model& model, int stage, const Weights& weights) {
+  return weights.shared || weights.unit == stage ||
+         (model.config.tied && stage == model.head_unit() && weights.unit == 0);
 }
 
 }  // namespace ballast

@@ -32,8 +32,11 @@ struct Family {
 #define BALLAST_DECLARE_FAMILY(name) Family name();
 BALLAST_FOR_EACH_FAMILY(BALLAST_DECLARE_FAMILY)
 
-// From the configs in `source` alone; it opens no file. Refuses, by key, anything that would make
-// transformers compute something else.
+// OK if a family covers every setting of the model and of its adapters.
+absl::Status CheckIsNative(const v1::ModelSpec& spec, const v1::ModelSource& source);
+
+// From the configs and the module in `source` alone; it opens no file. Refuses, by key, anything
+// that would make transformers compute something else.
 absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSource& source);
 
 }  // namespace ballast

@@ -1,4 +1,4 @@
-#include "worker/trainer/model/network.h"
+#include "worker/trainer/model/native_network.h"
 
 namespace ballast {
 namespace {
@@ -16,12 +16,15 @@ bool HasDropout(const Model& model) {
 
 }  // namespace
 
-Network::Network(const Model& model, Weights weights, const Device& device, const Kernels& kernels)
+NativeNetwork::NativeNetwork(const Model& model, Weights weights, const Device& device,
+                             const Kernels& kernels)
     : model_(model),
       weights_(std::move(weights)),
       device_(device),
       kernels_(kernels),
-      has_dropout_(HasDropout(model)) {
+      has_dropout_(HasDropout(model)),
+      inputs_(model.units()),
+      tapes_(model.units()) {
   for (const Rope& rope : model.ropes) {
     frequencies_.emplace_back(at::tensor(rope.frequencies, at::kFloat).to(device.get()),
                               at::tensor(rope.long_frequencies, at::kFloat).to(device.get()));
@@ -33,9 +36,8 @@ Network::Network(const Model& model, Weights weights, const Device& device, cons
   }
 }
 
-PassInput Network::Prepare(MicroBatch batch, std::optional<double> loss_factor) const {
+PassInput NativeNetwork::Prepare(MicroBatch batch, std::optional<double> loss_factor) const {
   PassInput input{.batch = std::move(batch), .angles = {}, .loss_factor = loss_factor};
-  if (input.batch.empty()) return input;
   for (size_t i = 0; const Rope& rope : model_.ropes) {
     const auto& [usual, for_long_rows] = frequencies_[i++];
     const at::Tensor positions = input.batch.positions.to(at::kFloat);
@@ -54,14 +56,43 @@ PassInput Network::Prepare(MicroBatch batch, std::optional<double> loss_factor) 
   return input;
 }
 
-at::Tensor Network::Forward(int unit, const PassInput& input, const at::Tensor& x,
-                            Tape* tape) const {
+void NativeNetwork::Forward(const MicroBatch& batch, const PassSettings& settings,
+                            UnitHooks& hooks) {
+  pass_ = Prepare(batch, settings.loss_factor);
+  const bool training = settings.loss_factor.has_value();
+  const int first_trained = model_.FirstTrainedUnit();
+  at::Tensor x;
+  for (int unit = 0; unit < model_.units(); ++unit) {
+    hooks.ForwardTo(unit);
+    const bool recomputes =
+        training && settings.recomputes && unit > 0 && unit < model_.head_unit();
+    if (recomputes) inputs_[unit] = x;
+    x = Run(unit, x, training && !recomputes && unit >= first_trained ? &tapes_[unit] : nullptr,
+            hooks);
+    hooks.NoteOutput(unit, x);
+  }
+  if (!training) pass_ = {};
+}
+
+void NativeNetwork::Backward(const Routing& /*routing*/, UnitHooks& hooks) {
+  const int first_trained = model_.FirstTrainedUnit();
+  at::Tensor gradient;
+  for (int unit = model_.head_unit(); unit >= first_trained; --unit) {
+    hooks.BackwardTo(unit);
+    if (inputs_[unit].defined()) Run(unit, std::exchange(inputs_[unit], {}), &tapes_[unit], hooks);
+    gradient = tapes_[unit].Unwind(model_.graph[unit], std::move(gradient));
+  }
+  pass_ = {};
+}
+
+at::Tensor NativeNetwork::Run(int unit, const at::Tensor& x, Tape* tape, UnitHooks& hooks) const {
+  if (has_dropout_) hooks.SeedDropout(unit);
   return RunUnit({.model = model_,
                   .weights = weights_,
                   .kernels = kernels_,
                   .trained_tokens = trained_tokens_,
                   .has_cuda_flash = IsAmpereOrLater(device_.compute_capability()),
-                  .pass = input},
+                  .pass = pass_},
                  model_.graph[unit], x, tape);
 }
 

@@ -1,0 +1,37 @@
+// A native family's graph, run by Ballast's own layers.
+#pragma once
+
+#include "worker/trainer/model/layers.h"
+#include "worker/trainer/model/network.h"
+
+namespace ballast {
+
+class NativeNetwork final : public Network {
+ public:
+  NativeNetwork(const Model& model, Weights weights, const Device& device, const Kernels& kernels);
+
+  void Forward(const MicroBatch& batch, const PassSettings& settings, UnitHooks& hooks) override;
+  void Backward(const Routing& routing, UnitHooks& hooks) override;
+
+ private:
+  PassInput Prepare(MicroBatch batch, std::optional<double> loss_factor) const;
+  // Leaves `x`, the output of the unit before, as it is.
+  at::Tensor Run(int unit, const at::Tensor& x, Tape* tape, UnitHooks& hooks) const;
+
+  const Model& model_;
+  Weights weights_;
+  const Device& device_;
+  const Kernels& kernels_;
+  // For each of Model::ropes: its frequencies, and those for long rows.
+  std::vector<std::pair<at::Tensor, at::Tensor>> frequencies_;
+  at::Tensor trained_tokens_;
+  bool has_dropout_;
+
+  // From Forward to Backward. By unit, one that is recomputed keeps its input, and the others their
+  // tape.
+  PassInput pass_;
+  std::vector<at::Tensor> inputs_;
+  std::vector<Tape> tapes_;
+};
+
+}  // namespace ballast

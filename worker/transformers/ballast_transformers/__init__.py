@@ -1,0 +1,1 @@
+"""Runs transformers' own module for a model under Ballast's C++ engine."""
