@@ -46,6 +46,7 @@ struct Arguments {
   bool best = false;
   std::string dtype = "fp32";
   bool merge = false;
+  bool trust_remote_code = false;
 };
 
 using CommandFunction = absl::Status(Client& client, const Arguments& arguments);

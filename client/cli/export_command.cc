@@ -66,6 +66,11 @@ absl::Status ExportModel(Client& client, const Arguments& arguments) {
   if (arguments.merge && !has_adapter) {
     return Invalid("--merge is for LoRA, and ", job.id(), " trained the whole model.");
   }
+  if (job.spec().model().trust_remote_code() && (!has_adapter || arguments.merge) &&
+      !arguments.trust_remote_code) {
+    return Invalid("This export would run the code in ", job.spec().model().path(),
+                   " here. Add --trust-remote-code to allow that.");
+  }
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, FetchCheckpoints(client, job.id()));
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, Choose(all, arguments));
   if (arguments.best) RETURN_IF_ERROR(CheckIsBest(client, job, checkpoint));

@@ -147,6 +147,8 @@ class CommandLine {
         ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
         ->capture_default_str();
     exporting.add_flag("--merge", arguments_.merge, "For LoRA: the whole model, not the adapter");
+    exporting.add_flag("--trust-remote-code", arguments_.trust_remote_code,
+                       "Let a model's own code run here");
   }
 
   void AddReadingCommands() {

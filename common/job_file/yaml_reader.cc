@@ -199,7 +199,8 @@ class Reader {
       return Error(node, path, " must be a single value.", text ? " If it is text, quote it." : "");
     }
     const std::string& text = node.Scalar();
-    if ((bytes_ += std::ssize(text) + 1) > 2 * kMaxSpecBytes) {
+    bytes_ += std::ssize(text) + 1;
+    if (bytes_ > 2 * kMaxSpecBytes) {
       return Error(node, "the spec is larger than the limit of ", FormatBytes(kMaxSpecBytes), ".");
     }
     if (text.find('\0') != std::string::npos) return Error(node, path, " holds a NUL character.");

@@ -178,6 +178,29 @@ def test_a_models_own_code_runs_only_if_trusted_and_where_commands_may(team, row
         pytest.approx(reference.batch_loss(model, ROWS[:4]).item(), rel=1e-5)
     ]
     assert job.attempts("ranks")[0][0]["node"] == "open"
-    whole = job.export("--merge")
+    assert (
+        "--trust-remote-code" in team("export", job.id, tmp_path / "no", "--merge", status=2).stderr
+    )
+    whole = job.export("--merge", "--trust-remote-code")
     assert (whole / "own.py").exists()
     assert "auto_map" in json.loads((whole / "config.json").read_text())
+    (folder / "own.py").write_text("# Edited.")
+    job.resume("training.steps=2")
+    assert f"has changed since the job was prepared: {folder}/own.py" in job.failure()
+
+
+def test_a_routers_bias_is_not_rounded(ballast, rows_spec, tmp_path):
+    folder = save_tiny_model(tmp_path / "m", "deepseek_v3", routed_scaling_factor=30.0)
+    # In bf16 these are all 1024, and the tokens would choose for themselves.
+    bias = torch.tensor([1024.0, 1024.0, 1026.0, 1026.0])
+    reference.edit_weights(
+        folder,
+        lambda weights: [
+            each.copy_(bias) for name, each in weights.items() if "correction" in name
+        ],
+    )
+    job = ballast.train(
+        rows_spec(folder, ROWS, model={"lora": {}}, training={"steps": 1, "precision": "bf16"})
+    )
+    expected = reference.batch_loss(load_tiny_model(folder), ROWS[:4]).item()
+    assert job.column("loss") == [pytest.approx(expected, rel=3e-3)]

@@ -54,16 +54,16 @@ absl::StatusOr<v1::Plan> Prepare(const v1::PlanRequest& request, const ProgressS
     RETURN_IF_ERROR(ChooseEngine(request.spec(), source));
   }
   v1::Plan plan;
-  RETURN_IF_ERROR(AskChild({SiblingProgram("ballast-prepare")}, request,
-                           [&](v1::PlanReport& report) -> absl::StatusOr<bool> {
-                             if (report.has_progress()) progress(report.progress());
-                             if (report.has_model() && !request.has_previous()) {
-                               source = report.model();
-                               RETURN_IF_ERROR(InspectModel(request, source));
-                             }
-                             if (report.has_plan()) plan = report.plan();
-                             return report.has_plan();
-                           }));
+  const auto take = [&](v1::PlanReport& report) -> absl::StatusOr<bool> {
+    if (report.has_progress()) progress(report.progress());
+    if (report.has_model() && !request.has_previous()) {
+      source = report.model();
+      RETURN_IF_ERROR(InspectModel(request, source));
+    }
+    if (report.has_plan()) plan = report.plan();
+    return report.has_plan();
+  };
+  RETURN_IF_ERROR(AskChild({SiblingProgram("ballast-prepare")}, request, take));
   *plan.mutable_model() = source;
   return plan;
 }

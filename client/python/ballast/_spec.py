@@ -30,11 +30,11 @@ class ParsedJob:
         request: dict[str, Any] = {
             "base": base,
             "overrides": [_assignment(*each) for some in overrides for each in some.items()],
-            "home_folder": os.fsencode(os.path.expanduser("~")),
+            "home_folder": os.environb.get(b"HOME"),
         }
         # If it has been deleted, relative paths stay so, and are refused.
         with contextlib.suppress(FileNotFoundError):
-            request["current_folder"] = os.getcwdb()
+            request["current_folder"] = bytes(Path.cwd())
         if file is not None:
             folder = file.absolute().parent.resolve()
             request |= {"file": bytes(file), "file_folder": bytes(folder), "text": _read(file)}

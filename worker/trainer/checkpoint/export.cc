@@ -165,7 +165,7 @@ absl::Status WriteFolder(const ExportRequest& request, const Path& folder,
   if (model.module && whole && !open_module) return absl::UnimplementedError("");
   RETURN_IF_ERROR(checkpoint.Verify(0, 1));
   WeightFiles base;
-  if (whole && (model.lora || plan.model().module().has_other_tensors())) {
+  if (whole && NeedsItsFiles(model, spec)) {
     v1::ModelSource source = plan.model();
     source.clear_adapter_files();  // Training has replaced what they hold.
     RETURN_IF_ERROR(VerifyWeightFiles(source, 0, 1));

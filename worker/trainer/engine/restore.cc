@@ -34,7 +34,7 @@ absl::StatusOr<WeightFiles> OpenNeededFiles(const v1::Assignment& job, Model& mo
   // Saved state replaces the trainable weights, so only the files of frozen ones are needed.
   if (IsRestoring(job)) {
     source.clear_adapter_files();
-    if (!model.lora && !source.module().has_other_tensors()) source.clear_files();
+    if (!NeedsItsFiles(model, job.spec().model())) source.clear_files();
   }
   RETURN_IF_ERROR(VerifyWeightFiles(source, ranks.rank(), ranks.size()));
   return WeightFiles::Open(source, model);

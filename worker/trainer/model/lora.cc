@@ -78,7 +78,7 @@ bool IsInLayers(const std::string& module, const std::vector<int>& layers) {
                             std::ranges::count(layers, std::stoi(found[1])) > 0);
 }
 
-Matcher Narrowed(Matcher targets, Matcher excluded, std::vector<int> layers) {
+Matcher Narrowed(const Matcher& targets, const Matcher& excluded, const std::vector<int>& layers) {
   return [=](const std::string& module, bool in_block) {
     return targets(module, in_block) && !excluded(module, false) && IsInLayers(module, layers);
   };
@@ -419,6 +419,13 @@ std::string PeftConfig(const Model& model, const Lora& lora, const v1::ModelSpec
   for (const auto& [pattern, rank] : lora.ranks) config["rank_pattern"][pattern] = rank;
   for (const auto& [pattern, alpha] : lora.alphas) config["alpha_pattern"][pattern] = alpha;
   std::set<std::string> saved(lora.modules_to_save.begin(), lora.modules_to_save.end());
+  if (model.module) {
+    // In full, or PEFT would look for the other towers' modules of those names too.
+    saved.clear();
+    for (const Parameter& parameter : model.parameters) {
+      if (parameter.trainable && !parameter.is_adapter()) saved.insert(parameter.module());
+    }
+  }
   if (model.config.tied && model.embedding().trainable)
     saved.insert({LastPart(model.UnitName(0)), model.head()});
   if (!saved.empty()) config["modules_to_save"] = saved;

@@ -111,6 +111,15 @@ absl::Status ListWeightFiles(const v1::ModelSpec& spec, v1::ModelSource& source)
     ASSIGN_OR_RETURN(const std::set<std::string> names, BaseFileNames(source.folder()));
     for (const std::string& name : names) source.add_files()->set_path(name);
   }
+  // A restart must not run other code than was proved.
+  if (spec.trust_remote_code()) {
+    std::set<std::string> names = {"config.json"};
+    std::error_code ignored;
+    for (const auto& entry : std::filesystem::directory_iterator(source.folder(), ignored)) {
+      if (entry.path().extension() == ".py") names.insert(entry.path().filename());
+    }
+    for (const std::string& name : names) source.add_files()->set_path(name);
+  }
   if (spec.has_adapter()) {
     source.add_adapter_files()->set_path("adapter_model.safetensors");
   }
@@ -153,6 +162,7 @@ absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool
   if (records.empty()) return absl::OkStatus();
   std::map<std::string, Location> unclaimed;
   for (const v1::FileRecord& record : records) {
+    if (record.path().ends_with(".py") || record.path().ends_with(".json")) continue;
     ASSIGN_OR_RETURN(SafetensorsReader opened, SafetensorsReader::Open(folder / record.path()));
     const SafetensorsReader& file = files_->emplace_back(std::move(opened));
     for (const auto& [name, entry] : file.entries()) {

@@ -11,6 +11,12 @@
 
 namespace ballast {
 
+// Whether a checkpoint is not all that a run of that model needs.
+inline bool NeedsItsFiles(const Model& model, const v1::ModelSpec& spec) {
+  return model.lora || spec.trust_remote_code() ||
+         (model.module && model.module->has_other_tensors());
+}
+
 // Reads the configs in `source`'s folders into it.
 absl::Status ReadModelConfigs(v1::ModelSource& source);
 bool HasWeightFiles(const Path& folder);

@@ -13,8 +13,20 @@ from .engine import Parameter
 from .layers import matmul
 
 _A, _B = ".lora_A.weight", ".lora_B.weight"
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2")
 _MAGNITUDE = ".lora_magnitude_vector"
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+
+
+def takes_adapter(module: Any, name: str) -> bool:
+    """Whether that layer is a plain linear one. Routers subclass those, and return more."""
+    kind = type(module.get_submodule(name))
+    # PEFT refuses it, since Mamba's kernels read its weight without calling it.
+    if name.endswith(".out_proj") and module.config.model_type in _MAMBAS:
+        return False
+    return (
+        kind.forward in (torch.nn.Linear.forward, Conv1D.forward) or kind.__name__ == "FalconLinear"
+    )
 
 
 class Adapters:
@@ -33,7 +45,7 @@ class Adapters:
                 continue
             owner, _, leaf = down.adapts.rpartition(".")
             layer = module.get_submodule(owner)
-            if isinstance(layer, torch.nn.Linear | Conv1D):
+            if leaf == "weight" and takes_adapter(module, owner):
                 layer.forward = partial(self._adapt_layer, down, layer, layer.forward)
             else:
                 self._binding.on_entry[down.unit].append(

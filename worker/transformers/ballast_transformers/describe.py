@@ -9,9 +9,10 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from .adapters import takes_adapter
 from .building import TYPES, Blueprint, names_of, path_of
 from .engine import Json, RefusalError, one_line
-from .files import Files
+from .files import Files, weight_files
 from .probe import Probe
 
 _NO_LIMIT = 2**31 - 1
@@ -54,7 +55,7 @@ def _describe(blueprint: Blueprint, spec: Json, source: Json) -> Json:
     units = [path_of(module, embedding), *blocks, path_of(module, head)]
     idle = tuple(f"{name}." for name in candidates if name not in calls)
 
-    parameters = []
+    parameters: list[Json] = []
     for name, names in names_of(module).items():
         shape = list(module.get_parameter(name).shape)
         if not name.startswith((scope, f"{units[0]}.", f"{units[-1]}.")) or name.startswith(idle):
@@ -62,7 +63,7 @@ def _describe(blueprint: Blueprint, spec: Json, source: Json) -> Json:
                 raise _refusal(blueprint, f"model.init is random, and text never reaches {name}")
             continue
         stored = {"converted": True, "stored_type": _declared_type(blueprint)}
-        if source.get("files"):
+        if weight_files(source):
             stored = files.describe(names, shape)
         parameters.append({"name": name, "shape": shape} | _place(module, names, units) | stored)
     if any(
@@ -105,9 +106,7 @@ def _blocks(module: Any) -> list[str]:
     for name, part in module.named_modules():
         is_block = type(part).__name__ in kinds or isinstance(part, GradientCheckpointingLayer)
         # Models that name none have them in a list.
-        is_block = is_block or (
-            re.search(r"\.\d+$", name) and next(part.children(), None) is not None
-        )
+        is_block = is_block or bool(re.search(r"\.\d+$", name) and list(part.children()))
         if is_block and not (found and name.startswith(f"{found[-1]}.")):
             found.append(name)
     embedding = path_of(module, module.get_input_embeddings())
@@ -126,7 +125,7 @@ def _place(module: Any, names: list[str], units: list[str]) -> Json:
         }
     if layer.get_parameter(leaf).dim() < 2 or "bias" in leaf or "Norm" in type(layer).__name__:
         kind = "NORM_OR_BIAS"
-    elif isinstance(layer, torch.nn.Linear | Conv1D) and leaf == "weight":
+    elif leaf == "weight" and takes_adapter(module, owner):
         kind = "LINEAR"
     blocks = list(enumerate(units))[1:-1]
     homes = {next((n for n, unit in blocks if name.startswith(f"{unit}.")), 0) for name in names}

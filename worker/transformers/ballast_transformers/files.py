@@ -23,13 +23,18 @@ _SHARD_BYTES = 5 * 10**9
 _STALE = r"rotary_emb\.inv_freq$|\.(attn|attention)\.(masked_)?bias$|(^|\.)position_ids$"
 
 
+def weight_files(source: Json) -> list[Path]:
+    paths = (Path(source["folder"], each["path"]) for each in source.get("files", ()))
+    return [path for path in paths if path.suffix not in (".py", ".json")]
+
+
 class Files:
     """It reads their headers, and then one tensor at a time."""
 
     def __init__(self, module: Any, source: Json) -> None:
         self._module = module
-        self._folder = folder = Path(source["folder"])
-        opened = [safe_open(folder / each["path"], "pt") for each in source.get("files", ())]
+        self._folder = Path(source["folder"])
+        opened: list[Any] = [safe_open(path, "pt") for path in weight_files(source)]
         self._files = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
         # By the module's name for a tensor: its keys in the files, and how they become it.
         self._keys: dict[str, list[str]] = {}
@@ -154,7 +159,7 @@ def write_shards(folder: Path, groups: Iterable[dict[str, torch.Tensor]]) -> Non
         }
         total += sum(each.nbytes for each in group.values())
     flush()
-    places = {}
+    places: dict[str, str] = {}
     for number, keys in enumerate(shards):
         name = f"model-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else "model"
         (folder / f"{number}.draft").rename(folder / f"{name}.safetensors")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
@@ -79,9 +80,14 @@ class Model:
     def build(self, like: torch.Tensor, attention: str | None, experts: str | None = None) -> Any:
         """With its buffers loaded, and on that tensor's device."""
         module = self.blueprint.build(like.dtype, attention, experts)
+        in_fp32 = module._get_dtype_plan(like.dtype)
         for name, buffer in list(module.named_buffers(remove_duplicate=False)):
             if self.description.get("has_other_tensors") and self._files.find([name]):
-                buffer = self._files.load(name).to(buffer.dtype, copy=True)
+                # A router's bias, say, would choose other experts once it was rounded.
+                exact = any(re.search(each.replace("*", ".*"), name) for each in in_fp32)
+                buffer = self._files.load(name).to(
+                    torch.float32 if exact else buffer.dtype, copy=True
+                )
             owner, _, leaf = name.rpartition(".")
             module.get_submodule(owner)._buffers[leaf] = buffer.to(like.device)
         return module
@@ -110,7 +116,9 @@ class Model:
                     if facts.get("converted"):
                         converted[name] = values
                     else:
-                        plain[facts.get("stored_as") or name] = values
+                        # A tied table may be stored as the head, which a merge makes its own.
+                        key = facts.get("stored_as")
+                        plain[key if key and key not in names else name] = values
                 yield (
                     plain | revert_weight_conversion(self._skeleton, converted)
                     if converted
@@ -145,8 +153,11 @@ class Network:
 
     def _make_runner(self, dtype: torch.dtype, rows: str, adapted: bool = True) -> Runner:
         model, packs = self._model, rows == "packed"
-        if packs and getattr(model.blueprint.text_config, "attn_temperature_tuning", False):
-            raise RuntimeError("far into a row, its attention goes by the place in the batch")
+        by_place = ("attn_temperature_tuning", "attention_chunk_size")
+        if packs and any(getattr(model.blueprint.text_config, key, None) for key in by_place):
+            raise RuntimeError(
+                "beyond the sample's length, attention goes by the place in the batch"
+            )
         binding = self._bind(dtype, attention.NAME if packs else None)
         tokens = torch.tensor(model.tokens, dtype=torch.long, device=self._device)
         adapters = Adapters(binding, model.description["units"], model.dropout, tokens)

@@ -1,4 +1,4 @@
-"""Runs a module on weights of zero that take no memory, to see how it is wired and what it keeps."""
+"""Runs a module on weights of zero that take no memory, to see its wiring and what it keeps."""
 
 import contextlib
 import itertools

@@ -35,9 +35,8 @@ class Proof:
         ids = torch.tensor([draw(vocabulary // 4, vocabulary // 2) for _ in range(sum(_LENGTHS))])
         places = torch.arange(_TARGETS) + _LENGTHS[0]
         positions = torch.cat([torch.arange(length) for length in _LENGTHS])
-        self._batch = MicroBatch(
-            *(each.to(device) for each in (ids, positions, places, ids[places + 1])), _LENGTHS
-        )
+        ids, positions, places = ids.to(device), positions.to(device), places.to(device)
+        self._batch = MicroBatch(ids, positions, places, ids[places + 1], _LENGTHS)
         self._expected = torch.empty(0)
         self._fault = ""
         # The gradient may yet say why.

@@ -59,7 +59,7 @@ def halved(batch: Batch, size: int) -> Batch | None:
 def _has_rows_first(inputs: Any, rows: int) -> bool:
     if isinstance(inputs, torch.Tensor):
         # A square one may as well have its time steps first.
-        return inputs.shape[:1] == (rows,) and inputs.shape[1:2] != (rows,)
+        return bool(inputs.shape[:1] == (rows,) and inputs.shape[1:2] != (rows,))
     if isinstance(inputs, MutableMapping):
         return all(_has_rows_first(each, rows) for each in inputs.values())
     return type(inputs) in (list, tuple) and all(_has_rows_first(each, rows) for each in inputs)
