@@ -27,7 +27,7 @@ READS = {
     "GetServer",
     "GetUsage",
 }
-CHANGES = {"CreateJob", "PauseJob", "ResumeJob", "CancelJob", "DeleteJob"}
+CHANGES = {"CreateJob", "ParseJob", "PauseJob", "ResumeJob", "CancelJob", "DeleteJob"}
 ALLOWED = {"reader": READS, "submitter": READS | CHANGES, "agent": {"Attach"}}
 
 

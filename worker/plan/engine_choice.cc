@@ -9,7 +9,7 @@ namespace ballast {
 
 absl::Status ChooseEngine(const v1::JobSpec& spec, v1::ModelSource& source) {
   const std::string& wanted = spec.training().engine();
-  const bool is_named = wanted == "native" || wanted == "transformers";
+  const bool is_named = wanted == "transformers";
   absl::Status native = CheckIsNative(spec.model(), source);
   source.clear_module();
   source.set_engine_reason(is_named ? "training.engine says so."

@@ -84,24 +84,9 @@ class Client:
         file's folder, or in a dict at the current one. Submitting the same spec again with the same
         `request_id` returns the first job.
         """
-        if isinstance(spec, Mapping):
-            # In an override, None removes a variable. Here it is more likely one that was not set.
-            for name, value in env.items() if isinstance(env := spec.get("env"), Mapping) else ():
-                if value is None:
-                    raise InvalidArgumentError(f"env.{name} must be a single value.")
-            parsed = ParsedJob(self._connection, spec, overrides or {})
-        else:
-            parsed = ParsedJob(self._connection, overrides or {}, file=Path(spec))
         request_id = request_id or uuid.uuid4().hex
         try:
-            job = self._connection.call(
-                "CreateJob",
-                spec=parsed.spec,
-                request_id=request_id,
-                environment=self._environment(),
-            )
-        except InvalidArgumentError as refusal:
-            raise parsed.locate(refusal) from None
+            job = self._create(self._parse(spec, overrides or {}), request_id)
         except UnavailableError as error:
             advice = f"To try again with no risk of two jobs, pass request_id={request_id!r}."
             raise UnavailableError(f"{error}\n{advice}") from None
@@ -208,6 +193,24 @@ class Client:
             return self._connection.call_once("ResumeJob", **request)
 
         return _job(self._connection.retry(attempt))
+
+    def _parse(
+        self, spec: Mapping[str, Any] | str | os.PathLike[str], overrides: Mapping[str, Any]
+    ) -> ParsedJob:
+        if not isinstance(spec, Mapping):
+            return ParsedJob(self._connection, overrides, file=Path(spec))
+        # In an override, None removes a variable. Here it is more likely one that was not set.
+        for name, value in env.items() if isinstance(env := spec.get("env"), Mapping) else ():
+            if value is None:
+                raise InvalidArgumentError(f"env.{name} must be a single value.")
+        return ParsedJob(self._connection, spec, overrides)
+
+    def _create(self, parsed: ParsedJob, request_id: str) -> Any:
+        request = {"request_id": request_id, "environment": self._environment()}
+        try:
+            return self._connection.call("CreateJob", spec=parsed.spec, **request)
+        except InvalidArgumentError as refusal:
+            raise parsed.locate(refusal) from None
 
     def _environment(self) -> dict[str, list[bytes]] | None:
         """Only on this machine is it one that a job could run in."""
