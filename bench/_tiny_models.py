@@ -174,9 +174,10 @@ def load_tiny_model(folder: Path) -> Any:
 
 def plain_loss(model: Any, rows: list[Record]) -> Any:
     """The model's own, except that some expect labels that have been shifted already."""
-    if getattr(model.config.get_text_config(), "output_router_logits", False):
-        return batch_loss(model, rows)
     batch = padded_batch(rows)
     labels = batch.pop("labels")[:, 1:]
-    logits = model(**batch, use_cache=False).logits[:, :-1]
+    output = model(**batch, use_cache=False)
+    if isinstance(output.get("aux_loss"), torch.Tensor):
+        return batch_loss(model, rows)
+    logits = output.logits[:, :-1]
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())

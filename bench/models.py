@@ -101,7 +101,10 @@ def _try_some(root: Path, device: str, model_types: list[str]) -> list[str]:
     outcomes = []
     with Service(root / model_types[0], "--cpu-slots=2") as service:
         for model_type in model_types:
-            outcome, details = try_model(service, model_type, device)
+            try:
+                outcome, details = try_model(service, model_type, device)
+            except Exception as error:  # One type must not end the others' runs.
+                outcome, details = "wrong", f"{type(error).__name__}: {str(error)[:200]}"
             print(f"{model_type:28} {outcome:9} {json.dumps(details)[1:-1]}", flush=True)
             outcomes.append(outcome)
     return outcomes
