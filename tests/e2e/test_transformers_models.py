@@ -25,6 +25,7 @@ def service(tmp_path_factory):
         pytest.param("qwen3_5", "padded", id="linear attention"),
         pytest.param("lfm2", "padded", id="convolutions"),
         pytest.param("falcon_h1", "padded", id="state spaces"),
+        pytest.param("doge", "padded", id="not causal without a mask"),
         pytest.param("zamba2", "padded", id="a shared block"),
     ],
 )

@@ -23,6 +23,9 @@ from .files import Files, write_shards
 from .proof import Proof, Rehearsal
 from .runner import Runner
 
+# By how rows lie, best first. None is transformers' own choice.
+_ATTENTIONS = {"packed": attention.NAME, "padded": None, "padded, with eager attention": "eager"}
+
 
 class Model:
     def __init__(
@@ -158,7 +161,7 @@ class Network:
             raise RuntimeError(
                 "beyond the sample's length, attention goes by the place in the batch"
             )
-        binding = self._bind(dtype, attention.NAME if packs else None)
+        binding = self._bind(dtype, _ATTENTIONS[rows])
         tokens = torch.tensor(model.tokens, dtype=torch.long, device=self._device)
         adapters = Adapters(binding, model.description["units"], model.dropout, tokens)
         layers.take_over(binding, adapters.adapt_embedding if adapted else None)
@@ -188,9 +191,10 @@ class Network:
         self._model.initial_values = {}
         proof = Proof(rehearse, int(self._model.description["vocabulary"]), self._device)
         fault = proof.run_plain(partial(self._bind, torch.float32, "eager", "eager"))
-        for rows in ("packed", "padded") if all_agree(not fault) else ():
-            fault = proof.run(partial(self._make_runner, torch.float32, rows, adapted=False))
-            if all_agree(not fault):
+        for rows in _ATTENTIONS if all_agree(not fault) else ():
+            make = partial(self._make_runner, torch.float32, rows, adapted=False)
+            fault = proof.run(make, even=False)
+            if all_agree(not fault) and all_agree(not (fault := proof.run(make, even=True))):
                 self._rows = rows
                 return rows, ""
             print(f"With rows {rows}, {fault or 'another rank has found a fault'}.")

@@ -83,8 +83,13 @@ class Proof:
         self._rehearse(self._guarded(forward), None)
         return self._fault
 
-    def run(self, make: Callable[[], Runner]) -> str:
-        """Likewise, after run_plain."""
+    def run(self, make: Callable[[], Runner], *, even: bool) -> str:
+        """Likewise, after run_plain. transformers skips the mask for `even` rows."""
+        cut, whole = _LENGTHS[0] - _LENGTHS[1] if even else 0, self._batch
+        start = _LENGTHS[0] - cut
+        ids = torch.cat([whole.ids[:start], whole.ids[_LENGTHS[0] :]])
+        positions = torch.cat([whole.positions[:start], whole.positions[_LENGTHS[0] :]])
+        batch = MicroBatch(ids, positions, whole.places - cut, whole.targets, [start, _LENGTHS[1]])
         runners: list[Runner] = []
         gradients: list[torch.Tensor] = []
         outputs: list[Any] = []
@@ -99,7 +104,7 @@ class Proof:
             module = runner.binding.module
             module.get_input_embeddings().register_forward_hook(tap)
             module.register_forward_hook(lambda _m, _i, output: outputs.append(output))
-            losses = runner.forward(self._batch, PassSettings(torch.float32, loss_factor=1))
+            losses = runner.forward(batch, PassSettings(torch.float32, loss_factor=1))
             assert losses is not None
             if not torch.allclose(losses, self._expected, rtol=_TOLERANCE, atol=_TOLERANCE):
                 ours, theirs = losses.mean().item(), self._expected.mean().item()
@@ -114,7 +119,7 @@ class Proof:
 
         def backward() -> None:
             runners[0].backward([], _TARGETS)
-            self._check_gradient(gradients[-1])
+            self._check_gradient(gradients[-1], start)
 
         self._fault = self._mismatch = ""
         try:
@@ -124,9 +129,8 @@ class Proof:
                 runner.binding.end()
         return self._fault or self._mismatch
 
-    def _check_gradient(self, gradient: torch.Tensor) -> None:
+    def _check_gradient(self, gradient: torch.Tensor, start: int) -> None:
         sizes = gradient.abs().amax(-1).flatten()
-        start = _LENGTHS[0]
         # A state-space layer's terms cancel only to rounding.
         noise = _TOLERANCE * sizes[start : start + _TARGETS].max()
         if not 0 < noise < torch.inf:
