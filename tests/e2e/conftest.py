@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e import reference
 from tests.e2e.commands import Scripts
-from tests.e2e.service import ROOT, Ballast, merged, until
+from tests.e2e.service import CRAMPED_BYTES, ROOT, Ballast, merged, until
 from tests.e2e.team import Team
 
 
@@ -67,7 +67,7 @@ def team(tmp_path):
 
 @pytest.fixture
 def cramped(tmp_path):
-    """A command prefix that enters a control group of 800 MiB, made inside this process's own."""
+    """A command prefix that enters a small control group, made inside this process's own."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, path = line.split(":", 2)
         limit, no_swap = (
@@ -84,7 +84,7 @@ def cramped(tmp_path):
             continue
         try:
             if (group / limit).exists():
-                (group / limit).write_text(str(800 << 20))
+                (group / limit).write_text(str(CRAMPED_BYTES))
                 if (group / no_swap).exists():
                     (group / no_swap).write_text("0")
                 yield ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs")]

@@ -16,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 STOPPED = {"SUCCEEDED", "FAILED", "CANCELLED", "PAUSED"}
+CRAMPED_BYTES = 800 << 20
 # Only ever reached by a test that is failing.
 PATIENCE = int(os.environ.get("BALLAST_PATIENCE", "300"))
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.e2e import reference
-from tests.e2e.service import ROOT, merged
+from tests.e2e.service import CRAMPED_BYTES, ROOT, merged
 
 
 def limited(spec, mebibytes):
@@ -142,11 +142,15 @@ def test_after_the_kernels_kill_snapshots_go_first(cramped, alone, text_spec, tm
 def test_the_kernels_kill_then_shrinks_the_micro_batch_and_keeps_the_steps(
     cramped, alone, ballast, rows_spec, tmp_path
 ):
-    model = reference.save_model(tmp_path / "m", intermediate_size=8192)
-    rows = reference.random_rows([4] * 48 + [256] * 16)
+    model = reference.save_model(
+        tmp_path / "m", intermediate_size=8192, max_position_embeddings=640
+    )
+    rows = reference.random_rows([4] * 48 + [640] * 16)
     spec = rows_spec(model, rows, training={"steps": 4, "batch_size": 16, "micro_batch_size": 8})
-    job = alone.up(prefix=cramped).train(spec)
-    assert_same_training(job, ballast.train(spec))
+    job, roomy = alone.up(prefix=cramped).train(spec), ballast.train(spec)
+    # Ranks need not peak together, so only a rank that is too large alone is sure to be killed.
+    assert int(roomy.attempts("ranks")[0][0]["peak_memory_bytes"]) > CRAMPED_BYTES
+    assert_same_training(job, roomy)
     *failed, last = job.show()["attempts"]
     assert {attempt["cause"] for attempt in failed} == {"OUT_OF_MEMORY"}
     assert [attempt["micro_batch_size"] for attempt in failed[:2]] == [8, 8]
