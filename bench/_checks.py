@@ -19,6 +19,7 @@ from bench._rows import write_rows
 from bench._service import Record, Service, until
 from bench._sides import Job
 from bench._workloads import Workload, repeat_text, workload_named
+from bench.models import try_model
 
 # The `gpu` workload in miniature, with heads as wide, so that attention takes the same kernels.
 _SHAPE = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -82,6 +83,11 @@ class Checks:
         with self._job(self._model, kernels, precision, changes) as job:
             job.finish()
             return _follows(job.rows(), self._history, _TOLERANCE[precision])
+
+    def model(self, model_type: str) -> str:
+        outcome, details = try_model(self.service, model_type, self.device, self.ranks)
+        _demand(outcome == "passes", f"{outcome}: {details}")
+        return f"{details} of transformers; bit-identical after a kill"
 
     def nccl(self) -> str:
         folder = self.service.folder / "nccl"

@@ -6,6 +6,7 @@ overflow  fp16 from a scale of 2^40, and with a weight beyond its range
 kill      SIGKILL to a rank, then the same bytes as an undisturbed run
 oom       a micro-batch that overfills the device
 features  LoRA, 8-bit moments, recomputation and evaluation
+models    a mixture of experts and a hybrid on the transformers engine, as in `bench models`
 speed     the `gpu` workload against PyTorch eager, with snapshots on; then what a kill costs
 compile   the same against torch.compile
 variants  the same with LoRA, with 8-bit moments, and with recomputation
@@ -53,6 +54,7 @@ _PARTS = [
     "kill",
     "oom",
     "features",
+    "models",
     "speed",
     "compile",
     "variants",
@@ -235,6 +237,8 @@ def _check(table: Table, checks: Checks, parts: list[str]) -> None:
         table.run("Kernel tests", "", partial(kernel_tests, checks.device))
     if "parity" in parts and checks.device == "cuda":
         table.run("NCCL", "", checks.nccl)
+    for model_type in ("qwen3_moe", "lfm2") if "models" in parts else ():
+        table.run(f"{model_type} on transformers", "auto", partial(checks.model, model_type))
     for kernels in _KERNELS:
         for part, name, check in [
             ("parity", "Parity in fp32", lambda kernels: checks.parity(kernels, "fp32")),

@@ -2,7 +2,8 @@
 
 Each runs on the transformers engine for three steps, on two fully sharded ranks, in passes of two
 rows. A rank is killed after a step has been saved, and the last step is exported. It passes if
-its losses and gradient norms, and the export's loss on other rows, are within 1e-4.
+its losses and gradient norms, and the export's loss on other rows, are within 1e-4, and if it ends
+with the bytes of a run that nobody killed.
 """
 
 import argparse
@@ -42,13 +43,15 @@ def _kill_once(service: Service, job: str) -> None:
         return record["state"] == "FAILED" or [rank["pid"] for rank in ranks if rank["pid"]]
 
     if isinstance(found := until(pids, "the ranks", 0.1), list):
-        first, rank = Path(service.show(job)["folder"], "attempt-1"), Path(f"/proc/{found[1]}")
+        first, rank = Path(service.show(job)["folder"], "attempt-1"), Path(f"/proc/{found[-1]}")
         until(lambda: any(first.glob("step-*/manifest.json")) or not rank.exists(), "a save", 0.002)
         with contextlib.suppress(ProcessLookupError):
-            os.kill(found[1], signal.SIGKILL)
+            os.kill(found[-1], signal.SIGKILL)
 
 
-def try_model(service: Service, model_type: str, device: str = "cpu") -> tuple[str, str]:
+def try_model(
+    service: Service, model_type: str, device: str = "cpu", ranks: int = 2
+) -> tuple[str, str]:
     """Returns "passes", "refused", "wrong" or "not made", and the details."""
     folder = service.folder / model_type
     try:
@@ -58,7 +61,7 @@ def try_model(service: Service, model_type: str, device: str = "cpu") -> tuple[s
     data = write_rows(folder / "rows.jsonl", ROWS)
     training = {"steps": _STEPS, "batch_size": _BATCH, "micro_batch_size": 2, "precision": "fp32"}
     spec = {
-        "resources": {"ranks": 2, "device": device},
+        "resources": {"ranks": ranks, "device": device},
         "model": {"path": folder},
         "data": {"train": data, "shuffle": False},
         "training": training | {"engine": "transformers", "sharding": "full"},
@@ -79,6 +82,7 @@ def try_model(service: Service, model_type: str, device: str = "cpu") -> tuple[s
             break
     if record["restarts"] != 1:
         return "wrong", f"{record['restarts']} restarts"
+    calm = service.submit(spec)
 
     plain = load_tiny_model(folder)
     history = _reference.train(plain, ROWS, _BATCH, _STEPS, _RATE, eps=_EPSILON, loss=plain_loss)
@@ -93,7 +97,12 @@ def try_model(service: Service, model_type: str, device: str = "cpu") -> tuple[s
         pairs.append((ours, plain_loss(plain, _OTHER_ROWS).item()))
     worst = torch.tensor([abs(ours / theirs - 1) for ours, theirs in pairs]).max().item()
     rows = "padded" if "Rows are padded" in service.call("events", job) else "packed"
-    shutil.rmtree(record["folder"], ignore_errors=True)
+    service.call("wait", calm)
+    same = service.outcome(job) == service.outcome(calm)
+    for each in job, calm:
+        shutil.rmtree(service.show(each)["folder"], ignore_errors=True)
+    if not same:
+        return "wrong", "the kill changed the result"
     return "passes" if worst <= _TOLERANCE else "wrong", f"{rows}, within {worst:.0e}"
 
 

@@ -132,7 +132,7 @@ def _choose_save_interval(peer: Peer, period: float) -> None:
 
 
 def _measure_kills(
-    service: Service, workload: Workload, count: int, period: float, seed: int
+    service: Service, workload: Workload, count: int, period: float, seed: int, engine: str
 ) -> dict[str, list[Kill]]:
     rng = random.Random(seed)
     # One from each equal part of the cycle, so that a few kills cover it evenly.
@@ -149,7 +149,10 @@ def _measure_kills(
         for number, phase in enumerate(phases):
             rank = rng.randrange(workload.ranks)
             for side in rotated(_SIDES, number):
-                with peers[side].turn() if side in peers else Job(service, workload) as run:
+                changes = {"training.engine": engine}
+                with (
+                    peers[side].turn() if side in peers else Job(service, workload, changes) as run
+                ):
                     kill = _measure_kill(run, rank, phase, period)
                 kills[side].append(kill)
                 say(
@@ -309,6 +312,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--part", choices=_PARTS, action="append", help="default: all")
     add_text_option(parser)
     parser.add_argument("--seed", type=int, default=0, help="for the kills' moments and ranks")
+    engines = ["native", "transformers"]
+    parser.add_argument("--engine", choices=engines, default="native", help="for the kills")
     for flag, default, least, meaning in [
         ("--kills", 4, 1, "kills of each side"),
         ("--period", 15, 1, "seconds from kill to kill"),
@@ -336,7 +341,9 @@ def main() -> None:
             costs = _measure_snapshots(service, small, arguments.pairs, arguments.pair_steps)
         if "kills" in parts:
             period = arguments.period
-            kills = _measure_kills(service, small, arguments.kills, period, arguments.seed)
+            kills = _measure_kills(
+                service, small, arguments.kills, period, arguments.seed, arguments.engine
+            )
             rows += _kill_rows(kills, period, costs)
         if "checkpoint" in parts:
             saves = _measure_saves(service, large, arguments.checkpoints, arguments.save_after)

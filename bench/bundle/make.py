@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import runpy
 import shutil
@@ -42,29 +43,28 @@ def _carry_libraries(file: Path, prefix: Path, to: Path, on_host: set[str]) -> N
         _carry_libraries(to / name, prefix, to, on_host)
 
 
-def _make_relocatable(programs: list[Path], prefix: Path, to: Path, on_host: set[str]) -> None:
+def _make_relocatable(files: list[Path], prefix: Path, to: Path, on_host: set[str]) -> None:
     to.mkdir(parents=True)
-    for program in programs:
-        _carry_libraries(program, prefix, to, on_host)
-        script = _HERE / "set_rpath.cmake"
-        _output("cmake", f"-DFILE={program}", f"-DRPATH=$ORIGIN/../lib/{to.name}", "-P", script)
+    for file in files:
+        _carry_libraries(file, prefix, to, on_host)
+        rpath = f"$ORIGIN/{os.path.relpath(to, file.parent)}"
+        _output("cmake", f"-DFILE={file}", f"-DRPATH={rpath}", "-P", _HERE / "set_rpath.cmake")
 
 
 def _add_programs(bundle: Path, options: argparse.Namespace) -> None:
     _output("cmake", "--install", options.build / "cpu", "--prefix", bundle)
     bin_folder = bundle / "bin"
-    shutil.copy(_HERE / "ballast-prepare", bin_folder)
-    # The extension is built for this machine's Python, which is not the host's.
-    (bin_folder / "ballast-transformers").unlink()
-    (bundle / "libexec/ballast/ballast_engine.so").unlink()
-    trainers = [bin_folder / name for name in _TRAINER_PROGRAMS]
-    for program in trainers:
-        shutil.copy(options.build / "bundle/bin" / program.name, program)
+    for name in "ballast-prepare", "ballast-transformers":
+        shutil.copy(_HERE / name, bin_folder)
+    for name in _TRAINER_PROGRAMS:
+        shutil.copy(options.build / "bundle/bin" / name, bin_folder)
+    extension = bundle / "libexec/ballast/ballast_engine.so"
+    shutil.copy(options.build / "bundle/lib" / extension.name, extension)
     compiled = [path for path in bin_folder.iterdir() if path.read_bytes().startswith(b"\x7fELF")]
     in_wheel = {
         path.name for name in _WHEEL_LIBRARY_FOLDERS for path in (options.wheel / name).iterdir()
     }
-    _make_relocatable(compiled, Path(sys.prefix), bundle / "lib/programs", in_wheel)
+    _make_relocatable([*compiled, extension], Path(sys.prefix), bundle / "lib/programs", in_wheel)
 
 
 def _add_python(bundle: Path, python: str) -> None:
@@ -108,6 +108,7 @@ def main() -> int:
         parser.add_argument(flag, type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.build:
+        print(options.python)
         return 0
 
     archive = options.build / "ballast-bundle.tar.xz"
@@ -122,7 +123,7 @@ def main() -> int:
             "wheel_library_folders": _WHEEL_LIBRARY_FOLDERS,
         }
         (bundle / "bundle.json").write_text(json.dumps(made_for, indent=2) + "\n")
-        with tarfile.open(packed, "w:xz", preset=3) as tar:
+        with tarfile.open(packed, "w:xz", preset=7) as tar:
             tar.add(bundle, bundle.name, filter=_without_owner)
         size = packed.stat().st_size
         if size > _LIMIT_BYTES:

@@ -34,6 +34,9 @@ Cells Row(const v1::Job& job) {
 }
 
 Cells Row(const v1::Step& step) {
+  std::string logged;
+  for (const auto& [name, value] : LoggedIn(step))
+    absl::StrAppendFormat(&logged, "%s%s=%.6g", logged.empty() ? "" : " ", name, value);
   return {absl::StrCat(step.step()),
           absl::StrFormat("%.4f", step.loss()),
           absl::StrFormat("%.4g", step.grad_norm()),
@@ -43,7 +46,8 @@ Cells Row(const v1::Step& step) {
           absl::StrCat(step.target_tokens()),
           absl::StrFormat("%.3f", step.seconds()),
           absl::StrCat(step.attempt()),
-          ValidationLoss(step)};
+          ValidationLoss(step),
+          logged};
 }
 
 Cells Row(const v1::Event& event) {
@@ -86,14 +90,17 @@ Cells Row(const v1::Token& token) {
 }
 
 // Every cell is a number or a time, so none needs quoting. Numbers are exact.
-std::string CsvRow(const v1::Step& step) {
+std::string CsvRow(const v1::Step& step, const std::map<std::string, double>& logged) {
   const auto exact = [](double value) { return std::format("{}", value); };
-  return absl::StrCat(
+  std::string row = absl::StrCat(
       step.step(), ",", exact(step.loss()), ",", exact(step.grad_norm()), ",",
       exact(step.learning_rate()), ",", exact(step.loss_scale()), ",", step.overflows(), ",",
       step.target_tokens(), ",", exact(step.seconds()), ",",
       absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", FromProto(step.end_time()), absl::UTCTimeZone()),
       ",", step.attempt(), ",", step.has_validation_loss() ? exact(step.validation_loss()) : "");
+  for (const auto& [name, newest] : logged)
+    absl::StrAppend(&row, ",", step.logged().contains(name) ? exact(step.logged().at(name)) : "");
+  return row;
 }
 
 // In any letter case; 0 for none.
@@ -165,16 +172,21 @@ absl::Status ListSteps(Client& client, const Arguments& arguments) {
     std::string heading =
         "step,loss,grad_norm,learning_rate,loss_scale,overflows,target_tokens,seconds,end_time,"
         "attempt,validation_loss";
+    ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
+    const std::map<std::string, double> logged = LoggedIn(job);
+    // The prefix also keeps a spreadsheet from taking a name for a formula.
+    for (const auto& [name, newest] : logged)
+      absl::StrAppend(&heading, ",\"logged.", absl::StrReplaceAll(name, {{"\"", "\"\""}}), "\"");
     return client.List(&Stub::ListSteps, RecordsOf(arguments.id), [&](const auto& page) {
       if (!heading.empty()) Print(std::exchange(heading, ""));
-      for (const v1::Step& step : page.steps()) Print(CsvRow(step));
+      for (const v1::Step& step : page.steps()) Print(CsvRow(step, logged));
       return true;
     });
   }
   return PrintAll(client, arguments, &Stub::ListSteps, RecordsOf(arguments.id),
                   [](const auto& page) { return page.steps(); },
                   {"STEP", "LOSS", "GRAD NORM", "RATE", "SCALE", "OVERFLOWS", "TOKENS", "SECONDS",
-                   "ATTEMPT", "VALIDATION"});
+                   "ATTEMPT", "VALIDATION", "LOGGED"});
 }
 
 absl::Status ListEvents(Client& client, const Arguments& arguments) {

@@ -75,7 +75,7 @@ void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
     absl::StrAppend(&layout, ", at most ", FormatBytes(fullest.peak_memory_bytes()), " a rank");
   }
   PrintIndented(layout + ".");
-  if (AbilitiesOf(job.spec()).takes_snapshots && !attempt.snapshots() &&
+  if (AbilitiesOf(job.spec()).resumes && !attempt.snapshots() &&
       attempt.end_step() > attempt.start_step()) {
     PrintIndented("No snapshots. " + CostOfNoSnapshots(job.spec().checkpoint()));
   }

@@ -8,6 +8,8 @@
 #include "absl/time/clock.h"
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
+#include "common/job/abilities.h"
+#include "common/job/command_job.h"
 #include "common/storage/checksum.h"
 #include "common/storage/job_folder.h"
 
@@ -74,7 +76,12 @@ v1::Manifest DraftManifest(const v1::Assignment& assignment, const v1::Snapshot&
   draft.set_parent(assignment.checkpoint());
   *draft.mutable_state() = snapshot.state();
   *draft.mutable_spec() = assignment.spec();
-  *draft.mutable_plan() = assignment.plan();
+  HideEnv(*draft.mutable_spec());  // Checkpoints get passed around.
+  if (AbilitiesOf(assignment.spec()).runs_user_code) {
+    draft.set_script_ranks(assignment.spec().resources().ranks());
+  } else {
+    *draft.mutable_plan() = assignment.plan();
+  }
   if (snapshot.has_validation_loss()) draft.set_validation_loss(snapshot.validation_loss());
   return draft;
 }

@@ -61,7 +61,6 @@ absl::Status SealScriptCheckpoint(const Path& folder, v1::Manifest& manifest) {
     ASSIGN_OR_RETURN(*manifest.add_files(), RecordFile(folder, name));
   }
   RETURN_IF_ERROR(SyncFolder(folder.parent_path()));
-  HideEnv(*manifest.mutable_spec());  // Checkpoints get passed around.
   return PublishFile(folder / kManifestName, EncodeManifest(manifest));
 }
 

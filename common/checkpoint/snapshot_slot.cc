@@ -4,6 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cmath>
+
+#include "common/base/proto_json.h"
 #include "common/base/units.h"
 #include "common/checkpoint/finite.h"
 #include "common/ipc/shared_memory.h"
@@ -42,10 +45,17 @@ std::optional<v1::Snapshot> SnapshotSlot::Read() const {
   }
   std::string bytes(length, '\0');
   v1::Snapshot record;
-  if (pread(fd_, bytes.data(), length, kSealBytes) != length || !record.ParseFromString(bytes)) {
+  if (pread(fd_, bytes.data(), length, kSealBytes) != length || !FromJson(bytes, record).ok()) {
     return std::nullopt;
   }
+  // A script wrote it.
+  if (!std::isfinite(record.validation_loss())) record.clear_validation_loss();
   return record;
+}
+
+bool SnapshotSlot::Holds(const v1::Snapshot& snapshot) const {
+  const std::optional<v1::Snapshot> held = Read();
+  return held && IsSameSnapshot(*held, snapshot);
 }
 
 absl::Status SnapshotSlot::Unseal() const {
@@ -54,7 +64,7 @@ absl::Status SnapshotSlot::Unseal() const {
 }
 
 absl::Status SnapshotSlot::Seal(const v1::Snapshot& record) const {
-  const std::string bytes = record.SerializeAsString();
+  const std::string bytes = ToJson(record);
   const int64_t length = std::ssize(bytes);
   if (kSealBytes + length > kRecordBytes)
     return absl::InternalError("A snapshot's record is too long.");

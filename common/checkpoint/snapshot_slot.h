@@ -1,7 +1,7 @@
 // Shared memory that holds one rank's part of a snapshot:
 //
 //   0       the length of the record, as an int64; 0 while the slot is unsealed
-//   8       the record, a binary Snapshot
+//   8       the record, a Snapshot as JSON
 //   64 KiB  the rank's shard, byte for byte as a checkpoint has it
 //
 // It is unsealed, written, then sealed, so a death at any moment leaves it whole or empty.
@@ -39,6 +39,7 @@ class SnapshotSlot {
 
   // Nothing while it is unsealed.
   std::optional<v1::Snapshot> Read() const;
+  bool Holds(const v1::Snapshot& snapshot) const;
   absl::Status Unseal() const;
   absl::Status Seal(const v1::Snapshot& record) const;
 

@@ -9,9 +9,9 @@
 namespace ballast {
 namespace {
 
-// Descriptors travel beside at least one byte of data.
+// Descriptors travel beside at least one byte of data. A reader of JSON passes over this one.
 struct Envelope {
-  char byte = 0;
+  char byte = ' ';
   iovec data{.iov_base = &byte, .iov_len = 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kMostDescriptorsAtOnce * sizeof(int))> control{};
   msghdr message{.msg_name = nullptr,

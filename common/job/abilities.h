@@ -16,7 +16,6 @@ struct Abilities {
   bool reports_steps = false;
   // It saves when asked, and always goes on from where the server says.
   bool resumes = false;
-  bool takes_snapshots = false;
   // It reports which smaller layouts it could fall back to.
   bool estimates_memory = false;
   // It can roll back and leave a batch out.
@@ -33,7 +32,6 @@ inline const Abilities& AbilitiesOf(const v1::JobSpec& spec) {
   static constexpr Abilities kTrainer = {.has_fixed_inputs = true,
                                          .reports_steps = true,
                                          .resumes = true,
-                                         .takes_snapshots = true,
                                          .estimates_memory = true,
                                          .rolls_back = true,
                                          .exports = true,

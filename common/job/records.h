@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,12 @@ inline void ShowLayout(const v1::Layout& layout, v1::Attempt& attempt) {
   attempt.set_evaluation_micro_batch_size(EvaluationMicroBatch(layout));
   attempt.set_sharding(layout.sharding());
   attempt.set_recompute_activations(layout.recompute_activations());
+}
+
+// Of a Step or a Job, in the order of the names.
+template <typename Record>
+std::map<std::string, double> LoggedIn(const Record& record) {
+  return {record.logged().begin(), record.logged().end()};
 }
 
 }  // namespace ballast

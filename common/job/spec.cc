@@ -62,7 +62,6 @@ void FillDefaults(v1::JobSpec& spec) {
     filled.clear_data();
     filled.clear_training();
     filled.clear_optimizer();
-    filled.mutable_checkpoint()->clear_snapshots();
   }
   filled.MergeFrom(spec);
   // Merging would append to lists, so their defaults come afterwards.
@@ -289,7 +288,6 @@ void CheckCommandJob(const v1::JobSpec& spec, Rules& rules) {
   rules.Require(!spec.has_optimizer(), "optimizer", kTrainers);
   rules.Require(!spec.training().has_engine(), "training.engine", kTrainers);
   rules.Require(!spec.training().has_kernels(), "training.kernels", kTrainers);
-  rules.Require(!spec.checkpoint().snapshots(), "checkpoint.snapshots", kTrainers);
 
   // Linux takes no longer argument or variable.
   constexpr size_t kMaxWordBytes = 128 << 10;

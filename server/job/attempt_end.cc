@@ -47,6 +47,7 @@ JobHistory HistoryAfter(JobEdit& edit, const Running& running) {
                      .fruitless_restarts = edit.record.fruitless_restarts(),
                      .rollbacks = edit.record.batches_to_skip_size(),
                      .pause_wanted = running.order() == v1::Task::STOP,
+                     .snapshots = edit.attempt().snapshots() || running.sizing().snapshots(),
                      .sizing = running.sizing(),
                      .started = running.started(),
                      .layout = edit.record.layout()};

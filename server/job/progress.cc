@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/units.h"
+#include "common/job/records.h"
 #include "common/job/spec.h"
 #include "server/job/checkpoints.h"
 
@@ -17,6 +18,23 @@ void ChargeLoss(JobEdit& edit, int steps, double seconds) {
   edit.store.PutAttempt(edit.job.id(), failed);
 }
 
+// Each name is a series for Prometheus, so those past the limit are taken out of `step`.
+void KeepLogged(JobEdit& edit, v1::Step& step) {
+  constexpr size_t kMostNames = 64;
+  auto& newest = *edit.job.mutable_logged();
+  for (const auto& [name, value] : LoggedIn(step)) {
+    if (newest.size() < kMostNames || newest.contains(name)) {
+      newest[name] = value;
+      continue;
+    }
+    step.mutable_logged()->erase(name);
+    if (edit.record.logs_too_much()) continue;
+    edit.record.set_logs_too_much(true);
+    edit.Note(v1::Event::WARNING, absl::StrCat("A job may log ", kMostNames, " names, so \"", name,
+                                               "\" and any other new one are left out."));
+  }
+}
+
 }  // namespace
 
 void RecordProgress(JobEdit& edit, const v1::RankReport::Progress& progress) {
@@ -25,7 +43,8 @@ void RecordProgress(JobEdit& edit, const v1::RankReport::Progress& progress) {
   AdoptState(edit, progress.state());
   edit.attempt().set_end_step(edit.job.step());
   if (!progress.has_step()) return;
-  const v1::Step& step = progress.step();
+  v1::Step step = progress.step();
+  KeepLogged(edit, step);
   if (step.has_validation_loss()) edit.record.set_validation_loss(step.validation_loss());
   if (step.step() != edit.record.last_step().step()) {
     edit.record.set_kept_seconds(edit.record.kept_seconds() + step.seconds());
@@ -39,6 +58,8 @@ void RecordProgress(JobEdit& edit, const v1::RankReport::Progress& progress) {
       edit.store.PutCheckpoint(edit.job.id(), *saved);
     }
   }
+  for (const auto& [name, value] : step.logged())
+    (*edit.record.mutable_last_step()->mutable_logged())[name] = value;
   edit.store.PutStep(edit.job.id(), edit.record.last_step());
 }
 
@@ -86,7 +107,7 @@ void Rewind(JobEdit& edit) {
   const std::optional<StoredCheckpoint> checkpoint = NewestCheckpoint(edit);
   // A script may have saves of its own. Only it knows where it goes on from, so its rows stay
   // until it says.
-  if (edit.can().resumes || checkpoint) {
+  if (edit.can().resumes || checkpoint || edit.record.has_snapshot()) {
     GoBackTo(edit, edit.record.has_snapshot() ? edit.record.snapshot().state()
                                               : checkpoint.value_or(StoredCheckpoint()).state);
   }

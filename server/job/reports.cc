@@ -76,6 +76,7 @@ void ApplyRankReport(JobEdit& edit, int rank, const v1::RankReport& report) {
     ShowLayout(*edit.record.mutable_layout() = report.sizing().present().layout(), edit.attempt());
   }
   if (report.has_started()) BeginTraining(edit, report.started());
+  if (report.has_snapshots()) edit.attempt().set_snapshots(report.snapshots());
   if (report.has_progress()) RecordProgress(edit, report.progress());
   if (report.has_event()) edit.Note(report.event());
   if (report.has_saved()) CommitCheckpoint(edit, report.saved());

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "common/job/records.h"
 #include "server/metrics/job_series.h"
 
 namespace ballast {
@@ -63,6 +64,12 @@ void AddJobs(const std::vector<Metrics::Reading::Job>& jobs, Page& page) {
       page.Add(series.name, series.help, std::move(labels), job.values[index]);
     }
   }
+  for (const auto& job : jobs) {
+    for (const auto& [name, value] : job.logged) {
+      page.Add("ballast_job_logged", "The newest value that the job's script has logged.",
+               {{"job_id", job.id}, {"metric", name}}, value);
+    }
+  }
 }
 
 void AddNodes(const std::vector<v1::Node>& nodes, Page& page) {
@@ -102,8 +109,12 @@ Metrics::Reading Metrics::Read(const Cluster& cluster, absl::Time now) {
   Reading reading{.jobs = {}, .nodes = cluster.Nodes()};
   for (const auto& [id, record] : cluster.jobs()) {
     const v1::Job& job = record.job();
-    reading.jobs.push_back(
-        {.id = id, .name = job.name(), .user = job.user(), .state = job.state(), .values = {}});
+    reading.jobs.push_back({.id = id,
+                            .name = job.name(),
+                            .user = job.user(),
+                            .state = job.state(),
+                            .values = {},
+                            .logged = LoggedIn(job)});
     for (const JobSeries& series : AllJobSeries())
       reading.jobs.back().values.push_back(series.read(record, now));
   }

@@ -23,6 +23,7 @@ class Metrics {
       v1::Job::State state = v1::Job::STATE_UNSPECIFIED;
       // NaN where it has none.
       std::vector<double> values;
+      std::map<std::string, double> logged;
     };
     std::vector<Job> jobs;
     std::vector<v1::Node> nodes;

@@ -83,12 +83,6 @@ MemoryFallback ForTraining(const v1::RankFailure::Memory& memory, const v1::Sizi
 }  // namespace
 
 MemoryFallback NextFallback(const v1::RankExit& exit, const v1::Sizing& sizing) {
-  // The kernel counts the slots, which the allocators' limits do not.
-  if (exit.killed_for_memory() && sizing.snapshots()) {
-    v1::Layout layout = sizing.present().layout();
-    layout.set_snapshots_off(true);
-    return {.layout = layout, .reason = "snapshots off"};
-  }
   const v1::RankFailure::Memory& memory = exit.failure().memory();
   return exit.phase() == v1::Attempt::EVALUATING ? ForEvaluation(memory, sizing)
                                                  : ForTraining(memory, sizing);

@@ -47,6 +47,18 @@ RecoveryDecision Restart(const JobHistory& history, const v1::JobSpec& spec, std
   return restart;
 }
 
+// `changes` is for people.
+RecoveryDecision FallBack(const JobHistory& history, const v1::JobSpec& spec,
+                          const v1::Layout& layout, std::string_view changes) {
+  const int said = history.started.batch_size();
+  const int batch = said > 0 ? said : spec.training().batch_size();
+  RecoveryDecision decision =
+      Become(Job::RECOVERING, "Restarting from ", RestorePoint(history, spec), " with ", changes,
+             batch > 0 ? absl::StrCat("; the batch is still ", batch) : "", ".");
+  decision.layout = layout;
+  return decision;
+}
+
 RecoveryDecision AfterScriptRanOut(const JobHistory& history, const v1::JobSpec& spec) {
   int before = history.started.micro_batch_size();
   if (before == 0) {
@@ -64,16 +76,19 @@ RecoveryDecision AfterScriptRanOut(const JobHistory& history, const v1::JobSpec&
                   "Its micro-batch is 1 already. Resume it with more ranks or memory.");
   }
   const int after = before - (before / 2);
-  const int batch = history.started.batch_size();
-  RecoveryDecision decision = Become(
-      Job::RECOVERING, "Restarting from ", RestorePoint(history, spec), " with micro-batch ",
-      before, " -> ", after, batch > 0 ? absl::StrCat("; the batch is still ", batch) : "", ".");
-  decision.layout.emplace(history.layout).set_micro_batch_size(after);
-  return decision;
+  v1::Layout layout = history.layout;
+  layout.set_micro_batch_size(after);
+  return FallBack(history, spec, layout, absl::StrCat("micro-batch ", before, " -> ", after));
 }
 
 RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& history,
                                   const v1::JobSpec& spec) {
+  // The kernel counts the slots, which the allocators' limits do not.
+  if (exit.killed_for_memory() && history.snapshots) {
+    v1::Layout layout = history.layout;
+    layout.set_snapshots_off(true);
+    return FallBack(history, spec, layout, "snapshots off");
+  }
   if (!AbilitiesOf(spec).estimates_memory) return AfterScriptRanOut(history, spec);
   if (!history.sizing.has_present()) {
     // It held next to nothing, so unless its own limit refused it, the need was another process's
@@ -84,11 +99,7 @@ RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& hi
   }
   const MemoryFallback fallback = NextFallback(exit, history.sizing);
   if (!fallback.layout) return Become(Job::FAILED, fallback.reason);
-  RecoveryDecision decision =
-      Become(Job::RECOVERING, "Restarting from ", RestorePoint(history, spec), " with ",
-             fallback.reason, "; the batch is still ", spec.training().batch_size(), ".");
-  decision.layout = fallback.layout;
-  return decision;
+  return FallBack(history, spec, *fallback.layout, fallback.reason);
 }
 
 RecoveryDecision AfterDivergence(const v1::RankFailure& failure, const JobHistory& history,

@@ -24,6 +24,8 @@ struct JobHistory {
   // Of the snapshot that the attempt's node holds.
   std::optional<int> snapshot_step = {};
   bool pause_wanted = false;
+  // Whether the attempt had taken memory for snapshots.
+  bool snapshots = false;
   // Empty if the attempt ended before it had chosen a layout.
   v1::Sizing sizing = {};
   // For a command: what its script said as it began to train, if anything, and what it was given.

@@ -139,6 +139,11 @@ DROP TABLE flags;
 -- One row: the storage folder that the jobs' records were last brought up to date with.
 CREATE TABLE storage (folder TEXT NOT NULL) STRICT;
 )sql",
+    R"sql(
+-- JSON objects: a script's own values by name, and their means.
+ALTER TABLE steps ADD COLUMN logged TEXT;
+ALTER TABLE step_summaries ADD COLUMN logged TEXT;
+)sql",
 };
 
 // SQLite copies a database's permissions to its log.

@@ -1,5 +1,8 @@
 // Store: step rows, and the summaries that plots are drawn from.
+#include <nlohmann/json.hpp>
+
 #include "absl/strings/str_cat.h"
+#include "common/job/records.h"
 #include "server/store/query.h"
 
 namespace ballast {
@@ -10,17 +13,20 @@ constexpr int kSummarySteps = 64;
 // The columns of step_summaries after job_id, from rows of steps.
 constexpr std::string_view kSummary =
     "max(step), count(*), total(loss), min(loss), max(loss), total(grad_norm), max(grad_norm), "
-    "min(loss_scale), sum(overflows), sum(saved), avg(validation_loss)";
+    "min(loss_scale), sum(overflows), sum(saved), avg(validation_loss), "
+    "(SELECT nullif(json_group_object(key, mean), '{}') FROM (SELECT key, avg(value) AS mean "
+    "FROM steps, json_each(logged) WHERE job_id = ?1 AND step > ?2 AND step <= ?3 GROUP BY key))";
 
 }  // namespace
 
 void Store::PutStep(const std::string& job_id, const v1::Step& step) {
   Query(
-      "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0) "
-      "ON CONFLICT DO UPDATE SET validation_loss = ?12",
+      "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?) "
+      "ON CONFLICT DO UPDATE SET validation_loss = ?12, logged = ?13",
       job_id, step.step(), step.attempt(), step.loss(), step.grad_norm(), step.learning_rate(),
       step.loss_scale(), step.overflows(), step.target_tokens(), step.seconds(), step.end_time(),
-      NullUnless(step.has_validation_loss(), step.validation_loss()))
+      NullUnless(step.has_validation_loss(), step.validation_loss()),
+      NullUnless(!step.logged().empty(), nlohmann::json(LoggedIn(step)).dump()))
       .exec();
   if (step.step() % kSummarySteps == 0) Summarize(job_id, step.step());
 }
@@ -61,6 +67,8 @@ std::vector<v1::Step> Store::ListSteps(const std::string& job_id, int64_t after,
     if (const auto loss = query.getColumn("validation_loss"); !loss.isNull()) {
       step.set_validation_loss(loss);
     }
+    const auto logged = nlohmann::json::parse(query.getColumn("logged").getText("{}"));
+    for (const auto& [name, value] : logged.items()) (*step.mutable_logged())[name] = value;
   }
   return steps;
 }
@@ -96,7 +104,7 @@ Series Store::ReadSeries(const std::string& job_id, int64_t first, int64_t last,
       "SELECT * FROM step_summaries WHERE job_id = ?1 AND step > ?2 AND step <= ?3 UNION ALL "
       "SELECT job_id, step, 1, loss, loss, loss, grad_norm, grad_norm, loss_scale, overflows, "
       "saved, "
-      "validation_loss FROM steps WHERE job_id = ?1 AND step > ?3 AND step <= ?4) "
+      "validation_loss, logged FROM steps WHERE job_id = ?1 AND step > ?3 AND step <= ?4) "
       "GROUP BY (step - 1) / ?5 ORDER BY 1",
       job_id, after, summarized, last, series.width);
   while (query.executeStep()) {
@@ -104,6 +112,21 @@ Series Store::ReadSeries(const std::string& job_id, int64_t first, int64_t last,
     for (int column = 0; std::optional<double>& value : point) {
       if (const auto cell = query.getColumn(column++); !cell.isNull()) value = cell.getDouble();
     }
+  }
+  auto& logged = Query(
+      "SELECT key, (step - 1) / ?5, avg(value) FROM ("
+      "SELECT step, logged FROM step_summaries WHERE job_id = ?1 AND step > ?2 AND step <= ?3 "
+      "UNION ALL SELECT step, logged FROM steps WHERE job_id = ?1 AND step > ?3 AND step <= ?4), "
+      "json_each(logged) WHERE logged IS NOT NULL GROUP BY 1, 2",
+      job_id, after, summarized, last, series.width);
+  while (logged.executeStep()) {
+    auto& values = series.logged[logged.getColumn(0).getString()];
+    values.resize(series.points.size());
+    const auto first_step =
+        static_cast<double>((logged.getColumn(1).getInt64() * series.width) + 1);
+    const auto point = std::ranges::lower_bound(
+        series.points, first_step, {}, [](const auto& each) { return each.front().value_or(0); });
+    values.at(point - series.points.begin()) = logged.getColumn(2).getDouble();
   }
   return series;
 }

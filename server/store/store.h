@@ -37,6 +37,8 @@ struct Series {
 
   int64_t width = 1;
   std::vector<Point> points;
+  // By name, the mean at each point.
+  std::map<std::string, std::vector<std::optional<double>>> logged = {};
 };
 
 // Every query that the server makes, on one connection and for one thread at a

@@ -76,6 +76,10 @@ absl::StatusOr<Answer> SeriesOf(Store& store, const v1::Job& job, const Query& q
     for (const Series::Point& point : series.points)
       values.push_back(point[column] ? nlohmann::json(*point[column]) : nullptr);
   }
+  nlohmann::json& logged = columns["logged"] = nlohmann::json::object();
+  for (const auto& [name, means] : series.logged) {
+    for (const auto& mean : means) logged[name].push_back(mean ? nlohmann::json(*mean) : nullptr);
+  }
   return Answer{.body = columns.dump()};
 }
 

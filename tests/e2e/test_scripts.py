@@ -106,7 +106,7 @@ def test_the_fsdp2_example_outlasts_a_failed_allocation_with_the_same_batch(insi
 
 def test_the_trainer_example_survives_a_kill_and_a_preemption(inside):
     inside.up(cpu_slots=1, prefix=inside.prefix)
-    job = submit(inside, "trainer", checkpoint={"every_steps": 15})
+    job = submit(inside, "trainer", checkpoint={"every_steps": 15, "snapshots": False})
     frozen_after_a_checkpoint(job, 1).kill(0)
     attempt = frozen_after_a_checkpoint(job, 2)
     urgent = inside.submit({"command": ["true"], "resources": {"device": "cpu"}, "priority": 1})

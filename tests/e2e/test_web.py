@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e.browser import CHROMIUM, Browser, Tab
 from tests.e2e.service import merged, until
+from tests.e2e.test_logged import logging
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium: apt-get install chromium")
 
@@ -256,4 +257,18 @@ def test_a_command_job_shows_its_command_and_traceback_and_hides_its_env(tab, ba
     assert "s3cret" not in tab.wait_for(".spec", "API_KEY")
     tab.click("button[name=Log]")
     tab.wait_for("main", "all is well")
+    assert_clean(tab, ballast)
+
+
+def test_a_scripts_own_values_are_plotted_by_name(tab, ballast, scripts):
+    name = HOSTILE[:40]
+    job = logging(ballast, scripts, (1, {name: 5, "reward": 1}), (2, {}), (3, {"reward": 0.25}))
+    visit(tab, ballast, f"jobs/{job.id}")
+    tab.wait_for("figure.chosen h3", name)
+    assert tab.each("select[name=logged]", "[...node.options].map(o => o.text)") == [
+        [name, "reward"]
+    ]
+    tab.each("select[name=logged]", "(node.value = 'reward') && node.onchange()")
+    tab.wait_for("figure.chosen .latest", "0.25")
+    assert tab.each("figure.chosen .js-plotly-plot", "node.data[0].y") == [[1, None, 0.25]]
     assert_clean(tab, ballast)

@@ -175,10 +175,19 @@ TEST(MemoryFallbacks, AnEvaluationShrinksOnlyItself) {
 
 TEST(MemoryFallbacks, AfterTheKernelsKillSnapshotsGoFirst) {
   const auto exit = Proto<v1::RankExit>("killed_for_memory: true phase: FORWARD");
-  auto sizing = Proto<v1::Sizing>(kSizing);
-  EXPECT_EQ(NextFallback(exit, sizing).reason, "micro-batch 8 -> 4");
-  sizing.set_snapshots(true);
-  EXPECT_EQ(NextFallback(exit, sizing).reason, "snapshots off");
+  Diagnosis killed;
+  killed.cause = Attempt::OUT_OF_MEMORY;
+  killed.exit = exit;
+  for (const char* kind : {"", "command: 'python'"}) {
+    const auto spec = Proto<v1::JobSpec>(kind);
+    JobHistory history{.sizing = Proto<v1::Sizing>(kSizing),
+                       .started = Proto<v1::RankReport::Started>("micro_batch_size: 8")};
+    EXPECT_THAT(Decide(killed, history, spec).reason, HasSubstr("with micro-batch 8 -> 4"));
+    history.snapshots = true;
+    const RecoveryDecision decision = Decide(killed, history, spec);
+    EXPECT_THAT(decision.reason, HasSubstr("with snapshots off"));
+    EXPECT_TRUE(decision.layout.value_or(v1::Layout()).snapshots_off());
+  }
 }
 
 TEST(Retention, TheNewestAndTheBestStayAndDamageCountsApart) {

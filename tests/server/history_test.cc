@@ -99,6 +99,8 @@ TEST_F(History, APlotKeepsEverySpikeAndMarkAtAnyWidthAndAfterARewind) {
       step.set_step(number);
       step.set_loss(number == spike ? 99 : 1);
       step.set_overflows(number % 10 == 0 ? 1 : 0);
+      if (number == spike) (*step.mutable_logged())["spike"] = number;
+      (*step.mutable_logged())["one"] = 1;
       store_.PutStep("j", step);
     }
   };
@@ -119,6 +121,11 @@ TEST_F(History, APlotKeepsEverySpikeAndMarkAtAnyWidthAndAfterARewind) {
     EXPECT_EQ(sums[3], 98 + std::ssize(series.points)) << "one spike, at width " << series.width;
     EXPECT_EQ(sums[7], 500) << "overflows";
     EXPECT_EQ(sums[8], 2) << "checkpoints";
+    EXPECT_THAT(series.logged.at("one"), testing::Each(1));
+    for (size_t index = 0; index < series.points.size(); ++index) {
+      EXPECT_EQ(series.logged.at("spike").at(index),
+                series.points[index][3] == 99 ? std::optional(2500.0) : std::nullopt);
+    }
   }
 }
 

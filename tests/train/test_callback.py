@@ -21,15 +21,20 @@ class Model(toy.Model):
 
 
 class Terminator(transformers.TrainerCallback):
-    def __init__(self, step):
-        self.step = step
+    def __init__(self, step, stop):
+        self.step, self.stop = step, stop
 
     def on_optimizer_step(self, args, state, control, **_):
-        if state.global_step + 1 == self.step and args.process_index == 0:
-            os.kill(os.getpid(), signal.SIGTERM)
+        if state.global_step + 1 == self.step:
+            self.stop()
 
 
-def fit(folder, attach=True, stop_at=None, dropout=0.3, evaluates=8):
+def terminate():
+    if torch.distributed.get_rank() == 0:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def fit(folder, attach=True, stop_at=None, stop=terminate, dropout=0.3, evaluates=8, **more):
     """Three epochs of three steps, the last of them short. Returns the step and the weights."""
     arguments = transformers.TrainingArguments(
         folder,
@@ -39,12 +44,13 @@ def fit(folder, attach=True, stop_at=None, dropout=0.3, evaluates=8):
         save_strategy="no",
         disable_tqdm=True,
         use_cpu=True,
+        **more,
     )
     trainer = transformers.Trainer(
         Model(dropout),
         arguments,
         train_dataset=toy.dataset(20),
-        callbacks=[Terminator(stop_at)],
+        callbacks=[Terminator(stop_at, stop)],
     )
     assert arguments.world_size == 2
     if attach:
@@ -107,3 +113,20 @@ def test_one_batch_without_targets_does_not_end_a_stream(tmp_path):
     trainer = transformers.Trainer(model, arguments, train_dataset=Stream())
     BallastCallback.attach(trainer)
     assert trainer.train().global_step == 3
+
+
+def test_what_a_trainer_logs_besides_reaches_its_steps(tmp_path, monkeypatch):
+    (node := Node(tmp_path)).awake.set()
+    monkeypatch.setenv("BALLAST_SOCKET", f"@{node.name}")
+    often = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 1}
+    trainer = transformers.Trainer(
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE)),
+        transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, **often),
+        train_dataset=(rows := [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 16),
+        eval_dataset=rows,
+        compute_metrics=lambda _: {"accuracy": 0.5},
+    )
+    BallastCallback.attach(trainer)
+    trainer.train()
+    newest = {each["state"]["step"]: each["step"] for each in node.all("progress")}
+    assert [row["logged"] for row in newest.values()] == [{}, {"eval_accuracy": 0.5}]

@@ -67,6 +67,20 @@ TEST(SnapshotStore, JobsShareTheBudget) {
   EXPECT_EQ(ErrorOf(store.Prepare(Job("b"), 1)), "");
 }
 
+TEST(SnapshotStore, AScriptTakesOnlyWhatItAsksFor) {
+  SnapshotStore store({.on_cpus = 3'000'000});
+  v1::Assignment script = Job("a");
+  script.clear_plan();
+  ASSERT_TRUE(store.Prepare(script, 2).ok());
+  EXPECT_EQ(ErrorOf(store.Resize(script, 0, 1'000'000)), "");
+  EXPECT_EQ(ErrorOf(store.Resize(script, 0, 1'200'000)), "");
+  EXPECT_THAT(ErrorOf(store.Resize(script, 1, 400'000)), HasSubstr("they need 781.2 KiB"));
+  EXPECT_FALSE(store.Resize(script, 1, std::numeric_limits<int64_t>::max()).ok());
+  EXPECT_FALSE(store.Prepare(Job("b"), 1).ok());
+  EXPECT_EQ(ErrorOf(store.Resize(script, 0, 0)), "");
+  EXPECT_EQ(ErrorOf(store.Prepare(Job("b"), 1)), "");
+}
+
 TEST(SnapshotStore, ByDefaultAGpuJobOfRealSizeFitsItsHost) {
   constexpr int64_t kGiB = 1 << 30;
   const auto prepare = [](int64_t memory, const std::string& device) {

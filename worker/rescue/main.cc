@@ -44,10 +44,7 @@ absl::Status SaveSnapshot(const v1::Rescue& rescue, LineChannel& agent) {
   v1::Manifest manifest = DraftManifest(attempt, attempt.snapshot());
   for (int index = 0; index < rescue.ranks(); ++index) {
     SnapshotSlot slot(kChannelFd + 1 + index);
-    const std::optional<v1::Snapshot> held = slot.Read();
-    if (!held || !IsSameSnapshot(*held, attempt.snapshot())) {
-      return absl::NotFoundError("its agent no longer has it");
-    }
+    if (!slot.Holds(attempt.snapshot())) return absl::NotFoundError("its agent no longer has it");
     RETURN_IF_ERROR(slot.Map());
     const int rank = rescue.first_rank() + index;
     ASSIGN_OR_RETURN(*manifest.add_files(), slot.WriteShard(ShardFile(folder, rank)));

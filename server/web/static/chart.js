@@ -6,7 +6,7 @@ const MARGIN = { l: 48, r: 16, t: 10, b: 24, pad: 4 };
 const LABEL_PX = 110;
 // More restarts than this would hide the curve, so they shrink to ticks.
 const MOST_FULL_LINES = 16;
-// Beyond this many, validation losses are a line alone.
+// Beyond this many, sparse values are a line alone.
 const MOST_DOTS = 60;
 
 // `y2` runs from the plot's floor to its top.
@@ -54,29 +54,31 @@ function powersOfTwo(values) {
 }
 
 // `plot` names its columns: `line`, a band from `low` to `high`, and sparse `dots`. Only `line` is
-// required. `colour` gives the value of one of the theme's colours.
+// required, and it may be `sparse` too. `colour` gives the value of one of the theme's colours.
 export function chartOf(plot, scene, colour) {
   const { series, range, width } = scene;
   const column = (name, more) => ({ x: series.step, y: series[name], mode: "lines", ...more });
   const color = colour("series");
   // The outline keeps a spike that is one point wide in sight.
   const band = { line: { color, width: 1 }, opacity: 0.22, fillcolor: color };
-  const dots = series[plot.dots]?.filter((value) => value !== null).length;
+  const count = (name) => series[name]?.filter((value) => value !== null).length;
+  const modeOf = (name) => (count(name) <= MOST_DOTS ? "lines+markers" : "lines");
   const data = [
     ...(series.width > 1 && plot.high
       ? [column(plot.low ?? plot.line, band), column(plot.high, { ...band, fill: "tonexty" })]
       : []),
     column(plot.line, {
       uid: "line",
-      mode: series.step.length === 1 ? "markers" : "lines",
+      mode: series.step.length === 1 ? "markers" : plot.sparse ? modeOf(plot.line) : "lines",
+      connectgaps: true,
       line: { color, width: 1.5, shape: plot.stairs ? "hv" : "linear" },
       // The pointer is followed on this one, and the page writes the read-out.
       hoverinfo: "none",
     }),
-    dots > 0 &&
+    count(plot.dots) > 0 &&
       column(plot.dots, {
         uid: "validation",
-        mode: dots <= MOST_DOTS ? "lines+markers" : "lines",
+        mode: modeOf(plot.dots),
         connectgaps: true,
         cliponaxis: false,
         line: { color: colour("validation"), width: 1.5 },

@@ -24,7 +24,8 @@ function restartsOf(job) {
   });
 }
 
-function plotsOf(job, series, logarithmic) {
+// `logged` is the name of the script's own value to plot, if it has any.
+function plotsOf(job, series, logarithmic, logged) {
   const free = { logarithmic, format: real };
   const scaled =
     job.spec.training?.precision === "fp16" || series.loss_scale.some((scale) => scale !== 1);
@@ -53,14 +54,16 @@ function plotsOf(job, series, logarithmic) {
       high: "grad_norm_max",
       height: scaled ? 130 : 190,
     },
+    logged && { format: real, title: logged, line: "chosen", height: 160, sparse: true },
   ].filter(Boolean);
 }
 
 function caption(plot, series) {
-  const validation = series[plot.dots]?.findLast((value) => value !== null);
+  const latest = (column) => series[column]?.findLast((value) => value !== null);
+  const validation = latest(plot.dots);
   return [
     html("h3", {}, plot.title),
-    html("span", { class: "latest" }, plot.format(series[plot.line].at(-1))),
+    html("span", { class: "latest" }, plot.format(latest(plot.line))),
     validation !== undefined && [
       html("h3", {}, "Validation"),
       html("span", { class: "latest validation" }, real(validation)),
@@ -92,6 +95,8 @@ export function plotsPanel(refresh) {
   }
   const key = html("ul", { class: "legend" });
   const logarithmic = html("input", { type: "checkbox", onchange: draw });
+  const choice = html("select", { name: "logged", onchange: draw });
+  const chooser = html("label", { hidden: true }, "Logged", choice);
   const zoomControl = html("span", { class: "zoom muted" });
   const figures = html("div");
   // By column. Plotly owns what is inside their drawings, so they are kept and never patched.
@@ -108,6 +113,7 @@ export function plotsPanel(refresh) {
       html("h2", {}, "Training"),
       key,
       zoomControl,
+      chooser,
       html("label", {}, logarithmic, "Log axes"),
     ),
     area,
@@ -143,9 +149,9 @@ export function plotsPanel(refresh) {
     });
   }
 
-  function figureOf({ line, title }) {
+  function figureOf({ line }) {
     if (!charts.has(line)) {
-      const drawing = html("div", { role: "img", "aria-label": `${title} by step` });
+      const drawing = html("div", { role: "img" });
       charts.set(line, html("figure", { class: line }, html("figcaption"), drawing));
     }
     return charts.get(line);
@@ -154,7 +160,14 @@ export function plotsPanel(refresh) {
   function draw() {
     const width = area.clientWidth;
     if (!loaded || width < 100) return;
-    const { job, series, range } = loaded;
+    const { job, range } = loaded;
+    const names = Object.keys(loaded.series.logged);
+    patch(
+      choice,
+      names.map((name) => html("option", { value: name, "data-key": name }, name)),
+    );
+    chooser.hidden = names.length === 0;
+    const series = { ...loaded.series, chosen: loaded.series.logged[choice.value] };
     const restarts = restartsOf(job);
     patch(key, legend(restarts));
     patch(
@@ -175,7 +188,7 @@ export function plotsPanel(refresh) {
       read(null);
       return;
     }
-    const plots = plotsOf(job, series, logarithmic.checked);
+    const plots = plotsOf(job, series, logarithmic.checked, choice.value);
     const steps = [Math.max(0, series.step[0] - series.width), series.step.at(-1)];
     scene = { series, restarts, range: steps, width, plots };
     const wanted = plots.map(figureOf);
@@ -184,6 +197,7 @@ export function plotsPanel(refresh) {
       const { firstChild: heading, lastChild: drawing } = wanted[index];
       const style = getComputedStyle(drawing);
       const isNew = !drawing.on;
+      drawing.ariaLabel = `${plot.title} by step`;
       patch(heading, caption(plot, series));
       Plotly.react(
         drawing,

@@ -26,6 +26,7 @@ export function readOut({ series, restarts, range, width, plots }, index) {
     ],
     [many ? "Mean norm" : "Gradient norm", real(at("grad_norm"))],
     many && ["Highest norm", real(at("grad_norm_max"))],
+    series.chosen?.[index] != null && [plots.at(-1).title, real(at("chosen"))],
     at("overflows") > 0 && ["Overflows", integer(at("overflows"))],
     at("checkpoints") > 0 && ["Checkpoints", integer(at("checkpoints"))],
     ...near

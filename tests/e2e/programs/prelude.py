@@ -29,12 +29,13 @@ def forever():
 
 
 class Link:
-    def __init__(self, listens=False, version=1):
+    def __init__(self, listens=False, version=1, snapshots=False):
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect("\0" + os.environ["BALLAST_SOCKET"][1:])
         self.lines = self.socket.makefile()
-        self.say(hello={"version": version, "listens": listens})
-        self.answer = self.read()
+        self.say(hello={"version": version, "listens": listens, "snapshots": snapshots})
+        first, self.slots, *_ = socket.recv_fds(self.socket, 1, 2)
+        self.answer = json.loads(first.decode() + self.lines.readline())
         self.start = self.answer.get("start", {})
         self.step = self.start.get("resume_state", {}).get("step", 0)
 
@@ -52,6 +53,21 @@ class Link:
             self.step += 1
             row = {"loss": 1 / self.step, "seconds": 0.01}
             self.say(progress={"state": {"step": self.step}, "step": row})
+
+    def snapshot(self, bits):
+        """Of one bf16 weight. Returns whether there was room."""
+        header = json.dumps({"w": {"dtype": "BF16", "shape": [1], "data_offsets": [0, 2]}}).encode()
+        shard = len(header).to_bytes(8, "little") + header + bits.to_bytes(2, "little")
+        self.say(slot_bytes=65536 + len(shard))
+        if granted := self.read()["slots_granted"]:
+            record = json.dumps({"attempt": ATTEMPT, "state": {"step": self.step}}).encode()
+            for offset, data in (
+                (65536, shard),
+                (8, record),
+                (0, len(record).to_bytes(8, "little")),
+            ):
+                os.pwrite(self.slots[self.step % 2], data, offset)
+        return granted
 
     def folder(self):
         folder = Path(self.start["attempt_folder"], f"step-{self.step}")

@@ -52,7 +52,11 @@ absl::Status CommandGroup::StartKeeper() {
   start.set_interface(InterfaceOf(node_.address));
   start.set_stop_grace_seconds(absl::ToDoubleSeconds(node_.stop_grace));
   ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
-  ASSIGN_OR_RETURN(const pid_t pid, node_.launcher.RunKeeper(ends.second.get()));
+  std::vector<int> descriptors;
+  if (task_.has_train()) descriptors = node_.snapshots.SlotsOf(task_.job_id(), start.local_rank());
+  start.set_snapshots(!descriptors.empty());
+  descriptors.insert(descriptors.begin(), ends.second.get());
+  ASSIGN_OR_RETURN(const pid_t pid, node_.launcher.RunKeeper(descriptors));
   ends.second = Fd();
   ends.first.Send(command).IgnoreError();  // If it is dead, reaping will say why.
   processes_.push_back({.pid = pid, .channel = std::move(ends.first)});
@@ -143,6 +147,8 @@ bool CommandGroup::ReadOne(int index, absl::Time now) {
     NoteLife(index, said.life());
   } else if (said.has_suspended()) {
     keepers_[index].suspended = said.suspended();
+  } else if (said.has_slot_bytes()) {
+    GrantSlots(index, said.slot_bytes());
   } else if (said.has_exit()) {
     NoteExit(index, said.exit(), now);
   } else if (said.has_planning()) {
@@ -155,6 +161,19 @@ bool CommandGroup::ReadOne(int index, absl::Time now) {
     Report(task_.first_rank() + index, said.report());
   }
   return true;
+}
+
+void CommandGroup::GrantSlots(int index, int64_t bytes) {
+  const absl::Status room = node_.snapshots.Resize(task_.train(), index, bytes);
+  if (!room.ok() && !std::exchange(warned_of_room_, true)) WarnOfNoSnapshots(room);
+  if (task_.first_rank() + index == 0) {
+    v1::RankReport said;
+    said.set_snapshots(room.ok() && bytes > 0);
+    Report(0, std::move(said));
+  }
+  KeeperCommand command;
+  command.set_slots_granted(room.ok());
+  if (auto& channel = processes_[index].channel) channel->Send(command).IgnoreError();
 }
 
 void CommandGroup::NoteLife(int index, const v1::KeeperReport::Life& life) {

@@ -44,6 +44,7 @@ class CommandGroup final : public Group {
   // For `kind`, one of the command's setters. A group whose commands do not all run yet is ended.
   void Ask(void (v1::KeeperCommand::*kind)(bool));
   void TellAll(void (v1::KeeperCommand::*kind)(bool));
+  void GrantSlots(int index, int64_t bytes);
   void NoteLife(int index, const v1::KeeperReport::Life& life);
   void NoteExit(int index, v1::RankExit exit, absl::Time now);
 
@@ -57,6 +58,7 @@ class CommandGroup final : public Group {
   bool stepping_ = false;
   // A keeper died before its rank's processes had, so they are the agent's now.
   bool orphans_ = false;
+  bool warned_of_room_ = false;
 };
 
 }  // namespace ballast

@@ -109,7 +109,13 @@ v1::ScriptCommand::Start GreetingOf(const v1::KeeperCommand::Start& start) {
   greeting.set_memory_limit_bytes(MemoryLimitBytes(spec));
   greeting.set_lasting_folder(LastingFolder(start.task().job_folder()));
   greeting.set_attempt_folder(attempt.folder());
-  greeting.set_resume_folder(attempt.checkpoint());
+  if (attempt.has_snapshot()) {
+    *greeting.mutable_snapshot() = attempt.snapshot();
+  } else {
+    greeting.set_resume_folder(attempt.checkpoint());
+  }
+  greeting.set_checkpoint_step(attempt.checkpoint_step());
+  greeting.set_unsaved_seconds(attempt.unsaved_seconds());
   *greeting.mutable_batches_to_skip() = attempt.batches_to_skip();
   return greeting;
 }

@@ -11,6 +11,7 @@
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
 #include "common/checkpoint/script_checkpoint.h"
+#include "common/checkpoint/snapshot_slot.h"
 #include "common/ipc/line_channel.h"
 #include "common/job/command_job.h"
 #include "common/machine/machine.h"
@@ -54,7 +55,11 @@ class Keeper {
         attempt_(start_.task().train()),
         greeting_(GreetingOf(start_)),
         socket_(std::move(socket)),
-        account_(RankOf(start_), attempt_.attempt(), attempt_.checkpoint_step(), absl::Now()),
+        slots_(start_.snapshots() ? std::vector{kChannelFd + 1, kChannelFd + 2}
+                                  : std::vector<int>()),
+        account_(RankOf(start_), attempt_.attempt(),
+                 std::max(attempt_.checkpoint_step(), attempt_.snapshot().state().step()),
+                 absl::Now()),
         saver_(attempt_),
         shutdown_(RankOf(start_) == 0, absl::Seconds(start_.stop_grace_seconds())) {}
 
@@ -81,11 +86,7 @@ class Keeper {
     RETURN_IF_ERROR(MakeFolder(LastingFolder(start_.task().job_folder())));
     if (RankOf(start_) == 0) RETURN_IF_ERROR(WritePythonHook(attempt_.folder()));
     WatchFence(attempt_.folder(), [] { kill(getpid(), kFenceSignal); });
-    if (const std::string& folder = attempt_.checkpoint(); !folder.empty()) {
-      ASSIGN_OR_RETURN(const v1::Manifest manifest,
-                       RankOf(start_) == 0 ? VerifyScriptCheckpoint(folder) : ReadManifest(folder));
-      *greeting_.mutable_resume_state() = manifest.state();
-    }
+    RETURN_IF_ERROR(FindRestorePoint());
     std::array<int, 2> ends{};
     if (pipe2(ends.data(), O_CLOEXEC) != 0) return Errno("pipe");
     const Fd output(ends[1]);
@@ -98,6 +99,20 @@ class Keeper {
     KeeperReport report;
     report.set_pid(process_.pid());
     Send(report);
+    return absl::OkStatus();
+  }
+
+  absl::Status FindRestorePoint() {
+    if (attempt_.has_snapshot()) {
+      const auto holds = [&](int slot) { return SnapshotSlot(slot).Holds(attempt_.snapshot()); };
+      if (std::ranges::any_of(slots_, holds)) return absl::OkStatus();
+      return absl::NotFoundError("the snapshot to start from is not in its slots");
+    }
+    const std::string& folder = attempt_.checkpoint();
+    if (folder.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const v1::Manifest manifest,
+                     RankOf(start_) == 0 ? VerifyScriptCheckpoint(folder) : ReadManifest(folder));
+    *greeting_.mutable_resume_state() = manifest.state();
     return absl::OkStatus();
   }
 
@@ -139,6 +154,11 @@ class Keeper {
         continue;
       }
       Listen(now);  // Its `hello` may be waiting.
+      if (command.has_slots_granted()) {
+        v1::ScriptCommand answer;
+        answer.set_slots_granted(command.slots_granted());
+        socket_.Send(answer);
+      }
       if (command.stop()) Do(shutdown_.Stop(now));
       if (command.yield()) Do(shutdown_.Yield(now));
       if (command.terminate()) Do(shutdown_.Terminate(now));
@@ -181,6 +201,10 @@ class Keeper {
     } else if (said.has_save()) {
       const absl::Status refusal = account_.CheckSave(*said.mutable_save());
       saver_.Save(said.save(), refusal);
+    } else if (said.has_slot_bytes() && !slots_.empty()) {
+      KeeperReport report;
+      report.set_slot_bytes(said.slot_bytes());
+      Send(report);
     } else {
       account_.Take(std::move(said), absl::Now());
     }
@@ -190,6 +214,7 @@ class Keeper {
     account_.NoteHello();
     v1::ScriptCommand command;
     *command.mutable_start() = greeting_;
+    if (hello.snapshots() && !slots_.empty()) socket_.Send(slots_);
     socket_.Send(command);
     Do(shutdown_.OnHello(hello.listens(), now));
   }
@@ -291,7 +316,7 @@ class Keeper {
     }
     if (failure) {
       if (attempt_.spec().resources().ranks() == 1) failure->clear_lost_peer();
-      if (attempt_.checkpoint().empty()) failure->clear_checkpoint_damaged();
+      if (greeting_.resume_folder().empty()) failure->clear_checkpoint_damaged();
       *exit.mutable_failure() = *failure;
     }
     // The victim may be the command, a shell's child, or a DataLoader's worker.
@@ -317,6 +342,7 @@ class Keeper {
   const v1::Assignment& attempt_;
   v1::ScriptCommand::Start greeting_;
   ScriptSocket socket_;
+  const std::vector<int> slots_;
   ScriptAccount account_;
   ScriptSaver saver_;
   Shutdown shutdown_;

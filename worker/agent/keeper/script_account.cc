@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/strings/ascii.h"
 #include "common/base/proto_json.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -53,7 +54,8 @@ void ScriptAccount::Take(ScriptReport said, absl::Time now) {
   } else if (said.has_finished()) {
     finished_ = said.finished();
     spoke_ = true;
-  } else if (said.kind_case() == ScriptReport::KIND_NOT_SET || said.has_hello()) {
+  } else if (said.kind_case() == ScriptReport::KIND_NOT_SET || said.has_hello() ||
+             said.has_slot_bytes()) {
     status = Invalid("it is no message that may come now");
   } else if (rank_ != 0) {
     return;
@@ -117,11 +119,24 @@ absl::Status ScriptAccount::Advance(v1::RankReport::Progress progress, absl::Tim
     row.set_target_tokens(std::max<int64_t>(0, row.target_tokens()));
     row.set_seconds(Seconds(row.seconds()));
     if (!std::isfinite(row.validation_loss())) row.clear_validation_loss();
+    MendLogged(*row.mutable_logged());
     const absl::Time said = row.has_end_time() ? FromProto(row.end_time()) : now;
     *row.mutable_end_time() = ToProto(std::min(std::max(said, began_), now));
   }
   *reports_.emplace_back().mutable_progress() = std::move(progress);
   return absl::OkStatus();
+}
+
+void ScriptAccount::MendLogged(google::protobuf::Map<std::string, double>& logged) {
+  constexpr size_t kMaxNameBytes = 64;
+  for (auto entry = logged.begin(); entry != logged.end();) {
+    const std::string& name = entry->first;
+    const bool named = !name.empty() && name.size() <= kMaxNameBytes &&
+                       std::ranges::none_of(name, absl::ascii_iscntrl);
+    if (!named)
+      Complain("a name in `logged` needs 1 to 64 bytes, and no control character", "value");
+    entry = named && std::isfinite(entry->second) ? std::next(entry) : logged.erase(entry);
+  }
 }
 
 absl::Status ScriptAccount::Note(const Event& event, absl::Time now) {
@@ -162,13 +177,13 @@ absl::Status ScriptAccount::CheckSave(ScriptReport::Save& save) {
   return absl::OkStatus();
 }
 
-void ScriptAccount::Complain(std::string_view why) {
+void ScriptAccount::Complain(std::string_view why, std::string_view what) {
   if (complaints_ == kMostComplaints) return;
   Event& warning = *reports_.emplace_back().mutable_event();
   warning.set_kind(Event::WARNING);
   warning.set_step(step_);
   warning.set_message(
-      absl::StrCat("A line from rank ", rank_, " was dropped: ", Cut(why), ".",
+      absl::StrCat("A ", what, " from rank ", rank_, " was dropped: ", Cut(why), ".",
                    ++complaints_ == kMostComplaints ? " No more are reported." : ""));
 }
 

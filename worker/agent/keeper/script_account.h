@@ -15,7 +15,7 @@ namespace ballast {
 // is as well formed and bounded as the trainer's own reports. It is given the time.
 class ScriptAccount {
  public:
-  // `resume_step` is 0 with no checkpoint.
+  // `resume_step` is 0 with no checkpoint or snapshot.
   ScriptAccount(int rank, int attempt, int resume_step, absl::Time began)
       : rank_(rank), attempt_(attempt), step_(resume_step), began_(began) {}
 
@@ -24,8 +24,8 @@ class ScriptAccount {
   void Take(v1::ScriptReport said, absl::Time now);
   // Mends its numbers, or says why it cannot be a checkpoint.
   absl::Status CheckSave(v1::ScriptReport::Save& save);
-  // Counts a line that was dropped. The first few raise a warning.
-  void Complain(std::string_view why);
+  // Counts something that was dropped. The first few raise a warning.
+  void Complain(std::string_view why, std::string_view what = "line");
 
   // For the server, in order.
   std::vector<v1::RankReport> TakeReports() { return std::exchange(reports_, {}); }
@@ -41,6 +41,7 @@ class ScriptAccount {
  private:
   absl::Status Begin(v1::RankReport::Started started, absl::Time now);
   absl::Status Advance(v1::RankReport::Progress progress, absl::Time now);
+  void MendLogged(google::protobuf::Map<std::string, double>& logged);
   absl::Status Note(const v1::Event& event, absl::Time now);
   void Fail(v1::RankFailure failure);
   void Live(v1::Attempt::Phase phase);

@@ -90,8 +90,6 @@ absl::StatusOr<v1::SavedCheckpoint> ScriptSaver::Seal(const v1::ScriptReport::Sa
   *held.mutable_state() = save.state();
   if (save.has_validation_loss()) held.set_validation_loss(save.validation_loss());
   v1::Manifest manifest = DraftManifest(attempt_, held);
-  manifest.clear_plan();
-  manifest.set_script_ranks(attempt_.spec().resources().ranks());
   const Path folder = CheckpointFolder(attempt_.folder(), step);
   RETURN_IF_ERROR(SealScriptCheckpoint(folder, manifest));
   last_step_ = step;

@@ -8,6 +8,7 @@
 
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
+#include "common/ipc/descriptors.h"
 #include "common/rpc/rpc.h"
 #include "worker/agent/keeper/environment.h"
 
@@ -113,6 +114,10 @@ void ScriptSocket::Send(const v1::ScriptCommand& command) {
   if (!owner_.socket.valid() || owner_.unsent.size() > kMaxUnsentBytes) return;
   absl::StrAppend(&owner_.unsent, ToJson(command), "\n");
   Flush(owner_.socket, owner_.unsent);
+}
+
+void ScriptSocket::Send(const std::vector<int>& descriptors) {
+  SendDescriptors(owner_.socket.get(), descriptors).IgnoreError();  // Then it has hung up.
 }
 
 void ScriptSocket::Drain() {

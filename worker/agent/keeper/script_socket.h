@@ -27,6 +27,8 @@ class ScriptSocket {
   std::optional<absl::StatusOr<v1::ScriptReport>> Next(absl::Time now);
   // To the rank's connection, if it has one.
   void Send(const v1::ScriptCommand& command);
+  // Likewise, before anything else is sent.
+  void Send(const std::vector<int>& descriptors);
   // Once the script is dead, what it wrote is read without delay, and nobody else is let in.
   void Drain();
 

@@ -6,6 +6,7 @@
 
 #include "common/base/proto_json.h"
 #include "common/checkpoint/manifest.h"
+#include "common/checkpoint/snapshot_slot.h"
 #include "common/job/abilities.h"
 #include "common/storage/job_folder.h"
 
@@ -29,6 +30,9 @@ Group::Group(v1::Task task, const NodeResources& node, const HangTimeouts& timeo
                      return Report(0, std::move(said));
                    }) {
   outcome_.set_never_started(true);
+  // Even if it never starts: the server has abandoned whatever came after its restore point.
+  if (task_.has_train())
+    snapshot_room_ = node.snapshots.Prepare(task_.train(), task_.devices_size());
 }
 
 void Group::Start() {
@@ -53,7 +57,15 @@ void Group::Start() {
       (NeedsCommandNode(task_.train().spec()) || NeedsCommandNode(task_.prepare().spec()))) {
     return FailToStart(absl::PermissionDeniedError("it runs without --allow-commands"));
   }
+  if (!snapshot_room_.ok()) WarnOfNoSnapshots(snapshot_room_);
   Launch();
+}
+
+void Group::WarnOfNoSnapshots(const absl::Status& why) {
+  v1::RankReport said;
+  said.mutable_event()->set_kind(v1::Event::WARNING);
+  said.mutable_event()->set_message(NoSnapshots(why.message(), task_.train().spec().checkpoint()));
+  Report(0, said);
 }
 
 void Group::Stop() {

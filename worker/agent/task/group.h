@@ -75,6 +75,7 @@ class Group {
   void AbortAfter(const v1::RankExit& exit, absl::Time now);
   // Blames the next process, and kills the rest.
   void FailToStart(const absl::Status& status);
+  void WarnOfNoSnapshots(const absl::Status& why);
   void Hold(const v1::SavedCheckpoint& saved);
   int64_t Report(v1::Report report);
   int64_t Report(int rank, v1::RankReport said);
@@ -93,6 +94,7 @@ class Group {
   void ReportMissedCheckpoints();
 
   HeldCheckpoints checkpoints_;
+  absl::Status snapshot_room_;
   absl::Time watch_time_ = absl::InfinitePast();
   int saved_step_ = 0;
   int yields_ = 0;

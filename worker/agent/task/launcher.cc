@@ -71,23 +71,23 @@ absl::StatusOr<pid_t> Launcher::Run(const Path& program, const Path& log,
                                     const Environment& environment) {
   ASSIGN_OR_RETURN(const File output, OpenLog(log));
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
-  Command command{.arguments = {program},
-                  .descriptors = {{STDIN_FILENO, nothing.fd()},
-                                  {STDOUT_FILENO, output.fd()},
-                                  {STDERR_FILENO, output.fd()}},
-                  .own_session = true,
-                  .environment = EntriesOf(environment)};
-  for (int target = kChannelFd; const int fd : descriptors) command.descriptors[target++] = fd;
-  ASSIGN_OR_RETURN(const pid_t pid, Spawn(command));
-  launched_.insert(pid);
-  return pid;
+  return Start({.arguments = {program},
+                .descriptors = {{STDIN_FILENO, nothing.fd()},
+                                {STDOUT_FILENO, output.fd()},
+                                {STDERR_FILENO, output.fd()}},
+                .own_session = true,
+                .environment = EntriesOf(environment)},
+               descriptors);
 }
 
-absl::StatusOr<pid_t> Launcher::RunKeeper(int channel) {
-  ASSIGN_OR_RETURN(const pid_t pid, Spawn({.arguments = {kKeeperName},
-                                           .descriptors = {{kChannelFd, channel}},
-                                           .own_session = true,
-                                           .program = "/proc/self/exe"}));
+absl::StatusOr<pid_t> Launcher::RunKeeper(const std::vector<int>& descriptors) {
+  return Start({.arguments = {kKeeperName}, .own_session = true, .program = "/proc/self/exe"},
+               descriptors);
+}
+
+absl::StatusOr<pid_t> Launcher::Start(Command command, const std::vector<int>& descriptors) {
+  for (int target = kChannelFd; const int fd : descriptors) command.descriptors[target++] = fd;
+  ASSIGN_OR_RETURN(const pid_t pid, Spawn(command));
   launched_.insert(pid);
   return pid;
 }

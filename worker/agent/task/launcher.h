@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/base/files.h"
+#include "common/ipc/process.h"
 #include "common/job/environment.h"
 #include "worker/agent/watch/process_tree.h"
 
@@ -28,8 +29,8 @@ class Launcher {
   absl::StatusOr<pid_t> ForkRank(const Path& program, const Path& log,
                                  const std::vector<int>& descriptors);
 
-  // This program again, as a keeper, with `channel` as its descriptor 3.
-  absl::StatusOr<pid_t> RunKeeper(int channel);
+  // This program again, as a keeper, with `descriptors` from 3 on.
+  absl::StatusOr<pid_t> RunKeeper(const std::vector<int>& descriptors);
 
   // Ends a dead process's group, reaps it and returns waitpid's status.
   int Reap(pid_t pid);
@@ -44,6 +45,7 @@ class Launcher {
     Fd socket;
   };
 
+  absl::StatusOr<pid_t> Start(Command command, const std::vector<int>& descriptors);
   absl::Status Warm(const Path& program);
   void Cool(const Path& program);
   absl::StatusOr<pid_t> AskForRank(const Path& program, const std::vector<int>& descriptors);

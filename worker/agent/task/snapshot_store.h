@@ -28,6 +28,9 @@ class SnapshotStore {
   // attempt starts from, and gives it two slots for each of its `ranks` here if it wants them. An
   // error says, for people, why it cannot have them.
   absl::Status Prepare(const v1::Assignment& attempt, int ranks);
+  // For a rank that only knows its size once it runs: `bytes` in each of its slots, in place of
+  // what it had. An error is as Prepare's.
+  absl::Status Resize(const v1::Assignment& attempt, int rank, int64_t bytes);
   // None, or two.
   std::vector<int> SlotsOf(const std::string& job, int rank) const;
 
@@ -39,13 +42,16 @@ class SnapshotStore {
   void KeepOnly(const std::set<std::string>& jobs);
 
  private:
+  // One rank's.
   struct Slots {
     int64_t bytes = 0;
-    std::vector<std::array<Fd, 2>> by_rank;
+    std::array<Fd, 2> pair = {};
   };
 
+  absl::Status CheckRoom(const v1::Assignment& attempt, int64_t bytes) const;
+
   Budget budget_;
-  std::map<std::string, Slots> jobs_;
+  std::map<std::string, std::vector<Slots>> jobs_;
 };
 
 }  // namespace ballast

@@ -4,7 +4,6 @@
 #include <csignal>
 
 #include "common/base/units.h"
-#include "common/checkpoint/snapshot_slot.h"
 #include "common/ipc/process.h"
 #include "common/ipc/shared_memory.h"
 #include "common/machine/machine.h"
@@ -22,11 +21,7 @@ constexpr absl::Duration kFinishGrace = absl::Seconds(1);
 
 TrainerGroup::TrainerGroup(v1::Task task, const NodeResources& node)
     : Group(std::move(task), node, kTrainerTimeouts),
-      oom_kills_(CountOomKills(node.oom_kill_counter)) {
-  // Even if it never starts: the server has abandoned whatever came after its restore point.
-  if (task_.has_train())
-    snapshot_room_ = node.snapshots.Prepare(task_.train(), task_.devices_size());
-}
+      oom_kills_(CountOomKills(node.oom_kill_counter)) {}
 
 void TrainerGroup::Launch() {
   absl::Status status;
@@ -44,13 +39,6 @@ void TrainerGroup::Launch() {
 }
 
 absl::Status TrainerGroup::StartRanks() {
-  if (!snapshot_room_.ok()) {
-    v1::RankReport said;
-    said.mutable_event()->set_kind(v1::Event::WARNING);
-    said.mutable_event()->set_message(
-        NoSnapshots(snapshot_room_.message(), task_.train().spec().checkpoint()));
-    Report(0, said);
-  }
   ASSIGN_OR_RETURN(const auto rendezvous, Listen(node_.address));
   v1::RankCommand command;
   v1::RankCommand::Start& start = *command.mutable_start();

@@ -39,8 +39,6 @@ class TrainerGroup final : public Group {
   void NoteOomKills();
 
   std::vector<Member> members_;
-  // Why the attempt has no snapshots although it wants them.
-  absl::Status snapshot_room_;
   int64_t oom_kills_ = 0;
   absl::Time close_time_ = absl::InfiniteFuture();
 };

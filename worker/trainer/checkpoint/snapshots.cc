@@ -46,9 +46,8 @@ absl::Status Snapshots::Open() {
 
 absl::Status Snapshots::Restore(const v1::Snapshot& snapshot) {
   for (const int index : {0, 1}) {
-    const std::optional<v1::Snapshot> held = slots_[index].Read();
     const std::span<char> shard = slots_[index].shard();
-    if (!held || !IsSameSnapshot(*held, snapshot) ||
+    if (!slots_[index].Holds(snapshot) ||
         !std::string_view(shard.data(), shard.size()).starts_with(header_)) {
       continue;
     }

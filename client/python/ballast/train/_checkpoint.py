@@ -1,28 +1,26 @@
-"""A script's objects as one torch.distributed.checkpoint, which loads on any number of ranks.
+"""A script's objects as named tensors, which load on any number of ranks.
 
 Keys: `NAME.PARAMETER` for a module, `NAME.PARAMETER.SLOT` for an optimizer's tensors, `shared` for
 the rest of the optimizers and the schedule, and `rank-N` for what each rank has of its own. The
-last two hold the bytes of torch.save. To an optimizer, a parameter of another module than `model`
+last two are pickled. To an optimizer, a parameter of another module than `model`
 is `MODULE:PARAMETER`. One of no module is `#NUMBER`, and its value is saved with the optimizer.
 """
 
-import io
 import pickle
 import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ballast.train import _precision
+from ballast.train import _precision, _shard
 from ballast.train._errors import SetupError
 from ballast.train._names import plain, unwrapped
 from ballast.train._ranks import Ranks
+from ballast.train._sources import Source, State
 
 
 class Stateful(Protocol):
@@ -57,7 +55,7 @@ class Objects:
         # As the script made them, to tell on a resume which of them it has changed.
         self._initial = _copy(self._settings(), "The optimizer or the schedule")
 
-    def save(self, folder: Path, own: dict[str, Any]) -> None:
+    def state(self, own: dict[str, Any]) -> State:
         """`own` is the run's state on this rank."""
         state: dict[str, Any] = {}
         for name, module in self._modules.items():
@@ -68,34 +66,27 @@ class Objects:
                 if self._ranks.rank == 0 or key not in buffers or isinstance(value, DTensor):
                     state[f"{name}.{key}"] = value
         slots = {name: self._split(name, state) for name in self._optimizers}
+        others = {name: thing.state_dict() for name, thing in self._others.items()}
+        objects: dict[str, Any] = {f"rank-{self._ranks.rank}": {"own": own, "others": others}}
         if self._ranks.rank == 0:
             shared = {"slots": slots, "settings": self._settings(), "initial": self._initial}
-            state["shared"] = _pack(shared)
-        others = {name: thing.state_dict() for name, thing in self._others.items()}
-        state[f"rank-{self._ranks.rank}"] = _pack({"own": own, "others": others})
-        # Whoever commits the checkpoint syncs it.
-        self._call(dcp.save, state, storage_writer=dcp.FileSystemWriter(folder, sync_files=False))
+            objects["shared"] = shared
+        return State(state, objects)
 
-    def load(self, folder: Path, saved_ranks: int) -> dict[str, Any]:
+    def load(self, source: Source, saved_ranks: int) -> dict[str, Any]:
         """Returns `own`: another rank's, if this one is new."""
-        stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        mine = f"rank-{self._ranks.rank % saved_ranks}"
-        blobs = {
-            k: torch.empty(stored[k].size, dtype=torch.uint8, device="cpu")
-            for k in ("shared", mine)
-        }
-        self._call(dcp.load, blobs, checkpoint_id=folder)
-        shared, private = _unpack(blobs["shared"]), _unpack(blobs[mine])
+        stored = source.tensors()
+        shared, private = source.objects("shared", f"rank-{self._ranks.rank % saved_ranks}")
         for name in (*self._optimizers, *self._others):
             if name not in shared["slots"] and name not in private["others"]:
-                raise SetupError(f"{folder} holds no {name}.")
+                raise SetupError(f"{source.name} holds no {name}.")
 
         for name, module in self._modules.items():
-            self._load_module(name, module, folder, stored)
+            self._load_module(name, module, source, stored)
         settings = _merge(shared["initial"], shared["settings"], self._initial)
         rates = self._rerun_if_changed(shared["initial"]["schedule"], settings["schedule"])
         for name in self._optimizers:
-            self._load_optimizer(name, shared["slots"][name], settings[name], folder, stored)
+            self._load_optimizer(name, shared["slots"][name], settings[name], source, stored)
         if rates:
             for group, rate in zip(self._schedule.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
@@ -158,12 +149,14 @@ class Objects:
             slots[key] = {"values": values, "tensors": sharding}
         return slots
 
-    def _load_module(self, name: str, module: Any, folder: Path, stored: Mapping[str, Any]) -> None:
+    def _load_module(
+        self, name: str, module: Any, source: Source, stored: Mapping[str, Any]
+    ) -> None:
         prefix = f"{name}."
         saved = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
-        shapes = {key: tuple(value.size) for key, value in saved.items() if hasattr(value, "size")}
+        shapes = {key: tuple(value.shape) for key, value in saved.items()}
         # Master weights must not pass through the 16-bit tensors that the script has loaded.
-        wide = {key for key in shapes if saved[key].properties.dtype == torch.float32}
+        wide = {key for key in shapes if saved[key].dtype == torch.float32}
         named = (*module.named_parameters(), *module.named_buffers())
         _precision.to_fp32(module, [tensor for key, tensor in named if plain(key) in wide])
         state = get_model_state_dict(module)
@@ -172,23 +165,24 @@ class Objects:
             if present.get(key) != shapes.get(key) and "_extra_state" not in key:
                 raise SetupError(
                     f"{name}.{key} is {present.get(key, 'absent')} in the script, and "
-                    f"{shapes.get(key, 'absent')} in {folder}."
+                    f"{shapes.get(key, 'absent')} in {source.name}."
                 )
-        nested = {name: state}
-        self._call(dcp.load, nested, checkpoint_id=folder)
-        set_model_state_dict(module, nested[name])
+        source.load(loaded := {prefix + key: value for key, value in state.items()})
+        set_model_state_dict(module, {key: loaded[prefix + key] for key in state})
 
     def _load_optimizer(
         self,
         name: str,
         slots: dict[str, Any],
         groups: list[dict[str, Any]],
-        folder: Path,
+        source: Source,
         stored: Mapping[str, Any],
     ) -> None:
         optimizer, weights = self._optimizers[name], self._weights_of(name)
         if strays := sorted(weights.keys() ^ slots.keys()):
-            raise SetupError(f"Only one of the script's {name} and {folder} trains {strays[0]}.")
+            raise SetupError(
+                f"Only one of the script's {name} and {source.name} trains {strays[0]}."
+            )
         state, tensors = {}, {}
         for number, (key, weight) in enumerate(weights.items()):
             if weight not in self.names:
@@ -200,32 +194,24 @@ class Objects:
             if mine:
                 state[number] = mine
         if tensors:
-            self._call(dcp.load, tensors, checkpoint_id=folder)
+            source.load(tensors)
         numbered = optimizer.state_dict()["param_groups"]
         groups = [{**now, **saved} for now, saved in zip(numbered, groups, strict=True)]
         optimizer.load_state_dict({"state": state, "param_groups": groups})
 
-    def _call(self, function: Callable[..., Any], state: dict[str, Any], **options: Any) -> None:
-        group = self._ranks.group
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                function(state, process_group=group, no_dist=group is None, **options)
-        except dcp.CheckpointException as error:  # Which is no Exception, and buries the cause.
-            cause, _ = next(iter(error.failures.values()))
-            raise cause from None
 
-
-def _room_for(stored: Any, sharding: list[int | None], weight: torch.Tensor) -> torch.Tensor:
-    dtype = stored.properties.dtype
-    if stored.size == weight.shape and weight.dim() > 0:
+def _room_for(
+    stored: torch.Tensor, sharding: list[int | None], weight: torch.Tensor
+) -> torch.Tensor:
+    dtype = stored.dtype
+    if stored.shape == weight.shape and weight.dim() > 0:
         return torch.empty_like(weight, dtype=dtype)
     if sharding and isinstance(weight, DTensor):
         placements = [Replicate() if dim is None else Shard(dim) for dim in sharding]
         mesh = weight.device_mesh
-        return empty(stored.size, dtype=dtype, device_mesh=mesh, placements=placements)
+        return empty(stored.shape, dtype=dtype, device_mesh=mesh, placements=placements)
     # The optimizer moves it to where it belongs.
-    return torch.empty(stored.size, dtype=dtype, device="cpu")
+    return torch.empty(stored.shape, dtype=dtype, device="cpu")
 
 
 def _merge(initial: Any, saved: Any, wanted: Any) -> Any:
@@ -248,21 +234,8 @@ def _merge(initial: Any, saved: Any, wanted: Any) -> Any:
     return saved if initial == wanted else wanted
 
 
-def _pack(value: Any) -> torch.Tensor:
-    file = io.BytesIO()
-    torch.save(value, file)
-    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
-
-
-def _unpack(packed: torch.Tensor) -> Any:
-    data = bytearray(packed.numel())
-    torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
-    # Whatever was saved must load, such as a rate from NumPy. DCP's metadata is a pickle anyway.
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
-
-
 def _copy(state: Any, owner: str) -> Any:
     try:
-        return _unpack(_pack(state))
+        return _shard.unpack(_shard.pack(state))
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise SetupError(f"{owner} has state that cannot be pickled: {error}") from error

@@ -32,9 +32,14 @@ class Link:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         self._socket.connect("\0" + address[1:])
-        self._socket.sendall(_line({"hello": {"version": _VERSION, "listens": True}}))
+        hello = {"version": _VERSION, "listens": True, "snapshots": True}
+        self._socket.sendall(_line({"hello": hello}))
+        # The descriptors of this rank's two snapshot slots, or none.
+        first, self.slots, *_ = socket.recv_fds(self._socket, 1, 2)
+        for descriptor in self.slots:
+            os.set_inheritable(descriptor, False)
         self._lines = self._socket.makefile("rb")
-        answer = json.loads(self._lines.readline() or '{"refused": "it hung up."}')
+        answer = json.loads(first + self._lines.readline() or '{"refused": "it hung up."}')
         if "start" not in answer:
             raise SetupError(f"Ballast's node refused this process: {answer.get('refused')}")
         self.start: Message = answer["start"]
@@ -42,6 +47,7 @@ class Link:
         self.told_to_yield = False
         # Each `saved`; then None, if the node goes.
         self.answers: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._grants: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
         self._lock = threading.Lock()
         # Each with whether it must arrive.
@@ -76,15 +82,23 @@ class Link:
         with self._lock:
             self._phase = phase
 
-    def flush(self) -> None:
-        """Waits, for a few seconds at most, until the node can read all that was said."""
-        if os.getpid() != self._pid:
-            return
+    def ask_for_slots(self, slot_bytes: int) -> bool:
+        """Waits for the node's answer."""
+        self.send({"slot_bytes": slot_bytes})
+        return self._grants.get()
+
+    def hurry(self) -> threading.Event:
+        """Sends all that was said, and sets the event once the node can read it."""
         done = threading.Event()
         with self._lock:
             self._flushes.append(done)
         self._urgent.set()
-        done.wait(_PATIENCE_SECONDS)
+        return done
+
+    def flush(self) -> None:
+        """Waits for that, for a few seconds at most."""
+        if os.getpid() == self._pid:
+            self.hurry().wait(_PATIENCE_SECONDS)
 
     def _write(self) -> None:
         while True:
@@ -122,7 +136,10 @@ class Link:
                     self.told_to_yield = True
                 elif "saved" in message:
                     self.answers.put(message["saved"])
+                elif "slots_granted" in message:
+                    self._grants.put(message["slots_granted"])
         self.answers.put(None)
+        self._grants.put(False)
 
 
 def _line(message: Message) -> bytes:

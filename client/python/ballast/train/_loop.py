@@ -4,46 +4,71 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from ballast.train._errors import DivergedError, Stopped
 from ballast.train._host import Host
 from ballast.train._policy.saving import is_step_due, remember_validation
 from ballast.train._policy.scaler import Scaler
 from ballast.train._poll import Poll
+from ballast.train._precision import local
 from ballast.train._ranks import Ranks
 from ballast.train._reporter import Later, Number, later
 from ballast.train._saver import Saver
-from ballast.train._state import Header, Totals
+from ballast.train._snapshots import Snapshots
+from ballast.train._sources import Source, State, open_folder, open_snapshot
+from ballast.train._state import HEADER_FILE, Header, Totals
 
-# Writes everything but the header, on all ranks, and returns the header's notes.
-Writer = Callable[[Path], dict[str, Any]]
-Weights = Callable[[], Iterable[tuple[str, torch.Tensor]]]
+# A row must fit in one line of the protocol. The node keeps fewer and shorter names, and says so.
+_MOST_NAMES = 100
+_MOST_NAME_LENGTH = 65
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a loop trains. All ranks make the same calls."""
+
+    # As in Header.
+    kind: str
+    weights: Callable[[], Iterable[tuple[str, torch.Tensor]]]
+    # Writes all of a checkpoint but the header, and returns the header's notes.
+    write: Callable[[Path], dict[str, Any]]
+    # What a snapshot holds, and its notes.
+    capture: Callable[[], tuple[State, dict[str, Any]]]
 
 
 class Loop:
     """All ranks make the same calls: `begin`; `record` and `between` for each batch; `finish`."""
 
-    def __init__(self, host: Host, kind: str, write: Writer, weights: Weights) -> None:
-        self._weights = weights
+    def __init__(self, host: Host, subject: Subject) -> None:
         self._host = host
-        self._kind = kind
-        self._write_files = write
+        self._subject = subject
         self.reporter = host.reporter
         self.ranks = Ranks(host.device)
-        self.resume_folder = host.store.newest(self.ranks)
-        self.saved = Header.read(self.resume_folder, kind) if self.resume_folder else None
+        # What to go on from. It may hold much memory, so it goes at `begin`.
+        self.source: Source | None = None
+        if host.link and "snapshot" in host.start:
+            self.source = open_snapshot(host.link, self.ranks)
+        elif folder := host.store.newest(self.ranks):
+            self.source = open_folder(folder, self.ranks)
+        self.saved: Header | None = None
+        if self.source:
+            self.saved = Header.parse(self.source.header(), self.source.name, subject.kind)
         self.totals = self.saved.totals if self.saved else Totals()
         self._loose_overflows = self.saved.loose_overflows if self.saved else 0
         self._saver: Saver | None = None
         self._poll = Poll(self.ranks, self.wants_save)
-        self._validation_loss: float | None = None
+        self._snapshots: Snapshots | None = None
+        # The newest step's row, and what has been logged for the next.
+        self._row: dict[str, Any] | None = None
+        self._logged: dict[str, Later] = {}
+        # A snapshot's step may be saved before another is made.
+        self._validation_loss: float | None = host.start.get("snapshot", {}).get("validation_loss")
         self._owes_save = False
         self._among_best = False
         self._terminated = False
@@ -54,8 +79,12 @@ class Loop:
     def begin(self, **sizes: int | None) -> None:
         host = self._host
         self._saver = Saver(
-            host.store, host.rules, self.ranks, self.reporter, self.totals, self._write
+            host.store, host.rules, self.ranks, self.reporter, self.totals, self._write, host.start
         )
+        self.source = None
+        if host.link:
+            step = self.totals.step
+            self._snapshots = Snapshots(host.link, self.ranks, self.reporter, host.device, step)
         if threading.current_thread() is threading.main_thread():
             self._old_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
         self.reporter.started(self.totals, **sizes)
@@ -86,13 +115,13 @@ class Loop:
         began, self._clock = self._clock, time.monotonic()
         totals.overflows += overflows
         self._loose_overflows += overflows
-        row: dict[str, Later] | None = None
+        row: dict[str, Any] | None = None
         if loss is None:
             totals.skipped_steps += 1
         else:
             totals.step += 1
             totals.target_tokens += int(targets)
-            row = {
+            self._row = row = {
                 "grad_norm": later(grad_norm),
                 "learning_rate": later(learning_rate),
                 "loss_scale": loss_scale,
@@ -100,7 +129,9 @@ class Loop:
                 "target_tokens": int(targets),
                 "seconds": self._clock - began,
                 "end_time": time.time(),
+                "logged": self._logged,
             }
+            self._logged = {}
             self._loose_overflows, self._validation_loss, self._among_best = 0, None, False
             self._owes_save |= is_step_due(self._host.rules, totals.step - 1, totals.step)
 
@@ -143,16 +174,44 @@ class Loop:
             return
         self._validation_loss = loss
         self._poll.settle()
-        self.reporter.validated(self.totals, loss)
+        self.reporter.amend(self.totals, validation_loss=loss)
         self._among_best, self.totals.best_losses = remember_validation(
             self._host.rules, loss, self.totals.best_losses
         )
         self._owes_save |= self._among_best
 
+    def log(self, values: Mapping[str, Number], *, for_next: bool) -> None:
+        """Adds them to the newest row, or to the next. It is no collective."""
+        row = None if for_next else self._row
+        # A new dict, since the sending thread may be reading the old one.
+        logged = dict(row["logged"] if row else self._logged)
+        for name, value in values.items():
+            if len(logged) < _MOST_NAMES or name in logged:
+                logged[name[:_MOST_NAME_LENGTH]] = later(value)
+        if row:
+            row["logged"] = logged
+            self.reporter.amend(self.totals, logged=logged)
+        else:
+            self._logged = logged
+
+    def before_update(self) -> None:
+        if self._snapshots:
+            self._snapshots.await_copy()
+
     def between(self) -> None:
         """Saves if it is time, and raises Stopped if the job must stop."""
-        if not (self._poll.called or self._owes_save):
-            return
+        if self._poll.called or self._owes_save:
+            self._save()
+        # After the checkpoint, which a restart from this snapshot would pass over.
+        if self._snapshots and self._snapshots.is_due(self.totals.step):
+            record: dict[str, Any] = {"state": self.totals.message()}
+            if self._validation_loss is not None:
+                record["validation_loss"] = self._validation_loss
+            with self._host.guard():
+                self._poll.settle()
+                self._snapshots.take(record, self._capture)
+
+    def _save(self) -> None:
         assert self._saver
         with self._host.guard():
             self._poll.settle()
@@ -184,11 +243,7 @@ class Loop:
 
     def _require_finite(self) -> None:
         """Such a state would push the last good checkpoint out."""
-        shards = (
-            (name, weight.to_local() if isinstance(weight, DTensor) else weight)
-            for name, weight in self._weights()
-            if weight.requires_grad
-        )
+        shards = ((name, local(w)) for name, w in self._subject.weights() if w.requires_grad)
         mine = next((name for name, shard in shards if not shard.detach().isfinite().all()), "")
         if name := next(filter(None, self.ranks.gather(mine)), ""):
             raise DivergedError(
@@ -197,6 +252,8 @@ class Loop:
 
     def _leave(self, *, over: bool) -> None:
         self.finished = True
+        if self._snapshots:
+            self._snapshots.close()
         self.reporter.report_exit({"finished": over})
         self._host.release()
         self.ranks.barrier()
@@ -211,10 +268,19 @@ class Loop:
         return self._terminated, False
 
     def _write(self, folder: Path) -> None:
-        notes = self._write_files(folder)
+        notes = self._subject.write(folder)
         if self.ranks.rank == 0:
-            count = self.ranks.count
-            Header(self._kind, count, self.totals, self._loose_overflows, notes).write(folder)
+            (folder / HEADER_FILE).write_text(self._header(notes))
+
+    def _capture(self) -> State:
+        state, notes = self._subject.capture()
+        if self.ranks.rank == 0:
+            state.objects[HEADER_FILE] = self._header(notes)
+        return state
+
+    def _header(self, notes: dict[str, Any]) -> str:
+        kind, count = self._subject.kind, self.ranks.count
+        return Header(kind, count, self.totals, self._loose_overflows, notes).text()
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True

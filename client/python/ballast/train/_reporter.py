@@ -59,7 +59,7 @@ class Reporter:
             # If another rank runs out of memory, the node must know the micro-batch already.
             self._link.flush()
 
-    def progress(self, totals: Totals, row: dict[str, Later] | None, loss: Later) -> None:
+    def progress(self, totals: Totals, row: dict[str, Any] | None, loss: Later) -> None:
         if not self._link:
             return
         if row is not None:
@@ -72,9 +72,10 @@ class Reporter:
         if time.monotonic() >= self._next_peak:
             self._report_peak(self._link)
 
-    def validated(self, totals: Totals, loss: float) -> None:
+    def amend(self, totals: Totals, **fields: Any) -> None:
+        """Sends the newest row again with them, if it has been sent."""
         if self._link and self._speaks and self._row and self._row_step == totals.step:
-            self._row = {**self._row, "validation_loss": loss}
+            self._row = self._row | fields
             self._link.offer(_progress(totals, self._row))
 
     def repeat_progress(self, totals: Totals) -> None:
@@ -123,14 +124,15 @@ def _progress(totals: Totals, row: dict[str, Any] | None) -> Draft:
         return {"progress": {"state": state}}
 
     def make() -> Message:
-        step = {
-            name: _for_json(value() if callable(value) else value) for name, value in row.items()
-        }
+        step = _for_json(row)
         step["end_time"] = datetime.fromtimestamp(row["end_time"], timezone.utc).isoformat()
         return {"progress": {"state": state, "step": step}}
 
     return make
 
 
-def _for_json(number: float) -> float | str:
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _for_json(each) for name, each in value.items()}
+    number = value() if callable(value) else value
     return number if math.isfinite(number) else "NaN"

@@ -15,11 +15,12 @@ from ballast.train._batches import Batch, BatchSource, Follower, halved
 from ballast.train._checkpoint import Objects, Stateful
 from ballast.train._errors import SetupError, no_targets
 from ballast.train._host import Host
-from ballast.train._loop import Loop
+from ballast.train._loop import Loop, Subject
 from ballast.train._policy.batch_order import Order, ceil_div, mix
 from ballast.train._policy.replay import wide_micro_batch
 from ballast.train._ranks import world
 from ballast.train._settings import LossScale, Recovery, Training
+from ballast.train._sources import DcpFolder, State
 from ballast.train._stepper import Step, Stepper
 from ballast.train._work import LossFunction, TargetCounter, Work, weigh
 
@@ -136,14 +137,15 @@ class Run:
                     raise SetupError(f"{name!r} cannot name an extra. Choose another plain word.")
             things = {k: v for k, v in {**things, **(extra or {})}.items() if v is not None}
             self._model, self._scaler = model, scaler
-            self._loop = loop = Loop(self._host, "run", self._write, model.named_parameters)
+            subject = Subject("run", model.named_parameters, self._write, self._capture)
+            self._loop = loop = Loop(self._host, subject)
             self._objects = Objects(things, loop.ranks)
             self._stepper = Stepper(
                 model, optimizer, schedule, self._objects.names, loop, self.dtype, self._rules
             )
             self._own: dict[str, Any] = {}
-            if loop.resume_folder and loop.saved:
-                self._own = self._objects.load(loop.resume_folder, loop.saved.ranks)
+            if loop.source and loop.saved:
+                self._own = self._objects.load(loop.source, loop.saved.ranks)
             if scaler is not None:
                 # Only a scaled loss creates the scale, and a rank with no rows has no loss.
                 scaler.scale(torch.zeros((), device=self._stepper.device))
@@ -154,6 +156,9 @@ class Run:
                     loop.totals.scaler if same else None
                 )
             optimizer.register_step_pre_hook(self._note_learning_rate)
+            for thing in things.values():
+                if isinstance(thing, torch.optim.Optimizer):
+                    thing.register_step_pre_hook(lambda *_: loop.before_update())
             self._restored = True
 
     def batches(
@@ -286,6 +291,11 @@ class Run:
             targets=targets,
         )
 
+    def log(self, /, **values: float | torch.Tensor) -> None:
+        """Adds rank 0's values to the row of the step that was just made, or is being made."""
+        self._require_restored("log")
+        self._loop.log(values, for_next=self._batch_is_open)
+
     def evaluate(self, loss: Callable[[], float | torch.Tensor]) -> float:
         """Calls `loss` in eval mode, and returns its mean over the ranks: the validation loss.
 
@@ -370,10 +380,11 @@ class Run:
         if self._data is not None:
             raise SetupError("A run has one loop, which goes through all its epochs.")
         self._data = data
-        if (saved := self._loop.saved) and saved.notes["data"] != data:
+        saved, source = self._loop.saved, self._loop.source
+        if saved and source and saved.notes["data"] != data:
             raise SetupError(
                 f"The data is {data} in the script, and was {saved.notes['data']} in "
-                f"{self._loop.resume_folder}, so the position in it would be wrong."
+                f"{source.name}, so the position in it would be wrong."
             )
 
     def _seed_rank(self) -> None:
@@ -406,8 +417,12 @@ class Run:
         self._learning_rate = rate.clone() if isinstance(rate, torch.Tensor) else rate
 
     def _write(self, folder: Path) -> dict[str, Any]:
+        state, notes = self._capture()
+        DcpFolder(folder, self._loop.ranks).save(state)
+        return notes
+
+    def _capture(self) -> tuple[State, dict[str, Any]]:
         own = {"random": _random.capture(self._stepper.device)}
         if self._follower:
             own["loader"] = self._follower.state()
-        self._objects.save(folder, own)
-        return {"data": self._data, "scaling": self._scaling()}
+        return self._objects.state(own), {"data": self._data, "scaling": self._scaling()}

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ class Saver:
         reporter: Reporter,
         totals: Totals,
         write: Callable[[Path], None],
+        start: Mapping[str, Any],
     ) -> None:
         self._store = store
         self._seconds = rules.seconds()
@@ -35,9 +36,11 @@ class Saver:
         self._totals = totals
         self._write = write
         # The rest is known to rank 0 only.
-        self._durable_step = totals.step
+        self._durable_step = start["checkpoint_step"] if "snapshot" in start else totals.step
         self._unanswered: list[int] = []
-        self._due_time = time.monotonic() + self._seconds
+        # Otherwise a job that keeps restarting from snapshots would never save.
+        unsaved_seconds = start["unsaved_seconds"] if "snapshot" in start else 0
+        self._due_time = time.monotonic() + self._seconds - unsaved_seconds
         self._pause_seconds = 0.0
         self._said_slow = False
 

@@ -2,14 +2,13 @@
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ballast.train._errors import SetupError
 from ballast.train._policy.scaler import Scaler
 
 FORMAT_VERSION = 1
-_FILE = "ballast.json"
+HEADER_FILE = "ballast.json"
 
 
 @dataclass
@@ -51,15 +50,12 @@ class Header:
     # The writer's own.
     notes: dict[str, Any]
 
-    def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **vars(self)}
-        (folder / _FILE).write_text(json.dumps(content, default=vars, indent=2))
+    def text(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, default=vars)
 
     @staticmethod
-    def read(folder: Path, kind: str) -> "Header":
-        if not (folder / _FILE).exists():
-            raise SetupError(f"{folder} has no {_FILE}, so ballast.train did not write it.")
-        content = json.loads((folder / _FILE).read_text())
+    def parse(text: str, folder: str, kind: str) -> "Header":
+        content = json.loads(text)
         if (version := content.pop("format_version")) > FORMAT_VERSION:
             raise SetupError(
                 f"{folder} has format version {version}, and this ballast package reads up to "

@@ -1,6 +1,8 @@
 """Metrics, committed checkpoints, resume and preemption for transformers' Trainer."""
 
 import functools
+import re
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,17 @@ from transformers import Trainer, TrainerCallback
 
 from ballast.train._errors import SetupError, no_targets
 from ballast.train._host import Host
-from ballast.train._loop import Loop
+from ballast.train._loop import Loop, Subject
 from ballast.train._reporter import Number
+from ballast.train._sources import DcpFolder, State
+from ballast.train._state import Header
+from ballast.train._trainer_snapshot import TrainerSnapshot
 
 __all__ = ["BallastCallback"]
 
 _APPLIED = {"steps", "epochs", "batch_size", "micro_batch_size"}
+# What a step's row has already, and timings.
+_NOT_LOGGED = re.compile(r"(eval_)?loss|grad_norm|learning_rate|epoch|.*_(runtime|per_second)")
 
 # On several CPU ranks the Trainer loads its optimizer to "cpu:0", which torch.load does not know.
 torch.serialization.register_package(
@@ -43,9 +50,10 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         self._trainer = trainer
         self._host = Host(Path(trainer.args.output_dir) / "ballast", checkpoint)
         with self._host.guard():
-            self._loop = Loop(
-                self._host, "trainer", self._write, lambda: trainer.model.named_parameters()
+            subject = Subject(
+                "trainer", lambda: trainer.model.named_parameters(), self._write, self._capture
             )
+            self._loop = Loop(self._host, subject)
             self._batch_size, self._micro_batch_size = self._shape_batches()
         self._trained = False
         self._over = False
@@ -55,7 +63,9 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         self._learning_rate: Number = 0.0
         self._targets: Any = None
         self._without_targets = 0
+        self._snapshot = TrainerSnapshot(trainer, self._loop.ranks)
         _wrap(trainer, "train", self._train)
+        _wrap(trainer, "create_scheduler", self._create_scheduler)
         _wrap(trainer, "get_batch_samples", self._get_batch_samples)
         _wrap(trainer, "training_step", self._training_step)
         _wrap(trainer.accelerator, "clip_grad_norm_", self._clip_grad_norm)
@@ -89,6 +99,7 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         self._mid_epoch = True
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loop.before_update()
         rate = self._trainer.optimizer.param_groups[0].get("lr") or 0.0
         self._learning_rate = rate.clone() if isinstance(rate, torch.Tensor) else rate
 
@@ -137,6 +148,10 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
         # The summary comes after the last evaluation, and before load_best_model_at_end.
         if "train_runtime" in logs:
             self.on_train_end(args, state, control)
+        elif self._trained:
+            numbers = {k: v for k, v in logs.items() if isinstance(v, int | float)}
+            if own := {k: v for k, v in numbers.items() if not _NOT_LOGGED.fullmatch(k)}:
+                self._loop.log(own, for_next=bool(self._losses))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._over = True
@@ -153,9 +168,42 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
             if self._trained:
                 raise SetupError("A job is one run, so call train() once.")
             self._trained = True
-            if (folder := self._loop.resume_folder) and self._loop.saved:
-                resume_from_checkpoint = str(folder / self._loop.saved.notes["folder"])
+            if self._loop.saved:
+                resume_from_checkpoint = self._folder_to_resume(self._loop.saved)
             return train(resume_from_checkpoint, *more, **named)
+
+    def _folder_to_resume(self, saved: Header) -> str:
+        source, trainer = self._loop.source, self._trainer
+        assert source
+        if isinstance(source, DcpFolder):
+            if scaler := trainer.accelerator.scaler:
+                # Under FSDP2 it loads its optimizer by a step, which needs the scale to exist.
+                scaler.scale(torch.zeros((), device=trainer.args.device))
+            return str(source.folder / saved.notes["folder"])
+        # The Trainer takes this for a checkpoint, and what it would read there comes from `source`.
+        stub = tempfile.TemporaryDirectory()
+        self._snapshot.write_stub(source, Path(stub.name))
+
+        def load() -> None:
+            assert self._loop.source  # Not `source`, which this would keep in memory for good.
+            self._snapshot.load(self._loop.source, saved.ranks)
+            stub.cleanup()
+
+        def instead(work: Callable[[], None]) -> Callable[..., Any]:
+            return lambda method, folder, *more, **named: (
+                work() if folder == stub.name else method(folder, *more, **named)
+            )
+
+        for name in ("_load_from_checkpoint", "_load_scaler"):
+            _wrap(trainer, name, instead(lambda: None))
+        _wrap(trainer, "_load_optimizer_and_scheduler", instead(load))
+        _wrap(trainer, "_load_rng_state", instead(self._snapshot.load_generators))
+        return stub.name
+
+    def _create_scheduler(self, create: Callable[..., Any], *more: Any, **named: Any) -> Any:
+        schedule = create(*more, **named)
+        self._snapshot.note_optimizer()
+        return schedule
 
     def _get_batch_samples(self, get: Callable[..., Any], *more: Any, **named: Any) -> Any:
         samples, self._targets = ([], None) if self._over else get(*more, **named)
@@ -214,11 +262,14 @@ class BallastCallback(TrainerCallback):  # type: ignore[misc]
             trainer._save_checkpoint(trainer.model_wrapped, None)
         finally:
             vars(args).update(theirs)
-        return {
-            "folder": f"checkpoint-{state.global_step}",
-            "batch_size": self._batch_size,
-            "ended_with_max_steps": state.max_steps if self._over else None,
-        }
+        return {"folder": f"checkpoint-{state.global_step}", **self._notes()}
+
+    def _capture(self) -> tuple[State, dict[str, Any]]:
+        return self._snapshot.capture(), self._notes()
+
+    def _notes(self) -> dict[str, Any]:
+        ended = self._trainer.state.max_steps if self._over else None
+        return {"batch_size": self._batch_size, "ended_with_max_steps": ended}
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -151,6 +151,9 @@ def _resuming(trainer: Any, step: int) -> Iterator[None]:
     from transformers import TrainerCallback
 
     _allow_numbered_cpus(torch)
+    if scaler := getattr(trainer.accelerator, "scaler", None):
+        # Under FSDP2 it loads its optimizer by a step, which needs the scale to exist.
+        scaler.scale(torch.zeros((), device=trainer.args.device))
 
     def fetch_unless_over(method: Callable[..., Any], *more: Any, **named: Any) -> Any:
         return ([], None) if step >= trainer.state.max_steps else method(*more, **named)

@@ -1,4 +1,4 @@
-// The CPU's kernels. cpu_rows.cc and cpu_product.cc are compiled once for each instruction set.
+// The CPU's kernels. cpu_rows.cc and cpu_matmul.cc are compiled once for each instruction set.
 #pragma once
 
 #include <string_view>

@@ -1,9 +1,12 @@
 """When a checkpoint is due, and when it expires."""
 
 import bisect
+import math
 from collections.abc import Sequence
 
 from ballast.train._settings import Checkpoint
+
+_SNAPSHOT_SHARE = 0.02
 
 
 def is_step_due(rules: Checkpoint, saved_step: int, step: int) -> bool:
@@ -28,3 +31,8 @@ def expired(rules: Checkpoint, losses: Sequence[float | None]) -> list[int]:
     ranked = sorted((loss, place) for place, loss in enumerate(losses) if loss is not None)
     best = {place for _, place in ranked[: rules.keep_best]}
     return [place for place in range(len(losses) - rules.keep) if place not in best]
+
+
+def steps_between_snapshots(snapshot_seconds: float, step_seconds: float) -> int:
+    """The fewest that keep snapshots within their share of the time."""
+    return max(1, math.ceil(snapshot_seconds / (_SNAPSHOT_SHARE * step_seconds)))
