@@ -14,7 +14,7 @@ from pathlib import Path
 from ballast import __version__
 from tests.e2e.service import ROOT
 
-PROGRAMS = ["", "-server", "-agent", "-trainer", "-plan", "-prepare", "-rescue"]
+PROGRAMS = ["", "-server", "-agent", "-trainer", "-plan", "-prepare", "-rescue", "-transformers"]
 # The oldest that client/python/pyproject.toml allows, and the newest.
 DEPENDENCIES = {"oldest": ["grpcio==1.60", "protobuf==4.25"], "newest": []}
 SUBMIT = """
@@ -84,6 +84,8 @@ def use(prefix, pythons, home):
     quickstart = prefix / "share/ballast/examples/quickstart.yaml"
     try:
         run("ballast", "run", quickstart, **user)
+        engine = ("--set=training.engine=transformers", "--set=training.steps=5")
+        run("ballast", "run", quickstart, *engine, **user)
         for python in pythons:
             run(python, "-c", SUBMIT, quickstart, **user)
     finally:

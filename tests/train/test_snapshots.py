@@ -1,6 +1,7 @@
 """Snapshots of the helper and the callback, in slots that outlive an attempt."""
 
 import contextlib
+import errno
 import json
 import os
 import threading
@@ -181,6 +182,16 @@ def test_with_no_room_it_trains_on_and_asks_once(agent):
     node.grants = False
     assert len(train(agent.folder, "plain").steps) == 6
     assert sum(map(bool, node.all("slot_bytes"))) == 1
+
+
+def test_memory_that_the_system_refuses_costs_only_the_snapshots(agent, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+    monkeypatch.setattr(os, "posix_fallocate", refuse)
+    node = agent.attempt()
+    assert len(train(agent.folder, "plain", precision="fp32").steps) == 6
+    assert "There are no snapshots" in node.all("event")[0]["message"]
 
 
 def test_state_that_a_snapshot_cannot_hold_is_named_and_training_goes_on(agent):

@@ -43,7 +43,7 @@ class Snapshots:
         self._shapes: list[Any] = []
         self._own: list[str] = []
         self._plan = (b"", 0)
-        # What the others have yet to hear of.
+        # Why this rank can take none. The others hear of it at the next one.
         self._trouble = ""
         self._last_step, self._last_time = step, time.monotonic()
         self._due_step = step + 1
@@ -61,17 +61,16 @@ class Snapshots:
             self._copier.finish()
         # The lower, as one that met a pause of the garbage collector says little about the next.
         cost, self._costs = min(self._costs), [self._costs[1], 0.0]
-        tensors: dict[str, torch.Tensor] = {}
         with self._timed():
-            trouble = self._trouble or _trouble_in(lambda: tensors.update(self._flatten(capture())))
+            tensors = self._tensors_of(capture)
             mine = {key: _shard.elements(tensor) for key, tensor in tensors.items()}
             shapes = [(key, each.shape, each.dtype) for key, each in mine.items()]
         usable = self._sealed and (not self._reported or self._reported.is_set())
         troubles, changes, unusable, cost, pace = self._ranks.sum(
-            bool(trouble), shapes != self._shapes, not usable, cost, pace
+            bool(self._trouble), shapes != self._shapes, not usable, cost, pace
         )
         if troubles:
-            self._give_up(trouble)
+            self._give_up()
         elif changes:
             self._shapes = shapes
             self._share_out(tensors)
@@ -109,12 +108,19 @@ class Snapshots:
         if self._plan[1]:
             self._link.send({"slot_bytes": 0})
 
-    def _flatten(self, state: State) -> dict[str, torch.Tensor]:
-        tensors = {k: v for k, v in state.tensors.items() if isinstance(v, torch.Tensor)}
-        for key, tensor in tensors.items():
-            _shard.check_storable(key, _shard.elements(tensor))
-        others = {k: v for k, v in state.tensors.items() if k not in tensors}
-        tensors[objects_key(self._ranks.rank)] = _shard.pack_padded(state.objects | others)
+    def _tensors_of(self, capture: Callable[[], State]) -> dict[str, torch.Tensor]:
+        try:
+            state = capture()
+            tensors = {k: v for k, v in state.tensors.items() if isinstance(v, torch.Tensor)}
+            for key, tensor in tensors.items():
+                _shard.check_storable(key, _shard.elements(tensor))
+            others = {k: v for k, v in state.tensors.items() if k not in tensors}
+            tensors[objects_key(self._ranks.rank)] = _shard.pack_padded(state.objects | others)
+        except Exception as error:  # The script's own state_dict may raise anything.
+            if is_out_of_memory(error):
+                raise
+            self._trouble = describe(error)
+            return {}
         return tensors
 
     def _share_out(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -136,11 +142,14 @@ class Snapshots:
 
     def _lay_out(self, slot: Slot) -> None:
         self._reporter.phase("SAVING")
-        self._trouble = _trouble_in(lambda: slot.lay_out(*self._plan, self._device))
+        try:
+            slot.lay_out(*self._plan, self._device)
+        except OSError as error:
+            self._trouble = describe(error)
         self._reporter.phase("FORWARD")
 
-    def _give_up(self, trouble: str) -> None:
-        why = next(filter(None, self._ranks.gather(trouble)))
+    def _give_up(self) -> None:
+        why = next(filter(None, self._ranks.gather(self._trouble)))
         story = f"There are no snapshots, so a crash goes back to the last checkpoint: {why}"
         self._reporter.event("WARNING", self._last_step, story)
         self.close()
@@ -150,13 +159,3 @@ class Snapshots:
         began = time.monotonic()
         yield
         self._costs[1] += time.monotonic() - began
-
-
-def _trouble_in(work: Callable[[], None]) -> str:
-    try:
-        work()
-    except Exception as error:  # The script's own state_dict may raise anything.
-        if is_out_of_memory(error):
-            raise
-        return describe(error)
-    return ""
