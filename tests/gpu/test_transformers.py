@@ -7,7 +7,7 @@ from tests.gpu.test_maths import ROWS
 
 
 def test_a_hybrid_follows_transformers(gpus, gpu_spec, tmp_path):
-    folder = save_tiny_model(tmp_path / "m", "lfm2")
+    folder = save_tiny_model(tmp_path / "m", "qwen3_5")
     job = gpus.train(gpu_spec(folder, ROWS, 3, training={"steps": 3}, optimizer={"epsilon": 1e-4}))
     plain = load_tiny_model(folder)
     reference.assert_follows(job, reference.train(plain, ROWS, 4, 3, eps=1e-4, loss=plain_loss))

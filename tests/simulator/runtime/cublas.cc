@@ -45,6 +45,8 @@ BALLAST_GEMM(cublasDgemv_v2)
 BALLAST_GEMM(cublasDotEx)
 BALLAST_GEMM(cublasSdot_v2)
 BALLAST_GEMM(cublasDdot_v2)
+BALLAST_GEMM(cublasStrsm_v2)
+BALLAST_GEMM(cublasStrsmBatched)
 
 extern "C" {
 
