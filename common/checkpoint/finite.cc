@@ -28,7 +28,7 @@ absl::Status CheckFinite(std::string_view name, std::span<const char> floats) {
 }
 
 absl::Status CheckShardIsFinite(std::span<const char> shard) try {
-  const absl::Status malformed = absl::DataLossError("the snapshot is no safetensors file");
+  absl::Status malformed = absl::DataLossError("the snapshot is no safetensors file");
   uint64_t header_bytes = 0;
   if (shard.size() < sizeof header_bytes) return malformed;
   std::memcpy(&header_bytes, shard.data(), sizeof header_bytes);

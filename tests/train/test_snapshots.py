@@ -10,14 +10,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 
 from ballast.train import Run
 from ballast.train._policy.saving import steps_between_snapshots
 from ballast.train._slot import RECORD_BYTES
+from ballast.train.callback import BallastCallback
 from tests.train import toy
 from tests.train.node import Node
 from tests.train.ranks import on_ranks
-from tests.train.test_callback import fit
+from tests.train.test_callback import Model, fit
 
 
 class Agent:
@@ -165,6 +167,20 @@ def trainer_goes_on(folder, precision):
 def test_a_trainer_goes_on_from_its_last_step_to_the_bit(tmp_path, precision):
     (started,) = on_ranks(2, trainer_goes_on, tmp_path, precision)[0]
     assert started["state"]["step"] == 5
+
+
+def test_a_trainer_that_loads_more_from_its_checkpoints_has_no_snapshots(agent):
+    class Averaging(transformers.Trainer):
+        def _load_from_checkpoint(self, *_):
+            pass
+
+    node = agent.attempt()
+    arguments = transformers.TrainingArguments(agent.folder, max_steps=2, use_cpu=True)
+    trainer = Averaging(Model(), arguments, train_dataset=toy.dataset(20))
+    BallastCallback.attach(trainer)
+    trainer.train()
+    assert "Averaging has a _load_from_checkpoint of its own" in node.all("event")[0]["message"]
+    assert not node.all("slot_bytes")
 
 
 def test_time_before_a_restart_counts_towards_the_next_checkpoint(agent, monkeypatch):

@@ -15,6 +15,13 @@ from ballast.train._ranks import Ranks
 from ballast.train._sources import Source, State
 
 _TRAINER_STATE = "trainer_state.json"
+# A snapshot stands in for these, so it would miss what a subclass loads besides.
+_LOADERS = (
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_scaler",
+    "_load_rng_state",
+)
 
 
 class TrainerSnapshot:
@@ -27,8 +34,7 @@ class TrainerSnapshot:
     def note_optimizer(self) -> None:
         """Once the Trainer has made its optimizer and schedule, and before it loads into them."""
         trainer = self._trainer
-        fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-        if trainer.is_deepspeed_enabled or (fsdp and fsdp.fsdp_version == 1):
+        if _hidden_state(trainer):
             return
         things = {"optimizer": trainer.optimizer, "schedule": trainer.lr_scheduler}
         things["scaler"] = trainer.accelerator.scaler
@@ -40,7 +46,7 @@ class TrainerSnapshot:
 
     def capture(self) -> State:
         if not self._objects:
-            raise TypeError("DeepSpeed and FSDP 1 keep their state out of reach")
+            raise TypeError(_hidden_state(self._trainer) or "the Trainer has made no schedule")
         trainer = self._trainer
         own = {"random": _random.capture(trainer.args.device), "flos": trainer.current_flos}
         state = self._objects.state(own)
@@ -85,3 +91,17 @@ class TrainerSnapshot:
         fields = {f.name: getattr(trainer.state, f.name) for f in dataclasses.fields(trainer.state)}
         stateful = {name: some[0] if len(some) == 1 else some for name, some in callbacks.items()}
         return fields | {"stateful_callbacks": stateful}
+
+
+def _hidden_state(trainer: Trainer) -> str:
+    """Why its checkpoints may hold more than a snapshot would; empty if they do not."""
+    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if trainer.is_deepspeed_enabled or (fsdp and fsdp.fsdp_version == 1):
+        return "DeepSpeed and FSDP 1 keep their state to themselves"
+    for name in _LOADERS:
+        if getattr(type(trainer), name, None) is not getattr(Trainer, name, None):
+            return f"{type(trainer).__name__} has a {name} of its own"
+    for module in trainer.model.modules():
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            return f"{type(module).__name__} has extra state"
+    return ""
