@@ -23,10 +23,14 @@ def upgraded(tmp_path_factory):
     team.close()
 
 
+def with_new_fields(steps):
+    return [step | {"logged": {}} for step in steps]
+
+
 def assert_goes_on_as_released(team, job, expected):
     """To the bit on the kind of processor that the release ran on, and elsewhere to rounding."""
     found = outcome(job.wait())
-    rows = expected["rows"][-len(found["rows"]) :]
+    rows = with_new_fields(expected["rows"][-len(found["rows"]) :])
     assert job.column("loss") == pytest.approx([row["loss"] for row in rows], rel=2e-3)
     if processor() == team.facts["processor"]:
         assert found == expected | {"rows": rows}
@@ -37,7 +41,10 @@ def test_a_job_has_its_whole_history_and_resumes_to_the_same_bits(upgraded, name
     facts = upgraded.facts["jobs"][name]
     job, before = Job(upgraded, facts["id"]), facts["history"]
     now = history(job)
-    assert (now["steps"], now["events"][:-1]) == (before["steps"], before["events"])
+    assert (now["steps"], now["events"][:-1]) == (
+        with_new_fields(before["steps"]),
+        before["events"],
+    )
     assert "Its folder has moved" in now["events"][-1]["message"]
     [checkpoint] = now["checkpoints"]
     assert [checkpoint | {"path": ""}] == [
