@@ -6,3 +6,5 @@ dependencies:
   - zsh=5
   - fish=4
   - kubernetes-helm
+  - seaweedfs=4
+  - rclone=1

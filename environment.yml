@@ -15,6 +15,9 @@ dependencies:
   - nlohmann_json=3.12
   - xxhash=0.8
   - cpp-httplib=0.43
+  - aws-sdk-cpp=1.11
+  - libgit2=1
+  - openssl=3
   # For its plotly.min.js, which the server embeds.
   - plotly=6
   # Toolchain
@@ -37,6 +40,7 @@ dependencies:
   # The Python client
   - grpcio=1.83
   - protobuf=7.35
+  - pathspec
   - pip
   - setuptools
   # Tests and linters

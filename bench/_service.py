@@ -8,7 +8,7 @@ import signal
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -44,6 +44,9 @@ def memory_of(pid: int, *fields: str) -> int:
 
 class Service:
     """`ballast up` on free ports, with its state under `folder`, for the length of a `with`."""
+
+    # Goes before the `ballast` command.
+    prefix: Sequence[str] = ()
 
     def __init__(self, folder: Path, *flags: str, **environment: str) -> None:
         self._flags = flags
@@ -89,10 +92,15 @@ class Service:
         """Runs `ballast WORDS` and returns its output. Any status but 0 is a RuntimeError."""
         # The command would start a detached service, which would outlive the benchmark.
         if self._process.poll() is not None:
-            raise RuntimeError(f"ballast up has ended:\n{(self.folder / 'up.log').read_text()}")
+            log = self.folder / "up.log"
+            raise RuntimeError(f"Ballast has ended.\n{log.read_text() if log.exists() else ''}")
         command = ["ballast", *map(str, words)]
         result = subprocess.run(
-            command, env=self._env, capture_output=True, text=True, timeout=_PATIENCE
+            [*self.prefix, *command],
+            env=self._env,
+            capture_output=True,
+            text=True,
+            timeout=_PATIENCE,
         )
         if result.returncode != 0:
             raise RuntimeError(
@@ -124,8 +132,13 @@ class Service:
                 for row in self.records("steps", job_id)
             ],
             "scaler": last["scaler"],
-            "shards": [(Path(last["path"]) / file["path"]).read_bytes() for file in last["files"]],
+            "shards": self._shards(last),
         }
+
+    def _shards(self, checkpoint: Record) -> list[object]:
+        return [
+            (Path(checkpoint["path"]) / file["path"]).read_bytes() for file in checkpoint["files"]
+        ]
 
     def endpoint(self) -> Record | None:
         """The addresses and process ids of the server and agent, once they are ready."""
@@ -137,12 +150,15 @@ class Service:
 
     def metrics(self) -> dict[str, float]:
         """By series, with its labels as /metrics writes them."""
+        lines = self._scrape().splitlines()
+        samples = (line.rpartition(" ") for line in lines if line and not line.startswith("#"))
+        return {series: float(value) for series, _, value in samples}
+
+    def _scrape(self) -> str:
         address = until(self.endpoint, "the server's address")["http"]
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{address}/metrics", timeout=_PATIENCE) as response:
-            lines = response.read().decode().splitlines()
-        samples = (line.rpartition(" ") for line in lines if line and not line.startswith("#"))
-        return {series: float(value) for series, _, value in samples}
+            return str(response.read().decode())
 
     def _job_words(self, spec: Record, changes: Mapping[str, object] | None) -> list[str]:
         path = self.folder / f"job{next(self._job_numbers)}.json"

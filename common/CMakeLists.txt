@@ -3,9 +3,10 @@ add_library(ballast_common STATIC
   checkpoint/finite.cc checkpoint/manifest.cc checkpoint/retention.cc
   checkpoint/script_checkpoint.cc checkpoint/snapshot_slot.cc
   ipc/descriptors.cc ipc/line_channel.cc ipc/process.cc ipc/shared_memory.cc
-  job/command_job.cc job/environment.cc job/spec.cc
+  job/command_job.cc job/environment.cc job/plan_child.cc job/spec.cc
   machine/gpus.cc machine/machine.cc
-  storage/checksum.cc storage/fence.cc storage/job_folder.cc storage/journal.cc storage/rank_log.cc)
+  storage/checksum.cc storage/fence.cc storage/folder_store.cc storage/job_folder.cc
+  storage/journal.cc storage/object_store.cc storage/rank_log.cc)
 set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS BALLAST_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ballast_common PUBLIC
   ballast_messages absl::cord absl::flat_hash_map absl::statusor absl::str_format absl::strings
@@ -27,4 +28,14 @@ if(NOT BALLAST_CUDA)
     <filesystem> <absl/status/statusor.h> <absl/strings/str_format.h>
     <google/protobuf/generated_message_reflection.h> <google/protobuf/map_field.h>
     <google/protobuf/message.h> <grpcpp/grpcpp.h>)
+
+  find_package(OpenSSL REQUIRED)
+  find_library(AWS_CORE_LIBRARY aws-cpp-sdk-core REQUIRED)
+  find_library(AWS_S3_LIBRARY aws-cpp-sdk-s3 REQUIRED)
+  find_library(AWS_CRT_LIBRARY aws-crt-cpp REQUIRED)
+  add_library(ballast_remote STATIC
+    remote/file_tree.cc remote/inputs.cc remote/s3_inputs.cc remote/s3_store.cc remote/server_store.cc)
+  target_link_libraries(ballast_remote PUBLIC ballast_rpc OpenSSL::Crypto
+    PRIVATE ${AWS_S3_LIBRARY} ${AWS_CORE_LIBRARY} ${AWS_CRT_LIBRARY})
+  target_precompile_headers(ballast_remote REUSE_FROM ballast_rpc)
 endif()

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "common/base/log.h"
 #include "common/base/units.h"
 #include "common/ipc/line_channel.h"
@@ -16,6 +18,7 @@
 #include "server/api/agent_service.h"
 #include "server/api/auth.h"
 #include "server/api/coordinator_service.h"
+#include "server/api/storage_service.h"
 #include "server/web/http_server.h"
 
 namespace ballast {
@@ -31,12 +34,23 @@ struct Flags {
   std::string node_timeout = FormatSpan(ClusterOptions().node_timeout);
   int max_queued_jobs = ClusterOptions().max_queued_jobs;
   std::string cache_size = kDefaultCacheSize;
+  std::string max_upload_size = "1TiB";
+  std::string upload_expiry = "24h";
   int ready_fd = -1;
 };
 
 std::string UserName() {
   const passwd* entry = getpwuid(getuid());
   return entry != nullptr ? entry->pw_name : absl::StrCat(getuid());
+}
+
+absl::StatusOr<Path> StorageOf(std::string_view flag) {
+  if (!absl::StrContains(flag, "://")) {
+    return (std::filesystem::absolute(flag) / "").lexically_normal().parent_path();
+  }
+  const std::string_view address = absl::StripSuffix(flag, "/");
+  if (IsS3(address) && IsPlainPath(address.substr(kS3Scheme.size()))) return address;
+  return Invalid("--storage is \"", flag, "\"; it must be a folder or s3://BUCKET/PREFIX.");
 }
 
 absl::StatusOr<ClusterOptions> OptionsOf(const Flags& flags) {
@@ -46,10 +60,15 @@ absl::StatusOr<ClusterOptions> OptionsOf(const Flags& flags) {
     return Invalid("--node-timeout must be at least 3s: agents speak once a second.");
   const absl::StatusOr<int64_t> cache_bytes = ParseBytes(flags.cache_size);
   RETURN_IF_ERROR(Within("--cache-size", cache_bytes.status()));
-  const Path storage = (std::filesystem::absolute(flags.storage) / "").lexically_normal();
-  return ClusterOptions{.storage = {.folder = storage.parent_path(), .cache_bytes = *cache_bytes},
+  const absl::StatusOr<int64_t> upload_bytes = ParseBytes(flags.max_upload_size);
+  RETURN_IF_ERROR(Within("--max-upload-size", upload_bytes.status()));
+  const absl::StatusOr<absl::Duration> expiry = ParseSpan(flags.upload_expiry);
+  RETURN_IF_ERROR(Within("--upload-expiry", expiry.status()));
+  ASSIGN_OR_RETURN(const Path storage, StorageOf(flags.storage));
+  return ClusterOptions{.storage = {.folder = storage, .cache_bytes = *cache_bytes},
                         .node_timeout = *timeout,
-                        .max_queued_jobs = flags.max_queued_jobs};
+                        .max_queued_jobs = flags.max_queued_jobs,
+                        .uploads = {.most_bytes = *upload_bytes, .expiry = *expiry}};
 }
 
 absl::Status Serve(const Flags& flags, const Signals& signals) {
@@ -76,6 +95,8 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   ASSIGN_OR_RETURN(const int http_port, web.Start(http, flags.transport));
   CoordinatorService coordinator(*core, tokens);
   AgentService agents(*core, tokens);
+  StorageService storage(*core, tokens);
+  builder.RegisterService(&storage);
   const std::unique_ptr<grpc::Server> server =
       builder.RegisterService(&coordinator).RegisterService(&agents).BuildAndStart();
   if (server == nullptr) {
@@ -107,7 +128,8 @@ int Main(int argc, char** argv) {
   Flags flags;
   CLI::App app("Ballast's coordinator: the queue, the recovery policy and the history.");
   app.add_option("--database", flags.database, "The SQLite file, on a local disk")->required();
-  app.add_option("--storage", flags.storage, "Where jobs' folders go; agents must see it")
+  app.add_option("--storage", flags.storage,
+                 "Where jobs' folders go: a folder, or s3://BUCKET/PREFIX")
       ->required();
   app.add_option("--listen", flags.listen, "HOST:PORT for gRPC")->capture_default_str();
   app.add_option("--http", flags.http, "HOST:PORT for the web page and /metrics")
@@ -126,6 +148,11 @@ int Main(int argc, char** argv) {
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   app.add_option("--cache-size", flags.cache_size, "Prepared data that is kept for later jobs")
+      ->capture_default_str();
+  app.add_option("--max-upload-size", flags.max_upload_size, "Of one model, data set or file")
+      ->capture_default_str();
+  app.add_option("--upload-expiry", flags.upload_expiry,
+                 "How long uploads that no job needs are kept")
       ->capture_default_str();
   app.add_option("--ready-fd", flags.ready_fd, "A socket to send the addresses on, once listening");
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });

@@ -9,7 +9,7 @@ from pathlib import Path
 # Top first. A folder may include those on later lines of its own stack and of the stacks that it
 # rests on, and none on its own line.
 _COMMON = [
-    "common/checkpoint common/job_file",
+    "common/checkpoint common/job_file common/remote",
     "common/storage",
     "common/job common/machine",
     "common/ipc common/rpc",
@@ -34,7 +34,9 @@ _AGENT = [
     "worker/agent",
     "worker/agent/trainer worker/agent/command",
     "worker/agent/task",
-    "worker/agent/keeper",
+    "worker/agent/staging",
+    "worker/agent/snapshots",
+    "worker/agent/keeper worker/agent/peer",
     "worker/agent/watch worker/agent/link",
 ]
 _SERVER = [

@@ -1,9 +1,11 @@
 include(EmbedFiles)
 
 add_executable(ballast
-  main.cc admin_commands.cc check_command.cc client.cc export_command.cc job_commands.cc list_commands.cc
-  logs_command.cc output.cc progress.cc show_command.cc since.cc supervisor.cc)
-target_link_libraries(ballast PRIVATE ballast_job_file ballast_rpc)
+  main.cc admin_commands.cc check_command.cc client.cc code_files.cc download.cc export_command.cc
+  job_commands.cc list_commands.cc logs_command.cc output.cc progress.cc show_command.cc since.cc
+  supervisor.cc upload.cc)
+find_library(GIT2_LIBRARY git2 REQUIRED)
+target_link_libraries(ballast PRIVATE ballast_job_file ballast_remote ${GIT2_LIBRARY})
 target_precompile_headers(ballast REUSE_FROM ballast_rpc)
 
 embed_files(shells ${CMAKE_CURRENT_BINARY_DIR}/shells.inc)

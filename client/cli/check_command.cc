@@ -1,8 +1,12 @@
 // `ballast check`: prepares a job here, as an agent would, and says what it would do.
+#include <unistd.h>
+
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_replace.h"
 #include "ballast/v1/plan.pb.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "client/cli/transfer_progress.h"
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
 #include "common/checkpoint/script_checkpoint.h"
@@ -11,6 +15,8 @@
 #include "common/ipc/process.h"
 #include "common/job/command_job.h"
 #include "common/job_file/job_file.h"
+#include "common/remote/s3_inputs.h"
+#include "common/remote/s3_store.h"
 #include "common/storage/job_folder.h"
 
 namespace ballast {
@@ -87,12 +93,27 @@ absl::Status CheckCommand(const v1::JobSpec& spec, bool json) {
 absl::Status CheckJob(Client& /*client*/, const Arguments& arguments) {
   v1::PlanRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
+  // With this machine's credentials, and only for the length of the check.
+  const Path fetched = Home::Find().folder / absl::StrCat("check-", getpid());
+  const absl::Cleanup remove = [&] { LocalStore().Delete(fetched).IgnoreError(); };
+  for (const InputField& field : InputFieldsOf(*request.mutable_spec())) {
+    if (!IsS3(*field.path)) continue;
+    RETURN_IF_ERROR(Home::Find().Make());
+    TransferProgress progress("Downloading " + *field.path, 0);
+    RETURN_IF_ERROR(FetchS3Input(
+        StoreOf(*field.path), field, fetched, [](int64_t) { return absl::OkStatus(); },
+        progress.Metering()));
+  }
   if (IsCommand(request.spec())) return CheckCommand(request.spec(), arguments.json);
   // The local server's cache, so that a run after the check finds its data ready.
   RETURN_IF_ERROR(Home::Find().Make());
   request.set_cache_folder(CacheFolder(Home::Find().storage()));
   request.set_check_only(true);
-  ASSIGN_OR_RETURN(const v1::CheckResult result, Plan(request));
+  ASSIGN_OR_RETURN(v1::CheckResult result, Plan(request));
+  for (const InputField& field : InputFieldsOf(*result.mutable_spec())) {
+    if (IsWithin(*field.path, fetched.native()))
+      *field.path = absl::StrCat(kS3Scheme, field.path->substr(fetched.native().size() + 1));
+  }
   arguments.json ? Print(ToJson(result)) : PrintResult(result);
   return absl::OkStatus();
 }

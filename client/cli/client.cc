@@ -67,8 +67,8 @@ absl::Status Client::Connect() {
   } else if (stub_ != nullptr) {
     return absl::OkStatus();
   }
-  ASSIGN_OR_RETURN(const auto channel, OpenChannel(address_, trust_));
-  stub_ = v1::Coordinator::NewStub(channel);
+  ASSIGN_OR_RETURN(channel_, OpenChannel(address_, trust_));
+  stub_ = v1::Coordinator::NewStub(channel_);
   return absl::OkStatus();
 }
 
@@ -141,6 +141,20 @@ absl::Status Client::Backup(const Path& file) {
   RETURN_IF_ERROR(written);
   if (rename(draft.c_str(), file.c_str()) != 0) return Errno(file.native());
   return SyncFolder(file.parent_path());
+}
+
+absl::Status Client::Transfer(const std::function<absl::Status(ServerStore&, const Meter&)>& work) {
+  return Retry([&](grpc::ClientContext& /*context*/) {
+    ServerStore store(channel_, token_);
+    std::atomic<int64_t> moved = 0;
+    const absl::Status status = work(store, [&](int64_t bytes) {
+      moved += bytes;
+      return absl::OkStatus();
+    });
+    // More than the buffers of a connection to a server that stores nothing can take.
+    if (moved > 128 << 20) heard_ = SteadyNow();
+    return ToGrpc(status);
+  });
 }
 
 absl::StatusOr<v1::Server> Client::Probe() {

@@ -6,6 +6,7 @@
 
 #include "ballast/v1/coordinator.grpc.pb.h"
 #include "client/cli/home.h"
+#include "common/remote/server_store.h"
 #include "common/rpc/rpc.h"
 
 namespace ballast {
@@ -55,6 +56,9 @@ class Client {
                                 const std::function<void(const v1::WatchJobResponse&)>& take);
   // Writes a new file, which appears whole or not at all.
   absl::Status Backup(const Path& file);
+  // Runs `work` again for as long as the server or its storage is away, or only seems so after
+  // some progress, which `work` tells by calling the meter.
+  absl::Status Transfer(const std::function<absl::Status(ServerStore&, const Meter&)>& work);
   // One quick try.
   absl::StatusOr<v1::Server> Probe();
 
@@ -67,6 +71,7 @@ class Client {
   std::string address_;
   std::string token_;
   Trust trust_;
+  std::shared_ptr<grpc::Channel> channel_;
   std::shared_ptr<Stub> stub_;
   // When the server last answered.
   absl::Time heard_ = absl::InfinitePast();

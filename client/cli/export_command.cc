@@ -1,18 +1,22 @@
 // `ballast export`: chooses the checkpoint, and has ballast-trainer convert it here.
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
+#include "client/cli/download.h"
 #include "client/cli/output.h"
 #include "common/ipc/process.h"
 #include "common/job/abilities.h"
-#include "common/job/command_job.h"
 
 namespace ballast {
 namespace {
+
+namespace fs = std::filesystem;
 
 absl::StatusOr<v1::Checkpoint> Choose(std::vector<v1::Checkpoint> all, const Arguments& arguments) {
   std::erase_if(all, [](const auto& each) { return each.state() != v1::Checkpoint::COMMITTED; });
@@ -53,15 +57,38 @@ absl::Status CheckIsBest(Client& client, const v1::Job& job, const v1::Checkpoin
       chosen.validation_loss()));
 }
 
+// Only the command knows what its files mean, so they are fetched as they are.
+absl::Status ExportFiles(Client& client, const v1::Job& job, const Arguments& arguments,
+                         const Path& draft) {
+  if (arguments.merge) return Invalid("--merge is for LoRA, and ", job.id(), " ran a command.");
+  ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, FetchCheckpoints(client, job.id()));
+  std::optional<v1::Checkpoint> checkpoint;
+  if (!all.empty() || arguments.step || arguments.best) {
+    ASSIGN_OR_RETURN(checkpoint, Choose(all, arguments));
+  }
+  if (arguments.best) RETURN_IF_ERROR(CheckIsBest(client, job, *checkpoint));
+  RETURN_IF_ERROR(FetchCommandFiles(client, job, checkpoint, draft));
+  if (rename(draft.c_str(), arguments.folder.c_str()) != 0) return Errno(arguments.folder);
+  Print("Wrote the lasting folder",
+        checkpoint ? absl::StrCat(" and step ", checkpoint->step()) : "", " of ", job.id(), " to ",
+        arguments.folder, ".");
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ExportModel(Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
-  if (!AbilitiesOf(job.spec()).exports) {
-    return Invalid(job.id(), " ran a command, whose files only it can read. `ballast checkpoints ",
-                   job.id(), "` lists its checkpoints, and its own folder is ",
-                   LastingFolder(job.folder()).native(), ".");
+  std::error_code ignored;
+  const Path folder =
+      (fs::absolute(arguments.folder, ignored) / "").lexically_normal().parent_path();
+  if (Exists(folder) && !(fs::is_directory(folder, ignored) && fs::is_empty(folder, ignored))) {
+    return Invalid(folder.native(), " exists and is not an empty folder. Choose another.");
   }
+  // Beside it, where there is room for as much.
+  const Path scratch = absl::StrCat(folder.native(), ".download-", getpid());
+  const absl::Cleanup remove = [&] { fs::remove_all(scratch, ignored); };
+  if (!AbilitiesOf(job.spec()).exports) return ExportFiles(client, job, arguments, scratch);
   const bool has_adapter = job.spec().model().has_lora() || job.spec().model().has_adapter();
   if (arguments.merge && !has_adapter) {
     return Invalid("--merge is for LoRA, and ", job.id(), " trained the whole model.");
@@ -74,15 +101,11 @@ absl::Status ExportModel(Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, FetchCheckpoints(client, job.id()));
   ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, Choose(all, arguments));
   if (arguments.best) RETURN_IF_ERROR(CheckIsBest(client, job, checkpoint));
-  if (!Exists(checkpoint.path())) {
-    return Invalid(checkpoint.path(),
-                   " cannot be read here. Export as the server's user, on a machine that sees the "
-                   "job's folder.");
-  }
-  ASSIGN_OR_RETURN(
-      const pid_t pid,
-      Spawn({.arguments = {TrainerProgram(), "export", checkpoint.path(), arguments.folder,
-                           arguments.dtype, arguments.merge ? "merged" : "plain"}}));
+  ASSIGN_OR_RETURN(const Path source, FetchForExport(client, job, checkpoint,
+                                                     !has_adapter || arguments.merge, scratch));
+  ASSIGN_OR_RETURN(const pid_t pid,
+                   Spawn({.arguments = {TrainerProgram(), "export", source, arguments.folder,
+                                        arguments.dtype, arguments.merge ? "merged" : "plain"}}));
   if (const int status = WaitFor(pid); status != 0) {
     // It has said why, unless a signal ended it.
     const std::string message = WIFEXITED(status)

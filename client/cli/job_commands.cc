@@ -2,12 +2,14 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <future>
 #include <thread>
 
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
+#include "client/cli/upload.h"
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
 #include "common/ipc/process.h"
@@ -21,12 +23,16 @@ namespace {
 using Stub = Client::Stub;
 using v1::Job;
 
-absl::StatusOr<Job> Submit(Client& client, const Arguments& arguments) {
+// Uploads what the job needs.
+absl::StatusOr<v1::CreateJobRequest> Describe(Client& client, const Arguments& arguments) {
   v1::CreateJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
   request.set_request_id(RandomHex(16));  // A retry cannot make a second job.
   if (client.is_local()) *request.mutable_environment() = ToProto(OwnEnvironment());
-  return client.Call(&Stub::CreateJob, request);
+  v1::ListInputsRequest inputs;
+  *inputs.mutable_spec() = request.spec();
+  ASSIGN_OR_RETURN(*request.mutable_uploads(), UploadInputs(client, inputs));
+  return request;
 }
 
 template <typename Request>
@@ -74,6 +80,8 @@ absl::Status Follow(Client& client, const std::string& id) {
   if (AbilitiesOf(job.spec()).runs_user_code) {
     if (!checkpoints.empty()) Print("Saved:    ", checkpoints.back().path());
     Print("Folder:   ", LastingFolder(job.folder()).native());
+    if (!Exists(job.folder()))
+      Print("          `ballast export ", id, " FOLDER` fetches its files.");
   } else if (!checkpoints.empty()) {
     Print("Model:    ", checkpoints.back().path());
     Print("          `ballast export ", id, " FOLDER` writes it in Hugging Face's format.");
@@ -92,8 +100,16 @@ absl::Status Follow(Client& client, const std::string& id) {
 }  // namespace
 
 absl::Status RunJob(Client& client, const Arguments& arguments) {
+  // On a thread that has the signal blocked, as gRPC's own then do, while this one can still be
+  // interrupted in a long upload.
+  const auto describe = [&] {
+    const Signals blocked({SIGINT});
+    return Describe(client, arguments);
+  };
+  ASSIGN_OR_RETURN(const v1::CreateJobRequest request,
+                   std::async(std::launch::async, describe).get());
   const Signals interrupts({SIGINT});
-  ASSIGN_OR_RETURN(const Job job, Submit(client, arguments));
+  ASSIGN_OR_RETURN(const Job job, client.Call(&Stub::CreateJob, request));
   Print("Submitted ", job.name(), " as ", job.id(), ". Ctrl-C pauses it.");
   if (AbilitiesOf(job.spec()).runs_user_code)
     Print("Its output: ballast logs ", job.id(), " --follow");
@@ -120,7 +136,8 @@ absl::Status RunJob(Client& client, const Arguments& arguments) {
 }
 
 absl::Status SubmitJob(Client& client, const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const Job job, Submit(client, arguments));
+  ASSIGN_OR_RETURN(const v1::CreateJobRequest request, Describe(client, arguments));
+  ASSIGN_OR_RETURN(const Job job, client.Call(&Stub::CreateJob, request));
   Print(job.id());
   return absl::OkStatus();
 }
@@ -161,6 +178,10 @@ absl::Status ResumeJob(Client& client, const Arguments& arguments) {
   for (const std::string& assignment : arguments.overrides) {
     request.add_set_fields(absl::StripAsciiWhitespace(assignment.substr(0, assignment.find('='))));
   }
+  v1::ListInputsRequest inputs;
+  inputs.set_job_id(arguments.id);
+  if (request.has_spec()) *inputs.mutable_spec() = request.spec();
+  ASSIGN_OR_RETURN(*request.mutable_uploads(), UploadInputs(client, inputs));
   ASSIGN_OR_RETURN(const Job job, client.Call(&Stub::ResumeJob, request));
   Print(job.id(), " goes on", WithStep(" from step ", job), ". Follow it with: ballast watch ",
         job.id());

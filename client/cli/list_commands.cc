@@ -76,6 +76,8 @@ Cells Row(const v1::Node& node) {
           FormatBytes(node.memory_bytes()),
           node.gpus().empty() ? "" : node.gpus(0).name(),
           node.allows_commands() ? "yes" : "no",
+          absl::AsciiStrToLower(
+              v1::Node::Access_Name(std::max(node.storage_access(), v1::Node::FOLDER))),
           note};
 }
 
@@ -201,10 +203,10 @@ absl::Status ListCheckpoints(Client& client, const Arguments& arguments) {
 }
 
 absl::Status ListNodes(Client& client, const Arguments& arguments) {
-  return PrintAll(
-      client, arguments, &Stub::ListNodes, v1::ListNodesRequest(),
-      [](const auto& page) { return page.nodes(); },
-      {"NAME", "STATE", "GPUS USED", "CPU SLOTS USED", "MEMORY", "GPU", "COMMANDS", "NOTE"});
+  return PrintAll(client, arguments, &Stub::ListNodes, v1::ListNodesRequest(),
+                  [](const auto& page) { return page.nodes(); },
+                  {"NAME", "STATE", "GPUS USED", "CPU SLOTS USED", "MEMORY", "GPU", "COMMANDS",
+                   "STORAGE", "NOTE"});
 }
 
 absl::Status ListTokens(Client& client, const Arguments& arguments) {

@@ -48,6 +48,21 @@ void PrintWork(const v1::Job& job) {
         Count(job.restarts(), "restart"));
 }
 
+std::string Describe(const v1::SafeState& state, std::string_view where) {
+  const absl::Duration age = absl::Trunc(absl::Now() - FromProto(state.time()), absl::Seconds(1));
+  return absl::StrCat("step ", state.step(), " ", where, ", ",
+                      FormatSpan(std::max(age, absl::ZeroDuration())), " old");
+}
+
+void PrintSafeStates(const v1::Job& job) {
+  if (IsStopped(job.state()) || job.step() == 0) return;
+  Print("Safe       ",
+        job.has_checkpointed() ? Describe(job.checkpointed(), "in the storage")
+                               : "nothing in the storage yet",
+        job.has_copied() ? "; " + Describe(job.copied(), "on two nodes") : "");
+  PrintIndented(job.save_error());
+}
+
 void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
   const bool ended = attempt.has_end_time();
   const absl::Time end = ended ? FromProto(attempt.end_time()) : absl::Now();
@@ -102,6 +117,7 @@ absl::Status ShowJob(Client& client, const Arguments& arguments) {
   if (job.has_end_time()) Print("Ended      ", FormatTime(job.end_time()));
   PrintWork(job);
   Print("Folder     ", job.folder(), " (", FormatBytes(job.stored_bytes()), " of checkpoints)");
+  PrintSafeStates(job);
   for (const v1::Attempt& attempt : job.attempts()) PrintAttempt(job, attempt);
   return absl::OkStatus();
 }

@@ -14,6 +14,7 @@
 #include "common/ipc/line_channel.h"
 #include "common/ipc/process.h"
 #include "common/rpc/rpc.h"
+#include "common/storage/object_store.h"
 
 namespace ballast {
 namespace {
@@ -36,6 +37,7 @@ class Supervisor {
         options_(options),
         idle_timeout_(idle_timeout),
         storage_(options.storage.empty() ? home.storage()
+                 : IsS3(options.storage) ? Path(options.storage)
                                          : std::filesystem::absolute(options.storage)) {}
 
   absl::Status Run() {

@@ -20,6 +20,7 @@ from google.protobuf.descriptor_pb2 import (
 HERE = Path(__file__).resolve().parent
 # pip's builds bring grpcio-tools; conda's libprotobuf brings protoc.
 PROTOC = [sys.executable, "-m", "grpc_tools.protoc"] if find_spec("grpc_tools") else ["protoc"]
+SERVICES = ["ballast/v1/coordinator.proto", "ballast/v1/storage.proto"]
 # What the client returns. The records inside these come along.
 RETURNED = ["Job", "Step", "Event", "Checkpoint"]
 
@@ -45,7 +46,7 @@ from typing import Any, Literal
 def compile_protos(folder: Path) -> FileDescriptorSet:
     with tempfile.NamedTemporaryFile() as output:
         flags = ["--include_imports", "--include_source_info", f"-o{output.name}"]
-        command = [*PROTOC, f"-I{folder}", *flags, "ballast/v1/coordinator.proto"]
+        command = [*PROTOC, f"-I{folder}", *flags, *SERVICES]
         subprocess.run(command, check=True)
         return FileDescriptorSet.FromString(Path(output.name).read_bytes())
 

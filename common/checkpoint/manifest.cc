@@ -58,10 +58,10 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string text) {
   return manifest;
 }
 
-absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder) {
+absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder, ObjectStore& store) {
   const Path path = folder / kManifestName;
-  const absl::StatusOr<std::string> text = ReadFile(path, kMaxManifestBytes);
-  if (absl::IsNotFound(text.status())) return Missing(path);
+  const absl::StatusOr<std::string> text = store.Read(path, kMaxManifestBytes);
+  if (absl::IsNotFound(text.status())) return store.Missing(path);
   RETURN_IF_ERROR(text.status());
   absl::StatusOr<v1::Manifest> manifest = DecodeManifest(*text);
   RETURN_IF_ERROR(Within(path.native(), manifest.status()));
@@ -122,12 +122,10 @@ absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest
   return PublishFile(to / kManifestName, EncodeManifest(manifest));
 }
 
-absl::Status RemoveCheckpoint(const Path& folder) {
+absl::Status RemoveCheckpoint(ObjectStore& store, const Path& folder) {
   // First, so that what is left of an interrupted removal is no checkpoint.
-  unlink((folder / kManifestName).c_str());
-  std::error_code error;
-  std::filesystem::remove_all(folder, error);
-  return absl::ErrnoToStatus(error.value(), folder.native());
+  RETURN_IF_ERROR(store.Delete(folder / kManifestName));
+  return store.Delete(folder);
 }
 
 v1::SavedCheckpoint DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder) {

@@ -6,6 +6,7 @@
 #include "ballast/v1/manifest.pb.h"
 #include "ballast/v1/rank.pb.h"
 #include "common/base/files.h"
+#include "common/storage/folder_store.h"
 
 namespace ballast {
 
@@ -17,7 +18,7 @@ std::string EncodeManifest(v1::Manifest manifest);
 // DATA_LOSS if any byte has changed; INVALID_ARGUMENT if a later release wrote it.
 absl::StatusOr<v1::Manifest> DecodeManifest(std::string text);
 // A folder without one is DATA_LOSS too.
-absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder);
+absl::StatusOr<v1::Manifest> ReadManifest(const Path& folder, ObjectStore& store = LocalStore());
 
 // The manifest for a checkpoint of `snapshot`, less its files.
 v1::Manifest DraftManifest(const v1::Assignment& assignment, const v1::Snapshot& snapshot);
@@ -28,7 +29,7 @@ v1::TrainState StateToResume(const v1::Manifest& saved, const v1::JobSpec& spec,
 // Links or copies the shards that `manifest` lists, verifies them, and publishes it in `to`.
 absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest& manifest);
 
-absl::Status RemoveCheckpoint(const Path& folder);
+absl::Status RemoveCheckpoint(ObjectStore& store, const Path& folder);
 
 // What the server is told of the checkpoint in `folder`.
 v1::SavedCheckpoint DescribeCheckpoint(const v1::Manifest& manifest, const Path& folder);

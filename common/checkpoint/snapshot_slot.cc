@@ -16,6 +16,7 @@ namespace ballast {
 namespace {
 
 constexpr int64_t kSealBytes = sizeof(int64_t);
+constexpr int64_t kCopiedOffset = SnapshotSlot::kRecordBytes - sizeof(int64_t);
 
 absl::Status Put(int fd, int64_t offset, const void* data, int64_t bytes) {
   return pwrite(fd, data, bytes, offset) == bytes ? absl::OkStatus() : Errno("a snapshot slot");
@@ -66,10 +67,32 @@ absl::Status SnapshotSlot::Unseal() const {
 absl::Status SnapshotSlot::Seal(const v1::Snapshot& record) const {
   const std::string bytes = ToJson(record);
   const int64_t length = std::ssize(bytes);
-  if (kSealBytes + length > kRecordBytes)
+  if (kSealBytes + length > kCopiedOffset)
     return absl::InternalError("A snapshot's record is too long.");
   RETURN_IF_ERROR(Put(fd_, kSealBytes, bytes.data(), length));
   return Put(fd_, 0, &length, kSealBytes);
+}
+
+bool SnapshotSlot::AwaitsCopy() const {
+  int64_t word = 0;
+  if (pread(fd_, &word, sizeof word, kCopiedOffset) != sizeof word || word == 0) return false;
+  const std::optional<v1::Snapshot> held = Read();
+  return held && word != int64_t{held->state().step()} + 1;
+}
+
+void SnapshotSlot::ExpectCopies(bool expected) const {
+  const int64_t word = expected ? -1 : 0;
+  Put(fd_, kCopiedOffset, &word, sizeof word).IgnoreError();
+}
+
+void SnapshotSlot::NoteCopied(int step) const {
+  const int64_t word = int64_t{step} + 1;
+  Put(fd_, kCopiedOffset, &word, sizeof word).IgnoreError();
+}
+
+int64_t SnapshotSlot::ShardBytes() const {
+  struct stat info{};
+  return fstat(fd_, &info) == 0 ? std::max<int64_t>(0, info.st_size - kRecordBytes) : 0;
 }
 
 absl::Status SnapshotSlot::Allocate(int64_t shard_bytes) const {
@@ -86,10 +109,10 @@ absl::Status SnapshotSlot::Map() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::FileRecord> SnapshotSlot::WriteShard(const Path& path) const {
-  RETURN_IF_ERROR(CheckShardIsFinite(shard()));
+absl::StatusOr<v1::FileRecord> WriteShardFile(std::span<const char> shard, const Path& path) {
+  RETURN_IF_ERROR(CheckShardIsFinite(shard));
   ASSIGN_OR_RETURN(RecordingWriter writer, RecordingWriter::Create(path));
-  RETURN_IF_ERROR(writer.AppendDirectly({shard().data(), shard().size()}));
+  RETURN_IF_ERROR(writer.AppendDirectly({shard.data(), shard.size()}));
   return writer.Finish();
 }
 

@@ -2,6 +2,8 @@
 //
 //   0       the length of the record, as an int64; 0 while the slot is unsealed
 //   8       the record, a Snapshot as JSON
+//   65528   the agent's word, an int64: 0 unless it copies snapshots to another node, and then 1
+//           more than the step that it is done with, or -1
 //   64 KiB  the rank's shard, byte for byte as a checkpoint has it
 //
 // It is unsealed, written, then sealed, so a death at any moment leaves it whole or empty.
@@ -30,12 +32,16 @@ std::string CostOfNoSnapshots(const v1::CheckpointSpec& spec);
 // The warning for an attempt that wants slots and cannot have them.
 std::string NoSnapshots(std::string_view why, const v1::CheckpointSpec& spec);
 
+// Writes and syncs a new file, from page-aligned memory. The record's path is the file's own name.
+absl::StatusOr<v1::FileRecord> WriteShardFile(std::span<const char> shard, const Path& path);
+
 // Does not own the descriptor. Copies share the mapping.
 class SnapshotSlot {
  public:
   static constexpr int64_t kRecordBytes = 64 << 10;
 
   explicit SnapshotSlot(int fd) : fd_(fd) {}
+  int fd() const { return fd_; }
 
   // Nothing while it is unsealed.
   std::optional<v1::Snapshot> Read() const;
@@ -43,13 +49,20 @@ class SnapshotSlot {
   absl::Status Unseal() const;
   absl::Status Seal(const v1::Snapshot& record) const;
 
+  // While this holds of any rank's newest slot, the older is the one that outlasts a node, so no
+  // rank should take another snapshot.
+  bool AwaitsCopy() const;
+  // For the agent.
+  void ExpectCopies(bool expected) const;
+  void NoteCopied(int step) const;
+  // As the slot is now.
+  int64_t ShardBytes() const;
+
   // Takes the memory now, so that no later write can fail for lack of it.
   absl::Status Allocate(int64_t shard_bytes) const;
   absl::Status Map();
-  // These two need Map.
+  // Needs Map.
   std::span<char> shard() const { return {memory_.get() + kRecordBytes, shard_bytes_}; }
-  // Writes and syncs a new file. The record's path is the file's own name.
-  absl::StatusOr<v1::FileRecord> WriteShard(const Path& path) const;
 
  private:
   int fd_;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -58,6 +59,16 @@ Environment WithoutDev(Environment environment) {
   std::ranges::stable_partition(
       path, [&](const std::string& folder) { return std::ranges::count(added, folder) == 0; });
   environment["PATH"] = absl::StrJoin(path, ":");
+  return environment;
+}
+
+Environment WithoutBucketSecrets(Environment environment) {
+  std::erase_if(environment, [](const auto& entry) {
+    const std::string& name = entry.first;
+    return name.starts_with("AWS_") &&
+           std::ranges::any_of(std::array{"KEY", "TOKEN", "CREDENTIALS"},
+                               [&](const char* word) { return absl::StrContains(name, word); });
+  });
   return environment;
 }
 

@@ -21,6 +21,9 @@ std::vector<std::string> EntriesOf(const Environment& environment);
 // As it was before ./dev changed it, except that ./dev's programs come last on PATH.
 Environment WithoutDev(Environment environment);
 
+// Less what gives access to buckets, which is the agent's and no job's.
+Environment WithoutBucketSecrets(Environment environment);
+
 // Whether it decides how the Hugging Face hub is reached, or where its files go.
 bool IsHubSetting(std::string_view name);
 

@@ -110,6 +110,9 @@ class Rules {
   void Absolute(std::string_view field, const std::string& path) {
     Require(path.starts_with('/'), field, " is \"", path, "\"; it must be an absolute path.");
   }
+  void Address(std::string_view field, const std::string& path) {
+    if (!path.starts_with("s3://")) Absolute(field, path);
+  }
 
   const absl::Status& status() const { return status_; }
 
@@ -149,8 +152,8 @@ void Check(const v1::ModelSpec& model, Rules& rules) {
 
 void Check(const v1::DataSpec& data, Rules& rules) {
   rules.Require(!data.train().empty(), "data.train is required: a file, a glob or a list of them.");
-  for (const std::string& path : data.train()) rules.Absolute("data.train", path);
-  for (const std::string& path : data.validation()) rules.Absolute("data.validation", path);
+  for (const std::string& path : data.train()) rules.Address("data.train", path);
+  for (const std::string& path : data.validation()) rules.Address("data.validation", path);
   if (data.has_validation_fraction()) {
     rules.Require(data.validation().empty(),
                   "data.validation_fraction cannot be set with data.validation.");
@@ -158,7 +161,7 @@ void Check(const v1::DataSpec& data, Rules& rules) {
     rules.Share("data.validation_fraction", data.validation_fraction());
   }
   rules.Require(!data.has_tokenizer() || !data.tokenizer().empty(), "data.tokenizer is empty.");
-  if (!data.template_().starts_with('/')) {
+  if (!data.template_().starts_with('/') && !data.template_().starts_with("s3://")) {
     rules.OneOf("data.template", data.template_(), {"auto", "none", "alpaca"});
   }
   // Unset, it is what plain text is cut into at most. Other rows have no overlap.
@@ -242,7 +245,7 @@ void Check(const v1::CheckpointSpec& checkpoint, Rules& rules) {
   rules.AtLeast("checkpoint.keep", checkpoint.keep(), 1);
   rules.Between("checkpoint.keep_best", checkpoint.keep_best(), 0, 1000);
   if (checkpoint.has_resume_from()) {
-    rules.Absolute("checkpoint.resume_from", checkpoint.resume_from());
+    rules.Address("checkpoint.resume_from", checkpoint.resume_from());
   }
 }
 

@@ -10,6 +10,7 @@
 #include "common/job/command_job.h"
 #include "common/job/spec.h"
 #include "common/job_file/yaml_reader.h"
+#include "common/storage/object_store.h"
 
 namespace ballast {
 namespace {
@@ -32,6 +33,10 @@ void ResolvePaths(const v1::ParseJobRequest& request, v1::ParseJobResponse& pars
   const auto resolve = [&](const std::string& field, std::string& value) {
     const auto origin = parsed.origins().find(field);
     if (origin == parsed.origins().end() || value.empty()) return;
+    if (IsS3(value)) {
+      value.erase(std::max(value.find_last_not_of('/') + 1, kS3Scheme.size()));
+      return;
+    }
     if (bytes > kMaxSpecBytes) return;  // The spec is too large already, and will be refused.
     const Path start =
         origin->second == kOverride ? request.current_folder() : request.file_folder();

@@ -7,14 +7,15 @@
 
 #include "absl/time/time.h"
 #include "common/base/files.h"
+#include "common/storage/object_store.h"
 
 namespace ballast {
 
 // By then a fenced attempt's processes have been killed.
 inline constexpr absl::Duration kFenceDelay = absl::Seconds(3);
 
-absl::Status Fence(const Path& attempt_folder);
-bool IsFenced(const Path& attempt_folder);
+absl::Status Fence(ObjectStore& store, const Path& attempt_folder);
+absl::StatusOr<bool> IsFenced(ObjectStore& store, const Path& attempt_folder);
 
 // Calls `fenced` once the attempt is, on a thread that lasts as long as the process.
 void WatchFence(const Path& attempt_folder, std::function<void()> fenced);

@@ -4,8 +4,8 @@
 
 namespace ballast {
 
-absl::StatusOr<std::string> ReadStorageId(const Path& storage) {
-  return ReadFile(StorageMarker(storage), 1024);
+absl::StatusOr<std::string> ReadStorageId(ObjectStore& store, const Path& storage) {
+  return store.Read(StorageMarker(storage), 1024);
 }
 
 mode_t ModeOfFoldersIn(const Path& storage) {
@@ -13,19 +13,19 @@ mode_t ModeOfFoldersIn(const Path& storage) {
   return stat(storage.c_str(), &info) == 0 && (info.st_mode & S_ISGID) != 0 ? 0750 : 0700;
 }
 
-absl::StatusOr<NumberedFolders> ListNumberedFolders(const Path& parent, std::string_view prefix) {
+absl::StatusOr<NumberedFolders> ListNumberedFolders(ObjectStore& store, const Path& parent,
+                                                    std::string_view prefix) {
   NumberedFolders folders;
-  std::error_code error;
-  for (std::filesystem::directory_iterator item(parent, error), end; item != end;
-       item.increment(error)) {
-    const std::string name = item->path().filename();
+  const absl::StatusOr<std::vector<std::string>> names = store.Names(parent);
+  if (absl::IsNotFound(names.status())) return folders;
+  if (!names.ok()) return absl::UnavailableError(names.status().message());
+  for (const std::string& name : *names) {
     int number = 0;
     if (name.starts_with(prefix) && absl::SimpleAtoi(name.substr(prefix.size()), &number)) {
-      folders[number] = item->path();
+      folders[number] = parent / name;
     }
   }
-  if (!error || error.value() == ENOENT || error.value() == ENOTDIR) return folders;
-  return absl::UnavailableError(absl::StrCat(parent.native(), ": ", error.message()));
+  return folders;
 }
 
 void FollowStorage(const Path& storage, v1::Plan& plan) {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "ballast/v1/plan.pb.h"
 #include "common/base/files.h"
+#include "common/storage/object_store.h"
 
 namespace ballast {
 
@@ -23,7 +24,15 @@ inline Path CacheFolder(const Path& storage) { return storage / "cache"; }
 // Holds a random id, by which an agent knows that it sees the server's storage folder.
 inline Path StorageMarker(const Path& storage) { return storage / ".ballast-storage"; }
 
-absl::StatusOr<std::string> ReadStorageId(const Path& storage);
+absl::StatusOr<std::string> ReadStorageId(ObjectStore& store, const Path& storage);
+
+// Files that are still being uploaded.
+inline Path DraftFolder(const Path& storage) { return storage / "drafts"; }
+// Uploaded inputs, by content (common/remote/file_tree.h).
+inline Path ChunkFolder(const Path& storage) { return storage / "chunks"; }
+// An empty object JOB/TREE for each upload that a job needs. They are here and not in the database,
+// which may be an older copy.
+inline Path ReferenceFolder(const Path& storage) { return storage / "references"; }
 
 // For the folders in it: their owner's alone, unless its set-group-ID bit shares them with a group.
 mode_t ModeOfFoldersIn(const Path& storage);
@@ -51,6 +60,11 @@ inline Path TaskFolder(const Path& job_folder, int task) {
 // The attempt's step rows and events, for a server that has missed them (common/storage/journal.h).
 inline Path JournalFile(const Path& attempt_folder) { return attempt_folder / "journal"; }
 
+// The rank that reads a shard, where each node has only some.
+inline int ReaderOfShard(int shard, int shards, int ranks) {
+  return static_cast<int>(int64_t{shard} * ranks / shards);
+}
+
 inline Path ShardFile(const Path& checkpoint_folder, int rank) {
   return checkpoint_folder / absl::StrCat("rank-", rank, ".safetensors");
 }
@@ -66,16 +80,18 @@ inline Path CheckpointFolder(const Path& attempt_folder, int step) {
 using NumberedFolders = std::map<int, Path>;
 
 // Those named PREFIX and a number. Empty if there is no such parent, an error if it is unreadable.
-absl::StatusOr<NumberedFolders> ListNumberedFolders(const Path& parent, std::string_view prefix);
+absl::StatusOr<NumberedFolders> ListNumberedFolders(ObjectStore& store, const Path& parent,
+                                                    std::string_view prefix);
 
 // For callers to whom a folder that they miss does no harm.
-inline NumberedFolders NumberedFoldersIn(const Path& parent, std::string_view prefix) {
-  return ListNumberedFolders(parent, prefix).value_or(NumberedFolders());
+inline NumberedFolders NumberedFoldersIn(ObjectStore& store, const Path& parent,
+                                         std::string_view prefix) {
+  return ListNumberedFolders(store, parent, prefix).value_or(NumberedFolders());
 }
 
 // By step, whether or not they are complete.
-inline NumberedFolders CheckpointFoldersIn(const Path& attempt_folder) {
-  return NumberedFoldersIn(attempt_folder, kCheckpointPrefix);
+inline NumberedFolders CheckpointFoldersIn(ObjectStore& store, const Path& attempt_folder) {
+  return NumberedFoldersIn(store, attempt_folder, kCheckpointPrefix);
 }
 
 }  // namespace ballast

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <fstream>
 #include <sstream>
 
 #include "google/protobuf/util/delimited_message_util.h"
@@ -24,14 +23,18 @@ absl::Status WriteJournal(const Path& path, int64_t offset, std::string_view ent
   return offset == 0 ? SyncFolder(path.parent_path()) : absl::OkStatus();
 }
 
-void ReadJournal(const Path& path, const std::function<void(const v1::RankReport&)>& visit) {
-  std::ifstream file(path, std::ios::binary);
-  google::protobuf::io::IstreamInputStream stream(&file);
+absl::Status ReadJournal(ObjectStore& store, const Path& path,
+                         const std::function<void(const v1::RankReport&)>& visit) {
+  const absl::StatusOr<std::string> entries = store.Read(path, INT32_MAX);
+  if (!entries.ok())
+    return absl::IsUnavailable(entries.status()) ? entries.status() : absl::OkStatus();
+  google::protobuf::io::ArrayInputStream stream(entries->data(), static_cast<int>(entries->size()));
   for (v1::RankReport report;
        google::protobuf::util::ParseDelimitedFromZeroCopyStream(&report, &stream, nullptr);
        report.Clear()) {
     visit(report);
   }
+  return absl::OkStatus();
 }
 
 }  // namespace ballast

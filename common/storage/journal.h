@@ -8,6 +8,7 @@
 
 #include "ballast/v1/rank.pb.h"
 #include "common/base/files.h"
+#include "common/storage/object_store.h"
 
 namespace ballast {
 
@@ -17,6 +18,7 @@ std::string JournalEntry(const v1::RankReport& report);
 absl::Status WriteJournal(const Path& path, int64_t offset, std::string_view entries);
 
 // Visits the entries in order, up to the first that is cut short.
-void ReadJournal(const Path& path, const std::function<void(const v1::RankReport&)>& visit);
+absl::Status ReadJournal(ObjectStore& store, const Path& path,
+                         const std::function<void(const v1::RankReport&)>& visit);
 
 }  // namespace ballast

@@ -15,17 +15,19 @@ Path PartOf(const Path& log, int64_t number) {
   return number == 0 ? log : Path(absl::StrCat(log.native(), ".", number));
 }
 
-// By the offset at which each begins. Open files can still be read when the writer moves on.
-absl::StatusOr<std::map<int64_t, File>> OpenParts(const Path& log, int64_t part_bytes) {
-  std::map<int64_t, File> parts;
-  absl::StatusOr<File> first = File::Open(log, O_RDONLY);
+// Their sizes, by the offset at which each begins.
+absl::StatusOr<std::map<int64_t, int64_t>> FindParts(ObjectStore& store, const Path& log,
+                                                     int64_t part_bytes) {
+  std::map<int64_t, int64_t> parts;
+  const absl::StatusOr<ObjectStore::Object> first = store.Stat(log);
   if (absl::IsNotFound(first.status())) return parts;
   RETURN_IF_ERROR(first.status());
-  if (parts.emplace(0, *std::move(first)).first->second.size() != part_bytes) return parts;
+  parts[0] = first->bytes;
+  if (first->bytes != part_bytes) return parts;
   for (const auto& [number, path] :
-       NumberedFoldersIn(log.parent_path(), log.filename().native() + ".")) {
-    absl::StatusOr<File> part = File::Open(path, O_RDONLY);
-    if (part.ok() && number > 0) parts.emplace(number * part_bytes, *std::move(part));
+       NumberedFoldersIn(store, log.parent_path(), log.filename().native() + ".")) {
+    const absl::StatusOr<ObjectStore::Object> part = store.Stat(path);
+    if (part.ok() && number > 0) parts[number * part_bytes] = part->bytes;
   }
   return parts;
 }
@@ -51,18 +53,25 @@ void LogWriter::Write(std::string_view data) {
   }
 }
 
-absl::StatusOr<LogPiece> ReadLogPiece(const Path& log, std::optional<int64_t> offset, int64_t limit,
+absl::StatusOr<LogPiece> ReadLogPiece(ObjectStore& store, const Path& log,
+                                      std::optional<int64_t> offset, int64_t limit,
                                       int64_t part_bytes) {
-  ASSIGN_OR_RETURN(const auto parts, OpenParts(log, part_bytes));
-  const int64_t end = parts.empty() ? 0 : parts.rbegin()->first + parts.rbegin()->second.size();
+  ASSIGN_OR_RETURN(const auto parts, FindParts(store, log, part_bytes));
+  const int64_t end = parts.empty() ? 0 : parts.rbegin()->first + parts.rbegin()->second;
   LogPiece piece{.offset = offset.value_or(std::max<int64_t>(0, end - limit)), .data = {}};
-  for (const auto& [begin, part] : parts) {
+  for (const auto& [begin, bytes] : parts) {
     if (piece.data.empty()) piece.offset = std::max(piece.offset, begin);
     const int64_t next = piece.offset + std::ssize(piece.data);
     if (next < begin) break;
-    ASSIGN_OR_RETURN(const std::string more,
-                     part.ReadUpTo(next - begin, limit - std::ssize(piece.data)));
-    piece.data += more;
+    const int64_t wanted = std::min(begin + bytes - next, limit - std::ssize(piece.data));
+    if (wanted <= 0) continue;
+    const absl::Status read = store.Get(PartOf(log, begin / part_bytes), next - begin, wanted,
+                                        [&](std::string_view more) {
+                                          piece.data += more;
+                                          return absl::OkStatus();
+                                        });
+    // The writer may have moved on.
+    if (!absl::IsNotFound(read)) RETURN_IF_ERROR(read);
   }
   return piece;
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/base/files.h"
+#include "common/storage/object_store.h"
 
 namespace ballast {
 
@@ -33,7 +34,8 @@ struct LogPiece {
 
 // Up to `limit` bytes from `offset`, or from the next that is still kept. With no offset, the
 // log's end. A log that does not exist is empty.
-absl::StatusOr<LogPiece> ReadLogPiece(const Path& log, std::optional<int64_t> offset, int64_t limit,
+absl::StatusOr<LogPiece> ReadLogPiece(ObjectStore& store, const Path& log,
+                                      std::optional<int64_t> offset, int64_t limit,
                                       int64_t part_bytes = kLogPartBytes);
 
 }  // namespace ballast

@@ -95,9 +95,9 @@ class Stream final : public grpc::ServerBidiReactor<v1::AgentMessage, v1::Server
     }
     // If this fails, the reload that follows ends the session too.
     core_.Post(
-        [self = std::move(last)](Cluster& cluster, absl::Time /*now*/) {
+        [self = std::move(last)](Cluster& cluster, absl::Time now) {
           if (self->session_ == 0) return absl::OkStatus();
-          cluster.Detach(self->node_, self->session_);
+          cluster.Detach(self->node_, self->session_, now);
           Log("Node ", self->node_, " disconnected.");
           return absl::OkStatus();
         },

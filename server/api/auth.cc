@@ -1,15 +1,13 @@
 #include "server/api/auth.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "common/base/units.h"
 #include "common/job/command_job.h"
 #include "common/job/spec.h"
+#include "common/remote/file_tree.h"
 #include "common/rpc/rpc.h"
 
 namespace ballast {
@@ -20,12 +18,7 @@ using v1::Token;
 constexpr size_t kMaxUserBytes = 64;
 
 // Secrets are long and random, so a fast hash is safe, and so is looking it up in a map.
-std::string HashOf(std::string_view secret) {
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  SHA256(reinterpret_cast<const unsigned char*>(secret.data()), secret.size(),
-         reinterpret_cast<unsigned char*>(digest.data()));
-  return absl::BytesToHexString(digest);
-}
+std::string HashOf(std::string_view secret) { return Sha256Of(secret); }
 
 bool Has(Token::Role role, Right right) {
   if (role == Token::ADMIN) return true;

@@ -1,6 +1,7 @@
 // CoordinatorService: the calls that make, change and delete jobs.
 #include "common/job/spec.h"
 #include "common/job_file/job_file.h"
+#include "common/remote/s3_store.h"
 #include "server/api/coordinator_service.h"
 #include "server/api/pages.h"
 #include "server/job/requests.h"
@@ -11,6 +12,13 @@ namespace {
 absl::Status CheckEnvironment(const v1::Environment& environment) {
   if (environment.ByteSizeLong() <= 1 << 20) return absl::OkStatus();
   return Invalid("The environment is larger than the limit of 1 MiB.");
+}
+
+// After a failure the call can be repeated, since it has a request_id.
+absl::Status Refer(Core& core, const std::string& job, const Uploads& uploads) {
+  for (const v1::Upload& upload : uploads)
+    RETURN_IF_ERROR(core.uploads().Refer(job, upload.tree()));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -36,10 +44,12 @@ grpc::Status CoordinatorService::CreateJob(Context* context, const v1::CreateJob
     RETURN_IF_ERROR(CheckLimits(caller, request->spec()));
     RETURN_IF_ERROR(CheckEnvironment(request->environment()));
     const auto new_id = [] { return "job-" + RandomHex(4); };
-    return core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
+    RETURN_IF_ERROR(core_.uploads().CheckWhole(request->uploads()));
+    RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
       ASSIGN_OR_RETURN(*response, cluster.Create(*request, caller, new_id, now));
       return absl::OkStatus();
-    });
+    }));
+    return Refer(core_, response->id(), request->uploads());
   });
 }
 
@@ -67,6 +77,8 @@ grpc::Status CoordinatorService::ResumeJob(Context* context, const v1::ResumeJob
     RETURN_IF_ERROR(CheckEnvironment(request->environment()));
     ASSIGN_OR_RETURN(const v1::JobRecord before, ReadRecord(core_, request->id()));
     RETURN_IF_ERROR(CheckOwner(caller, before.job()));
+    RETURN_IF_ERROR(core_.uploads().CheckWhole(request->uploads()));
+    RETURN_IF_ERROR(Refer(core_, request->id(), request->uploads()));
     if (IsStopped(before.job().state())) {
       RETURN_IF_ERROR(core_.Write(core_.SearchFolder(request->id())));
     }
@@ -92,14 +104,10 @@ grpc::Status CoordinatorService::DeleteJob(Context* context, const v1::DeleteJob
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
     v1::Job job;
     RETURN_IF_ERROR(Change(caller, request->id(), &job, ballast::DropFiles));
-    std::error_code error;
-    // The cleanup may be deleting there too.
-    do {
-      std::filesystem::remove_all(job.folder(), error);
-    } while (error == std::errc::no_such_file_or_directory);
-    if (error)
-      return absl::InternalError(
-          absl::StrCat("Cannot delete ", job.folder(), ": ", error.message(), "."));
+    absl::Status deleted = StoreOf(job.folder()).Delete(job.folder());
+    deleted.Update(core_.uploads().Release(job.id()));
+    if (!deleted.ok())
+      return absl::InternalError(absl::StrCat("Cannot delete ", deleted.message(), "."));
     if (request->files_only()) return absl::OkStatus();
     // A long job's rows go in pieces, so that other writes need not wait for them all.
     constexpr int kStepsAtOnce = 20'000;

@@ -1,5 +1,6 @@
 #include "server/api/pages.h"
 
+#include "common/remote/s3_store.h"
 #include "common/storage/job_folder.h"
 
 namespace ballast {
@@ -95,7 +96,8 @@ absl::StatusOr<LogPiece> PieceOfLog(Core& core, const v1::ReadLogRequest& reques
   const v1::Job& job = record.job();
   if (request.offset() < 0) return Invalid("offset is negative.");
   ASSIGN_OR_RETURN(const Path log, LogOf(job, request));
-  return ReadLogPiece(log, tail ? std::nullopt : std::optional(request.offset()), kMaxLogBytes);
+  return ReadLogPiece(StoreOf(log), log, tail ? std::nullopt : std::optional(request.offset()),
+                      kMaxLogBytes);
 }
 
 }  // namespace ballast

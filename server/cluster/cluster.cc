@@ -93,6 +93,7 @@ absl::StatusOr<v1::Job> Cluster::Create(const v1::CreateJobRequest& request, con
   *job.mutable_spec() = std::move(spec);
   JobEdit edit = Open(record, now);
   if (request.has_environment()) TakeEnvironment(edit, request.environment());
+  TakeUploads(edit, request.uploads());
   SubmitJob(edit);
   store_.InsertJob(record, request.request_id());
   wants_schedule_ = true;

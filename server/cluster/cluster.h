@@ -8,9 +8,11 @@
 
 #include "ballast/v1/coordinator.pb.h"
 #include "server/job/edit.h"
+#include "server/job/holders.h"
 #include "server/job/tasks.h"
 #include "server/scheduler/scheduler.h"
 #include "server/storage/search.h"
+#include "server/storage/upload_index.h"
 
 namespace ballast {
 
@@ -23,6 +25,7 @@ struct ClusterOptions {
   absl::Duration node_timeout = absl::Seconds(20);
   // Of jobs that have not stopped.
   int max_queued_jobs = 10'000;
+  UploadIndex::Limits uploads = {};
 };
 
 // The server's logic: nodes, the queue, and which job a report is about. It has no
@@ -35,6 +38,8 @@ class Cluster {
     // Names the stream that speaks for the node; 0 while there is none.
     int64_t session = 0;
     absl::Time last_heard = absl::InfiniteFuture();
+    // Its stream has ended, as against one that it has not yet opened to this server.
+    bool closed = false;
   };
 
   Cluster(Store& store, ClusterOptions options) : store_(store), options_(std::move(options)) {}
@@ -65,7 +70,7 @@ class Cluster {
   // Reports that were applied before are passed over.
   absl::Status Receive(const std::string& node, int64_t session, const v1::AgentMessage& message,
                        absl::Time now);
-  void Detach(const std::string& node, int64_t session);
+  void Detach(const std::string& node, int64_t session, absl::Time now);
   absl::Status Drain(const v1::DrainNodeRequest& request, const std::string& user);
   absl::Status Undrain(const std::string& node);
   absl::Status ForgetNode(const std::string& node);
@@ -75,19 +80,42 @@ class Cluster {
                               int64_t limit = std::numeric_limits<int64_t>::max()) const;
   const std::map<std::string, NodeState>& nodes() const { return nodes_; }
 
+  // Whether nodes see a submitter's files (probes.cc).
+  void BeginProbe(v1::Probe probe);
+  bool IsAnswered(const std::string& probe) const;
+  // The paths that some node does not see, or has not said that it does. Nothing if no node could
+  // be asked, but all that are known see the storage folder.
+  std::optional<std::set<std::string>> EndProbe(const std::string& probe);
+
   // The queue (queue.cc). A pass looks at every job, so many changes may share one.
   bool wants_schedule() const { return wants_schedule_; }
   void Schedule(absl::Time now);
 
  private:
+  struct Probing {
+    v1::Probe probe;
+    std::set<std::string> awaited_nodes = {};
+    std::optional<std::set<std::string>> unseen = {};
+  };
+
   JobEdit Open(v1::JobRecord& record, absl::Time now) {
-    return {.record = record, .store = store_, .effects = effects_, .now = now};
+    return {.record = record,
+            .store = store_,
+            .effects = effects_,
+            .now = now,
+            .is_remote = [this](const std::string& node) { return IsRemote(node); }};
   }
+  bool IsRemote(const std::string& node) const;
   // Opens the job, edits it and saves it.
   void Edit(v1::JobRecord& record, absl::Time now, const std::function<void(JobEdit&)>& change);
 
   void LoseTasksOf(const std::string& node, const std::string& detail, bool cut_off,
                    absl::Time now);
+  // A closed stream is a death if the job's other nodes have lost touch with that one too.
+  void LoseClearlyDead(v1::JobRecord& record, absl::Time now);
+  // Says so if the task has ended after the notice of a node that is leaving had run out.
+  void NoteLateHandOver(v1::JobRecord& record, const Running& ended, absl::Time now);
+  void TakeAnswer(const std::string& node, const v1::Probe& answer);
   // Counts the faults that the job has just blamed on nodes.
   void CountFaults(v1::JobRecord& record, absl::Time now);
   void SetAside(NodeState& node, const std::string& reason, v1::JobRecord& witness, absl::Time now);
@@ -111,6 +139,7 @@ class Cluster {
   ClusterOptions options_;
   std::map<std::string, v1::JobRecord> jobs_;
   std::map<std::string, NodeState> nodes_;
+  std::map<std::string, Probing> probes_;
   Effects effects_;
   bool wants_schedule_ = true;
   // Exact after each pass, and never too low.

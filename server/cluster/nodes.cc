@@ -102,7 +102,9 @@ absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) 
   }
   node.record.set_applied_sequence(std::max(node.record.applied_sequence(), hello.acknowledged()));
   *node.record.mutable_node() = hello.node();
+  if (!node.record.leaving()) *node.record.mutable_leave_time() = ToProto(now);
   node.record.set_leaving(hello.node().state() == Node::LEAVING);
+  node.closed = false;
   store_.PutNode(node.record);
   node.session = ++sessions_;
   node.last_heard = now;
@@ -120,7 +122,10 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
   state.last_heard = now;
   const bool leaves = message.leaving() && !state.record.leaving();
   if (message.reports().empty() && !leaves) return absl::OkStatus();
-  if (leaves) state.record.set_leaving(wants_schedule_ = true);
+  if (leaves) {
+    state.record.set_leaving(wants_schedule_ = true);
+    *state.record.mutable_leave_time() = ToProto(now);
+  }
 
   std::set<v1::JobRecord*> changed;
   for (const v1::Report& report : message.reports()) {
@@ -131,8 +136,10 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
       effects_.nodes_with_new_orders.insert(node);
       wants_schedule_ = true;
     }
+    if (report.has_probed()) TakeAnswer(node, report.probed());
     const auto job = jobs_.find(report.job_id());
     if (job == jobs_.end() || PartOn(job->second, node) == nullptr) continue;
+    if (report.has_late()) Open(job->second, now).Note(v1::Event::WARNING, report.late());
     if (!report.ended().storage_unseen().empty()) {
       state.record.set_storage_unseen(true);
       effects_.nodes_with_new_orders.insert(node);
@@ -141,10 +148,13 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
       }
     }
     JobEdit edit = Open(job->second, now);
+    const Running before = report.has_ended() ? job->second.running() : Running();
     ApplyReport(edit, node, report);
     CountFaults(job->second, now);
+    if (report.has_ended() || report.has_peer_refused()) LoseClearlyDead(job->second, now);
+    if (before.task() != job->second.running().task()) NoteLateHandOver(job->second, before, now);
     changed.insert(&job->second);
-    wants_schedule_ = wants_schedule_ || report.has_ended();
+    wants_schedule_ = wants_schedule_ || report.has_ended() || report.has_peer_refused();
   }
   for (v1::JobRecord* record : changed) Open(*record, now).Save();
   store_.PutNode(state.record);
@@ -152,21 +162,9 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
   return absl::OkStatus();
 }
 
-void Cluster::Detach(const std::string& node, int64_t session) {
-  if (!nodes_.contains(node) || nodes_.at(node).session != session) return;
-  nodes_.at(node).session = 0;
-  wants_schedule_ = true;
-}
-
-void Cluster::LoseTasksOf(const std::string& node, const std::string& detail, bool cut_off,
-                          absl::Time now) {
-  for (auto& [id, record] : jobs_) {
-    if (PartOn(record, node) == nullptr && !HoldsSnapshot(record, node)) continue;
-    Edit(record, now, [&](JobEdit& edit) {
-      LoseNode(edit, node, detail, cut_off);
-      CountFaults(record, now);
-    });
-  }
+bool Cluster::IsRemote(const std::string& node) const {
+  const Node::Access access = nodes_.at(node).record.node().storage_access();
+  return access == Node::BUCKET || access == Node::SERVER;
 }
 
 void Cluster::CountFaults(v1::JobRecord& record, absl::Time now) {
@@ -270,12 +268,25 @@ v1::Orders Cluster::OrdersFor(const std::string& node) const {
     orders.mutable_awaited_storage()->set_folder(options_.storage.folder);
     orders.mutable_awaited_storage()->set_id(options_.storage.id);
   }
+  const auto locate = [&](v1::Peer& peer) {
+    peer.set_address(nodes_.at(peer.node()).record.node().address());
+    peer.set_port(nodes_.at(peer.node()).record.node().peer_port());
+  };
   for (const auto& [id, record] : jobs_) {
-    if (std::optional<v1::Task> task = TaskOn(record, node, options_.storage)) {
-      *orders.add_tasks() = *std::move(task);
-    } else if (PartOn(record, node) != nullptr || HoldsSnapshot(record, node)) {
+    if (PartOn(record, node) == nullptr && !HoldsSnapshot(record, node)) continue;
+    if (record.has_running()) (*orders.mutable_peer_secrets())[id] = record.running().peer_secret();
+    std::optional<v1::Task> task = TaskOn(record, node, options_.storage);
+    if (!task) {
       orders.add_keep_snapshots(id);
+      continue;
     }
+    std::ranges::for_each(*task->mutable_peers(), locate);
+    std::ranges::for_each(*task->mutable_holders(), locate);
+    if (task->has_copy_to()) locate(*task->mutable_copy_to());
+    *orders.add_tasks() = *std::move(task);
+  }
+  for (const auto& [id, probing] : probes_) {
+    if (probing.awaited_nodes.contains(node)) *orders.add_probes() = probing.probe;
   }
   return orders;
 }

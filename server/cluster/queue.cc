@@ -32,6 +32,14 @@ bool CanResume(const v1::JobRecord& record) {
   return AbilitiesOf(spec).resumes || record.script_listens() || record.job().stored_bytes() > 0;
 }
 
+bool ReadsInPlace(const v1::JobRecord& record) {
+  v1::JobSpec spec = record.job().spec();
+  return record.plan_unshared() ||
+         std::ranges::any_of(InputFieldsOf(spec), [&](const InputField& field) {
+           return !IsS3(*field.path) && UploadOf(record.uploads(), *field.path) == nullptr;
+         });
+}
+
 Demand DemandOf(const v1::JobRecord& record) {
   const v1::Job& job = record.job();
   const std::string& chosen = record.layout().device();
@@ -146,14 +154,14 @@ void Cluster::ClearNodes(v1::JobRecord& record, absl::Time now) {
   const bool waits =
       record.unsearched() || (record.storage_waits() > 0 && IsBackingOff(record, now));
   const bool can_save =
-      record.has_snapshot() && !waits && std::ranges::none_of(LastSpread(record), is_blind);
+      record.has_snapshot() && !waits && std::ranges::none_of(SaversOf(record), is_blind);
   if (StageOf(record, now) == Stage::kPausing && !record.has_running()) {
     if (record.has_snapshot() ? can_save : !record.unsearched()) {
       Edit(record, now, [](JobEdit& edit) {
         StopJob(edit, {.state = v1::Job::PAUSED, .reason = edit.record.pause_reason()});
       });
     }
-  } else if (can_save && std::ranges::any_of(LastSpread(record), goes)) {
+  } else if (can_save && std::ranges::any_of(SaversOf(record), goes)) {
     Edit(record, now, SaveSnapshot);
   }
   const Running& running = record.running();
@@ -209,15 +217,25 @@ void Cluster::SchedulePreparations(const std::vector<v1::JobRecord*>& queue, abs
     if (node.cpu_slots() > 0) open_by_kind[false].insert(name);
   }
   const std::string held = HeldNode();
+  const bool any_remote =
+      std::ranges::any_of(load, [&](const auto& each) { return IsRemote(each.first); });
   for (v1::JobRecord* record : queue) {
     if (record->unsearched() || record->has_running()) continue;
     const v1::JobSpec& spec = record->job().spec();
     const std::string& device = spec.resources().device();
     const std::set<std::string>& kind =
         open_by_kind[device == "cuda" || (device == "auto" && !open_by_kind[true].empty())];
+    const auto may_run = [&](const auto& each) {
+      return !NeedsCommandNode(spec) || kind.contains(each.second);
+    };
+    // Files that were not uploaded are likelier to be seen where the storage folder is.
+    const bool wants_folder =
+        any_remote && ReadsInPlace(*record) && std::ranges::any_of(lightest, [&](const auto& each) {
+          return may_run(each) && !IsRemote(each.second);
+        });
     const auto chosen = std::ranges::find_if(lightest, [&](const auto& each) {
-      return !NeedsCommandNode(spec) || each.first >= kPreparationsPerNode ||
-             kind.contains(each.second);
+      return each.first >= kPreparationsPerNode ||
+             (may_run(each) && !(wants_folder && IsRemote(each.second)));
     });
     if (IsBackingOff(*record, now)) {
       Explain(*record, "Waiting to try its preparation again.", now);
@@ -268,12 +286,22 @@ void Cluster::ApplyPlacement(v1::JobRecord& record, const Placement& placement, 
   if (placement.shares.empty()) {
     record.set_claims_slots(placement.claims);
     Explain(record, placement.reason, now);
+    // The wait may be long, and some shards are down to one copy.
+    if (record.snapshot_scattered()) Edit(record, now, SaveSnapshot);
     for (const std::string& victim : placement.victims) {
       Edit(jobs_.at(victim), now, [&](JobEdit& edit) {
         AskToYield(edit, Attempt::PREEMPTED, "to make way for " + record.job().id());
       });
     }
     return;
+  }
+  const auto is_remote = [&](const Share& share) { return IsRemote(share.node); };
+  if (std::ranges::any_of(placement.shares, is_remote) && !IsUploaded(record.plan())) {
+    return Edit(record, now, [](JobEdit& edit) {
+      SaveSnapshot(edit);
+      edit.record.set_plan_outdated(true);
+      edit.record.set_plan_unshared(true);
+    });
   }
   const std::string& first = placement.shares.front().node;
   Edit(record, now, [&](JobEdit& edit) {

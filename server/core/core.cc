@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <future>
 
+#include "common/base/log.h"
+#include "common/remote/s3_store.h"
 #include "common/rpc/rpc.h"
 #include "common/storage/job_folder.h"
 #include "server/job/checkpoints.h"
@@ -17,15 +19,24 @@ constexpr absl::Duration kTickInterval = absl::Milliseconds(200);
 // After a pass of the scheduler, this many times as long is left to other work.
 constexpr int kScheduleRest = 9;
 
+constexpr absl::Duration kSweepInterval = absl::Hours(1);
+
 // A smaller difference between the two clocks is drift.
 constexpr absl::Duration kClockStep = absl::Seconds(1);
 
 absl::StatusOr<std::string> MarkStorage(const Path& folder) {
+  ObjectStore& store = StoreOf(folder);
+  if (IsS3(folder)) {
+    if (absl::IsNotFound(ReadStorageId(store, folder).status())) {
+      RETURN_IF_ERROR(store.Write(StorageMarker(folder), RandomHex(16)));
+    }
+    return ReadStorageId(store, folder);
+  }
   RETURN_IF_ERROR(MakeFolders(folder));
   if (!Exists(StorageMarker(folder)))
     RETURN_IF_ERROR(PublishFile(StorageMarker(folder), RandomHex(16)));
   RETURN_IF_ERROR(MakeFolder(CacheFolder(folder), ModeOfFoldersIn(folder)));
-  return ReadStorageId(folder);
+  return ReadStorageId(store, folder);
 }
 
 // At the first start on a storage folder, whether it is new or has moved.
@@ -76,6 +87,7 @@ Core::Core(File lock, const Path& database, Store writer, ClusterOptions options
     : lock_(std::move(lock)),
       database_(database),
       storage_(options.storage.folder),
+      uploads_(storage_, options.uploads),
       readers_(database),
       writer_(std::move(writer)),
       cluster_(writer_, std::move(options)) {
@@ -174,6 +186,11 @@ void Core::Transact(std::vector<Work>& batch) {
 void Core::KeepTime(absl::Time now) {
   cluster_.Tick(now);
   watchers_.DropStalled(SteadyNow());
+  // Not at once: what was being uploaded as the server went down has yet to be asked for again.
+  if (SteadyNow() - swept_ >= std::min(kSweepInterval, uploads_.limits().expiry)) {
+    swept_ = SteadyNow();
+    sweeper_.Add({""});
+  }
   if (!std::ranges::all_of(cluster_.jobs(), [](const auto& entry) {
         return IsStopped(entry.second.job().state());
       })) {
@@ -240,6 +257,12 @@ Core::Change Core::SearchFolder(const std::string& id) {
     if (findings) cluster.Reconcile(id, *findings, now);
     return absl::OkStatus();
   };
+}
+
+void Core::Sweep() {
+  if (const absl::Status swept = uploads_.Sweep(); !swept.ok()) {
+    Log("Cannot clean up uploads: ", swept.message());
+  }
 }
 
 void Core::CleanUp(const std::string& id) {

@@ -54,6 +54,8 @@ class Core {
   void Subscribe(const std::string& node, int64_t session, std::shared_ptr<AgentFeed> feed);
 
   Watchers& watchers() { return watchers_; }
+  UploadIndex& uploads() { return uploads_; }
+  const Path& storage() const { return storage_; }
   const Path& database() const { return database_; }
   // In Prometheus's text format.
   absl::StatusOr<std::string> RenderMetrics();
@@ -78,10 +80,12 @@ class Core {
   void CarryOut(const Effects& effects);
   std::optional<JobView> View(const std::string& id);
   void CleanUp(const std::string& id);
+  void Sweep();
 
   File lock_;
   Path database_;
   Path storage_;
+  UploadIndex uploads_;
   Readers readers_;
   Watchers watchers_;
   Metrics metrics_;
@@ -97,17 +101,19 @@ class Core {
   Cluster cluster_;
   // Memory is not known to match the database, so it must be loaded before it is used.
   bool stale_ = true;
-  // These four belong to the cluster's thread.
+  // These belong to the cluster's thread.
   std::map<std::string, Subscription> feeds_;
   absl::Time next_tick_ = absl::InfinitePast();
   absl::Time next_schedule_ = absl::InfinitePast();
+  absl::Time swept_ = SteadyNow();
   // From the steady clock to the wall clock.
   absl::Duration clock_offset_ = absl::Now() - SteadyNow();
 
   std::thread thread_;
-  // Two, so that no restart waits for a deletion.
+  // Apart, so that no restart waits for a deletion.
   Janitor searcher_{[this](const std::string& id) { Post(SearchFolder(id), {}); }};
   Janitor cleaner_{[this](const std::string& id) { CleanUp(id); }};
+  Janitor sweeper_{[this](const std::string& /*id*/) { Sweep(); }};
 };
 
 }  // namespace ballast

@@ -6,6 +6,7 @@
 #include "common/base/units.h"
 #include "common/checkpoint/snapshot_slot.h"
 #include "server/job/checkpoints.h"
+#include "server/job/holders.h"
 #include "server/job/orders.h"
 #include "server/job/progress.h"
 #include "server/recovery/policy.h"
@@ -56,8 +57,45 @@ JobHistory HistoryAfter(JobEdit& edit, const Running& running) {
       history.checkpoint_steps.push_back(stored.checkpoint.step());
     }
   }
+  history.lost_a_node = !running.lost_node().empty();
   if (edit.record.has_snapshot()) history.snapshot_step = edit.record.snapshot().state().step();
   return history;
+}
+
+// The newest that every rank has in its slots, unless the nodes have a newer one between them.
+void ChooseSnapshot(JobEdit& edit, const Running& running, int checkpoint_step) {
+  const auto is_better = [&](const v1::Snapshot& snapshot) {
+    // Any other belongs to a history that has been abandoned.
+    const bool ours = snapshot.attempt() == edit.attempt().number() ||
+                      IsSameSnapshot(snapshot, running.snapshot());
+    const int step = snapshot.state().step();
+    return ours && step >= checkpoint_step && step <= edit.job.step() &&
+           step > edit.record.snapshot().state().step();
+  };
+  for (const v1::Snapshot& snapshot : running.outcome().snapshots()) {
+    if (is_better(snapshot)) *edit.record.mutable_snapshot() = snapshot;
+  }
+  for (const v1::HeldSnapshot& held : edit.record.holders()) {
+    if (running.outcome().snapshot_unreachable()) break;
+    if (!is_better(held.snapshot()) || !IsWhollyHeld(edit.record, held.snapshot())) continue;
+    *edit.record.mutable_snapshot() = held.snapshot();
+    edit.record.set_snapshot_scattered(true);
+  }
+  KeepHoldersOf(edit, edit.record.has_snapshot() ? &edit.record.snapshot() : nullptr);
+}
+
+// Rank 0's node may have died with rows that the server lacks, and that came with its copies.
+void TakeRelayedRows(JobEdit& edit) {
+  const Running running = edit.record.running();
+  const int known = edit.job.step();
+  if (!edit.can().reports_steps && !running.has_started()) return;
+  for (const v1::RankReport& report : running.outcome().relayed()) {
+    if (report.has_event() && report.event().step() > known) edit.Note(report.event());
+    if (!report.has_progress()) continue;
+    const int before = report.progress().state().step() - (report.progress().has_step() ? 1 : 0);
+    if (before > edit.job.step() && edit.can().reports_steps) break;
+    if (before >= edit.job.step()) RecordProgress(edit, report.progress());
+  }
 }
 
 void CarryOut(JobEdit& edit, const RecoveryDecision& decision, const Diagnosis& diagnosis) {
@@ -99,6 +137,7 @@ void CarryOut(JobEdit& edit, const RecoveryDecision& decision, const Diagnosis& 
 }  // namespace
 
 void EndAttempt(JobEdit& edit) {
+  if (!edit.record.running().lost_node().empty()) TakeRelayedRows(edit);
   Diagnosis diagnosis = DiagnoseAttempt(edit.record);
   if (!diagnosis.faulty_node.empty()) edit.effects.faulty_nodes.push_back(diagnosis.faulty_node);
   const Running running = ReleaseTask(edit);
@@ -110,16 +149,7 @@ void EndAttempt(JobEdit& edit) {
     diagnosis.cause = Attempt::CRASH;
     diagnosis.detail = "The ranks finished, but their last step was never committed.";
   }
-  for (const v1::Snapshot& snapshot : running.outcome().snapshots()) {
-    // Any other belongs to a history that has been abandoned.
-    const bool ours = snapshot.attempt() == edit.attempt().number() ||
-                      IsSameSnapshot(snapshot, running.snapshot());
-    const int step = snapshot.state().step();
-    if (ours && step >= checkpoint_step && step <= edit.job.step() &&
-        step > edit.record.snapshot().state().step()) {
-      *edit.record.mutable_snapshot() = snapshot;
-    }
-  }
+  ChooseSnapshot(edit, running, checkpoint_step);
   const RecoveryDecision decision = Decide(diagnosis, HistoryAfter(edit, running), edit.job.spec());
 
   Attempt& attempt = edit.attempt();

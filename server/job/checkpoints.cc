@@ -5,7 +5,6 @@
 
 #include "common/base/units.h"
 #include "common/checkpoint/retention.h"
-#include "server/job/tasks.h"
 
 namespace ballast {
 
@@ -38,6 +37,7 @@ void RecordCheckpoint(JobEdit& edit, const v1::SavedCheckpoint& saved) {
   edit.store.MarkSaved(edit.job.id(), stored.checkpoint.step());
   *edit.record.mutable_last_checkpoint_time() = stored.checkpoint.create_time();
   edit.record.set_last_checkpoint_step(stored.checkpoint.step());
+  edit.job.clear_save_error();
   if (saved.stall_seconds() > 0) edit.effects.stall_seconds.push_back(saved.stall_seconds());
   edit.Note(Event::CHECKPOINT_COMMITTED,
             absl::StrCat("Saved step ", stored.checkpoint.step(), " (",
@@ -82,13 +82,6 @@ void DropCheckpoints(JobEdit& edit, const std::function<bool(const v1::Checkpoin
 void NoteDeleted(JobEdit& edit, const std::vector<std::string>& paths) {
   for (const std::string& path : paths)
     google::protobuf::erase(*edit.record.mutable_discarded(), path);
-}
-
-void DropSnapshot(JobEdit& edit) {
-  if (!edit.record.has_snapshot()) return;
-  for (const auto& [node, ranks] : LastSpread(edit.record))
-    edit.effects.nodes_with_new_orders.insert(node);
-  edit.record.clear_snapshot();
 }
 
 }  // namespace ballast

@@ -24,6 +24,4 @@ void DropCheckpoints(JobEdit& edit, const std::function<bool(const v1::Checkpoin
 // These discarded ones are off the disk.
 void NoteDeleted(JobEdit& edit, const std::vector<std::string>& paths);
 
-void DropSnapshot(JobEdit& edit);
-
 }  // namespace ballast

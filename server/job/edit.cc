@@ -9,6 +9,26 @@ namespace ballast {
 
 using v1::Job;
 
+namespace {
+
+void ShowSafeStates(v1::JobRecord& record) {
+  Job& job = *record.mutable_job();
+  job.clear_checkpointed();
+  job.clear_copied();
+  if (record.has_last_checkpoint_time()) {
+    job.mutable_checkpointed()->set_step(record.last_checkpoint_step());
+    *job.mutable_checkpointed()->mutable_time() = record.last_checkpoint_time();
+  }
+  const auto& parts = record.running().parts();
+  const auto oldest = std::ranges::min_element(
+      parts, {}, [](const Running::Part& part) { return part.copied().step(); });
+  if (oldest != parts.end() && oldest->copied().step() > record.last_checkpoint_step()) {
+    *job.mutable_copied() = oldest->copied();
+  }
+}
+
+}  // namespace
+
 void JobEdit::Enter(const Transition& next) {
   const auto& [state, reason] = next;
   job.set_state(state);
@@ -54,6 +74,7 @@ void JobEdit::Save() {
     active += absl::ToDoubleSeconds(now - FromProto(record.active_since()));
   }
   job.set_goodput(active > 0 ? std::clamp(record.kept_seconds() / active, 0.0, 1.0) : 0);
+  ShowSafeStates(record);
   store.UpdateJob(record);
   effects.changed_jobs.insert(job.id());
   if (WantsSearch(record)) effects.unsearched_jobs.insert(job.id());

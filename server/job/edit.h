@@ -1,6 +1,7 @@
 // One change to one job. The other files of this folder are functions on it.
 #pragma once
 
+#include <functional>
 #include <set>
 #include <string>
 #include <vector>
@@ -46,6 +47,8 @@ struct JobEdit {
   Store& store;
   Effects& effects;
   absl::Time now;
+  // Whether that node does not see the storage as a folder.
+  std::function<bool(const std::string& node)> is_remote = [](const std::string&) { return false; };
   v1::Job& job = *record.mutable_job();
 };
 

@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "common/base/units.h"
+#include "common/rpc/rpc.h"
 #include "server/job/checkpoints.h"
+#include "server/job/holders.h"
 #include "server/job/progress.h"
 #include "server/job/tasks.h"
 
@@ -23,14 +25,23 @@ Running& IssueTask(JobEdit& edit, const Spread& spread, Running::Kind kind) {
     part.set_node(node);
     part.set_first_rank(std::exchange(first_rank, first_rank + ranks));
     part.set_ranks(ranks);
+    if (edit.is_remote(node)) running.set_staged(true);
   }
+  running.set_peer_secret(RandomHex(16));
   running.set_order(v1::Task::RUN);
   running.set_kind(kind);
   if (const std::optional<StoredCheckpoint> newest = NewestCheckpoint(edit)) {
     running.set_checkpoint(newest->checkpoint.path());
     running.set_checkpoint_step(newest->checkpoint.step());
   }
-  if (edit.record.has_snapshot()) *running.mutable_snapshot() = edit.record.snapshot();
+  if (edit.record.has_snapshot() && kind != Running::PREPARATION) {
+    *running.mutable_snapshot() = edit.record.snapshot();
+    running.set_snapshot_scattered(edit.record.snapshot_scattered());
+    // Its holders keep it, and get the new secret.
+    KeepHoldersOf(edit, &running.snapshot());
+    edit.record.clear_snapshot();
+    edit.record.clear_snapshot_scattered();
+  }
   DropSnapshot(edit);
   ResendOrders(edit);
   return running;
@@ -66,7 +77,7 @@ void StartAttempt(JobEdit& edit, const std::vector<Share>& shares, const std::st
   int ranks = 0;
   for (const Share& share : shares)
     ranks += spread.emplace_back(share.node, std::ssize(share.devices)).second;
-  if (spread != LastSpread(edit.record)) DropSnapshot(edit);
+  if (spread != LastSpread(edit.record)) ScatterSnapshot(edit);
   // A layout is chosen for one number of ranks.
   if (!edit.job.attempts().empty() && edit.attempt().ranks_size() != ranks)
     edit.record.clear_layout();
@@ -78,6 +89,11 @@ void StartAttempt(JobEdit& edit, const std::vector<Share>& shares, const std::st
   edit.record.clear_claims_slots();
   Running& running = IssueTask(edit, spread, Running::ATTEMPT);
   edit.record.set_attempt_task(running.task());
+  edit.record.set_staged(running.staged());
+  running.set_waits_for_files(spread.size() > 1 &&
+                              (running.staged() || running.snapshot_scattered() ||
+                               !edit.record.uploads().empty() ||
+                               !edit.record.plan().uploads().empty()));
   running.set_rendezvous_address(address);
   running.set_unsaved_seconds(
       edit.store.SecondsOfStepsAfter(edit.job.id(), running.checkpoint_step()));
@@ -118,7 +134,7 @@ void StartAttempt(JobEdit& edit, const std::vector<Share>& shares, const std::st
 
 void SaveSnapshot(JobEdit& edit) {
   if (edit.record.snapshot().state().step() > NewestCheckpointStep(edit)) {
-    IssueTask(edit, LastSpread(edit.record), Running::RESCUE);
+    IssueTask(edit, SaversOf(edit.record), Running::RESCUE);
   }
   DropSnapshot(edit);
 }

@@ -4,9 +4,11 @@
 
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
+#include "common/remote/inputs.h"
 #include "common/storage/fence.h"
 #include "common/storage/job_folder.h"
 #include "server/job/checkpoints.h"
+#include "server/job/holders.h"
 #include "server/job/progress.h"
 
 namespace ballast {
@@ -43,6 +45,10 @@ void AdoptSettings(JobEdit& edit, const v1::Manifest& manifest) {
   // A manifest has the ranks of its attempt, and no secrets.
   *spec.mutable_resources() = edit.job.spec().resources();
   *spec.mutable_env() = edit.job.spec().env();
+  // Its node's copy of an upload lay elsewhere.
+  if (UploadOf(edit.record.uploads(), edit.job.spec().workdir()) != nullptr) {
+    spec.set_workdir(edit.job.spec().workdir());
+  }
   *edit.job.mutable_spec() = spec;
   *edit.record.mutable_plan() = manifest.plan();
   FollowStorage(Path(edit.job.folder()).parent_path(), *edit.record.mutable_plan());

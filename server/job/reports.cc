@@ -4,6 +4,7 @@
 
 #include "common/base/units.h"
 #include "server/job/checkpoints.h"
+#include "server/job/holders.h"
 #include "server/job/orders.h"
 #include "server/job/progress.h"
 #include "server/job/task_end.h"
@@ -59,6 +60,7 @@ void BeginTraining(JobEdit& edit, const v1::RankReport::Started& started) {
 void NoteFailedSave(JobEdit& edit, const v1::RankReport::SaveFailed& failed) {
   constexpr absl::Duration kRespite = absl::Minutes(1);
   edit.Note(Event::CHECKPOINT_FAILED, failed.message());
+  edit.job.set_save_error(failed.message());
   if (failed.blocking()) edit.Enter({.state = Job::RECOVERING, .reason = failed.message()});
   if (!failed.blocking() && !failed.yield_called_off()) return;
   Running& running = *edit.record.mutable_running();
@@ -77,7 +79,15 @@ void ApplyRankReport(JobEdit& edit, int rank, const v1::RankReport& report) {
   }
   if (report.has_started()) BeginTraining(edit, report.started());
   if (report.has_snapshots()) edit.attempt().set_snapshots(report.snapshots());
-  if (report.has_progress()) RecordProgress(edit, report.progress());
+  if (report.has_progress()) {
+    RecordProgress(edit, report.progress());
+    // Every rank has loaded, and has slots of its own.
+    if (!edit.record.holders().empty() && !edit.record.running().aborting() &&
+        std::ranges::none_of(edit.record.running().parts(), &Running::Part::ended)) {
+      KeepHoldersOf(edit, nullptr);
+      ResendOrders(edit);
+    }
+  }
   if (report.has_event()) edit.Note(report.event());
   if (report.has_saved()) CommitCheckpoint(edit, report.saved());
   if (report.has_save_failed()) NoteFailedSave(edit, report.save_failed());
@@ -90,13 +100,20 @@ void ApplyRankReport(JobEdit& edit, int rank, const v1::RankReport& report) {
 
 void ApplyReport(JobEdit& edit, const std::string& node, const v1::Report& report) {
   // A superseded attempt may still talk, but it can change nothing.
-  const Running::Part* part = PartOn(edit.record, node);
+  Running::Part* part = PartOn(edit.record, node);
   if (part == nullptr || part->ended() || edit.record.running().task() != report.task()) return;
   Running& running = *edit.record.mutable_running();
   if (report.planning().has_progress()) {
     edit.job.set_state_reason(report.planning().progress());
   } else if (report.has_planning()) {
     *running.mutable_result() = report.planning();
+  } else if (report.ready()) {
+    part->set_ready(true);
+    if (std::ranges::all_of(running.parts(), &Running::Part::ready)) ResendOrders(edit);
+  } else if (report.has_copied()) {
+    *part->mutable_copied() = report.copied();
+  } else if (report.has_peer_refused()) {
+    if (Running::Part* gone = PartOn(edit.record, report.peer_refused())) gone->set_refused(true);
   } else if (report.has_ended()) {
     EndOnNode(edit, node, report.ended());
   } else if (report.has_launched() && running.kind() == Running::ATTEMPT) {

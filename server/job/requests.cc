@@ -113,6 +113,8 @@ absl::Status ResumeJob(JobEdit& edit, const v1::ResumeJobRequest& request) {
   }
   edit.job.set_name(spec.name());
   *edit.job.mutable_spec() = std::move(spec);
+  TakeUploads(edit, request.uploads());
+  if (edit.record.plan_outdated()) edit.record.clear_plan_unshared();
   Rewind(edit);
   edit.record.set_fruitless_restarts(0);
   edit.record.clear_storage_waits();
@@ -143,6 +145,17 @@ absl::Status DropFiles(JobEdit& edit) {
     edit.Enter({.state = Job::CANCELLED, .reason = "Its files were deleted."});
   edit.Note(v1::Event::STATE_CHANGED, "Its checkpoints and logs were deleted.");
   return absl::OkStatus();
+}
+
+void TakeUploads(JobEdit& edit, const Uploads& uploads) {
+  v1::JobSpec spec = edit.job.spec();
+  Uploads kept;
+  for (const InputField& field : InputFieldsOf(spec)) {
+    const v1::Upload* upload = UploadOf(uploads, *field.path);
+    if (upload == nullptr) upload = UploadOf(edit.record.uploads(), *field.path);
+    if (upload != nullptr && UploadOf(kept, *field.path) == nullptr) *kept.Add() = *upload;
+  }
+  edit.record.mutable_uploads()->Swap(&kept);
 }
 
 void TakeEnvironment(JobEdit& edit, const v1::Environment& environment) {

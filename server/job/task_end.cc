@@ -8,6 +8,7 @@
 #include "common/storage/job_folder.h"
 #include "server/job/attempt_end.h"
 #include "server/job/checkpoints.h"
+#include "server/job/holders.h"
 #include "server/job/orders.h"
 #include "server/job/progress.h"
 #include "server/job/tasks.h"
@@ -53,6 +54,7 @@ void AdoptPlan(JobEdit& edit, const v1::PlanReport& result) {
   }
   *edit.record.mutable_plan() = plan;
   edit.record.set_plan_outdated(false);
+  if (edit.record.plan_unshared()) return edit.record.clear_plan_unshared();
   edit.record.set_fruitless_restarts(0);
   edit.job.set_model_revision(plan.model().revision());
   if (result.has_imported()) {
@@ -73,6 +75,9 @@ void EndPreparation(JobEdit& edit) {
   const PreparationEnd end = AfterPreparation(edit.record);
   const Running running = ReleaseTask(edit);
   if (end.has_plan) AdoptPlan(edit, running.result());
+  if (const std::string& unseen = running.outcome().job_folder_unseen(); !unseen.empty()) {
+    edit.Note(Event::WARNING, unseen);
+  }
   if (!end.retry.empty()) {
     edit.Note(Event::WARNING, end.retry);
     const int tries = edit.record.fruitless_restarts();
@@ -85,7 +90,15 @@ void EndPreparation(JobEdit& edit) {
 void EndRescue(JobEdit& edit) {
   const RescueEnd end = AfterRescue(edit.record);
   const Running running = ReleaseTask(edit);
-  if (end.keeps_snapshot) *edit.record.mutable_snapshot() = running.snapshot();
+  // What a lost node was to save, the others may have copies of.
+  const bool from_copies =
+      !running.lost_node().empty() && IsWhollyHeld(edit.record, running.snapshot());
+  if (end.keeps_snapshot || from_copies) {
+    *edit.record.mutable_snapshot() = running.snapshot();
+    edit.record.set_snapshot_scattered(running.snapshot_scattered() || from_copies);
+  } else {
+    KeepHoldersOf(edit, nullptr);
+  }
   if (!end.next) return;
   if (IsStopped(end.next->state)) return StopJob(edit, *end.next);
   edit.record.set_pause_reason(running.stop_reason());
@@ -101,6 +114,9 @@ void EndOnNode(JobEdit& edit, const std::string& node, const v1::Report::Ended& 
     *outcome.mutable_snapshots() = ended.snapshots();
   }
   KeepShared(ended.snapshots(), outcome);
+  if (running.kind() == Running::ATTEMPT) NoteHeld(edit, node, ended.held());
+  outcome.mutable_relayed()->MergeFrom(ended.relayed());
+  if (ended.snapshot_unreachable()) outcome.set_snapshot_unreachable(true);
   outcome.mutable_exits()->MergeFrom(ended.exits());
   outcome.set_hung_seconds(std::max(outcome.hung_seconds(), ended.hung_seconds()));
   // A part that we had killed before it began says nothing about why.
@@ -109,11 +125,14 @@ void EndOnNode(JobEdit& edit, const std::string& node, const v1::Report::Ended& 
     outcome.set_storage_unseen(absl::StrCat(node, " was not used: ", ended.storage_unseen(), "."));
   }
   if (!ended.job_folder_unseen().empty()) {
-    outcome.set_job_folder_unseen(
-        absl::StrCat(node, " cannot see the job's folder: ", ended.job_folder_unseen(), "."));
+    outcome.set_job_folder_unseen(absl::StrCat(
+        node,
+        running.staged() ? " cannot fetch the job's files: " : " cannot see the job's folder: ",
+        ended.job_folder_unseen(), "."));
   }
   running.set_aborting(running.aborting() || !WentWell(running.kind(), ended));
-  const bool waits_for_port = running.kind() == Running::ATTEMPT && running.rendezvous_port() == 0;
+  const bool waits_for_port = running.kind() == Running::ATTEMPT &&
+                              running.rendezvous_port() == 0 && !running.waits_for_files();
   for (Running::Part& part : *running.mutable_parts()) {
     const bool never_ordered = waits_for_port && part.first_rank() > 0;
     if (part.node() == node || never_ordered) part.set_ended(true);
@@ -132,13 +151,15 @@ void EndOnNode(JobEdit& edit, const std::string& node, const v1::Report::Ended& 
 }
 
 void LoseNode(JobEdit& edit, const std::string& node, const std::string& detail, bool cut_off) {
-  if (HoldsSnapshot(edit.record, node)) DropSnapshot(edit);
+  const bool held = HoldsSnapshot(edit.record, node);
+  NoteHeld(edit, node, {});
+  if (held) ScatterSnapshot(edit);
   const Running::Part* part = PartOn(edit.record, node);
   if (part == nullptr) return;
   Running& running = *edit.record.mutable_running();
   running.mutable_outcome()->clear_snapshots();
   running.set_snapshot_lost(true);
-  if (part->ended()) return;
+  if (!IsAwaited(running, *part)) return;
   if (cut_off) edit.record.set_cut_off(true);
   if (running.lost_node().empty()) {
     running.set_lost_node(node);

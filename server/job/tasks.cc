@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "common/checkpoint/snapshot_slot.h"
 #include "common/job/abilities.h"
 #include "common/storage/job_folder.h"
+#include "server/job/holders.h"
 #include "server/recovery/diagnosis.h"
 
 namespace ballast {
@@ -18,7 +20,9 @@ v1::Assignment AssignmentOf(const v1::JobRecord& record) {
   assignment.set_job_id(job.id());
   assignment.set_attempt(job.attempts_size());
   *assignment.mutable_spec() = job.spec();
-  assignment.mutable_spec()->mutable_resources()->set_ranks(job.attempts().rbegin()->ranks_size());
+  const Running::Part& last = *running.parts().rbegin();
+  assignment.mutable_spec()->mutable_resources()->set_ranks(last.first_rank() + last.ranks());
+  assignment.set_staged(running.staged());
   assignment.mutable_spec()->mutable_resources()->clear_min_ranks();
   *assignment.mutable_plan() = record.plan();
   *assignment.mutable_layout() = record.layout();
@@ -31,7 +35,36 @@ v1::Assignment AssignmentOf(const v1::JobRecord& record) {
   return assignment;
 }
 
+void NamePeers(const v1::JobRecord& record, const Running::Part& part, v1::Task& task) {
+  const Running& running = record.running();
+  const auto& parts = running.parts();
+  for (int index = 0; index < parts.size(); ++index) {
+    if (&parts[index] == &part) {
+      const std::string& next = parts[(index + 1) % parts.size()].node();
+      if (running.kind() == Running::ATTEMPT && next != part.node())
+        task.mutable_copy_to()->set_node(next);
+    } else if (running.staged() && part.first_rank() == 0) {
+      v1::Peer& peer = *task.add_peers();
+      peer.set_node(parts[index].node());
+      for (int rank = 0; rank < parts[index].ranks(); ++rank)
+        peer.add_ranks(parts[index].first_rank() + rank);
+    }
+  }
+  if (!running.snapshot_scattered()) return;
+  task.set_snapshot_shards(ShardsOf(record, running.snapshot()));
+  for (const v1::HeldSnapshot& held : record.holders()) {
+    if (!IsSameSnapshot(held.snapshot(), running.snapshot())) continue;
+    v1::Peer& holder = *task.add_holders();
+    holder.set_node(held.node());
+    *holder.mutable_ranks() = held.shards();
+  }
+}
+
 }  // namespace
+
+Running::Part* PartOn(v1::JobRecord& record, const std::string& node) {
+  return const_cast<Running::Part*>(PartOn(std::as_const(record), node));
+}
 
 const Running::Part* PartOn(const v1::JobRecord& record, const std::string& node) {
   const auto& parts = record.running().parts();
@@ -53,6 +86,10 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
   // An old job may lie in a storage folder that the server used to have.
   if (Path(job.folder()) == storage.folder / job.id()) task.set_storage_id(storage.id);
   task.set_first_rank(part->first_rank());
+  task.set_storage(storage.folder);
+  task.set_staged(running.staged());
+  *task.mutable_uploads() = record.uploads();
+  NamePeers(record, *part, task);
   if (record.has_environment()) *task.mutable_environment() = record.environment();
   if (running.kind() == Running::PREPARATION) {
     v1::PlanRequest& request = *task.mutable_prepare();
@@ -61,6 +98,7 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
     request.set_cache_limit_bytes(storage.cache_bytes);
     request.set_inputs_folder(InputsFolder(job.folder()));
     if (record.has_plan()) *request.mutable_previous() = record.plan();
+    task.set_upload_only(record.plan_unshared());
     request.set_job_id(job.id());
     request.set_folder(TaskFolder(job.folder(), task.number()));
     return task;
@@ -75,8 +113,11 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
   }
   if (part->first_rank() == 0) {
     task.set_yields(running.yields());
+    task.set_wait(running.waits_for_files() &&
+                  !std::ranges::all_of(running.parts(), &Running::Part::ready));
   } else if (running.rendezvous_port() == 0) {
-    return std::nullopt;
+    if (!running.waits_for_files()) return std::nullopt;
+    task.set_wait(true);
   } else {
     task.set_rendezvous_address(running.rendezvous_address());
     task.set_rendezvous_port(running.rendezvous_port());
@@ -107,11 +148,6 @@ Spread LastSpread(const v1::JobRecord& record) {
     ++spread.back().second;
   }
   return spread;
-}
-
-bool HoldsSnapshot(const v1::JobRecord& record, const std::string& node) {
-  return record.has_snapshot() && std::ranges::count(record.job().attempts().rbegin()->ranks(),
-                                                     node, &v1::Attempt::Rank::node) > 0;
 }
 
 }  // namespace ballast

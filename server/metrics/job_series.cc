@@ -5,6 +5,7 @@
 
 #include "common/base/units.h"
 #include "common/job/abilities.h"
+#include "common/job/records.h"
 
 namespace ballast {
 namespace {
@@ -49,6 +50,15 @@ double QueuedSeconds(Record record, Time now) {
                                     : 0;
 }
 
+// Time queued or stopped puts no work at risk.
+double SafeStateAge(Record record, Time now) {
+  const v1::Job& job = record.job();
+  const v1::SafeState& safe = job.has_copied() ? job.copied() : job.checkpointed();
+  if (!record.has_active_since() || job.step() <= safe.step()) return 0;
+  return absl::ToDoubleSeconds(now -
+                               std::max(FromProto(safe.time()), FromProto(record.active_since())));
+}
+
 std::vector<JobSeries> MakeSeries() {
   std::vector<JobSeries> all = {
       {"ballast_job_step", "Updates applied.", [](Record r, Time) { return r.job().step(); }},
@@ -89,6 +99,12 @@ std::vector<JobSeries> MakeSeries() {
        CheckpointInterval},
       {"ballast_job_unsaved_steps", "Steps since the newest checkpoint.",
        [](Record r, Time) { return r.job().step() - r.last_checkpoint_step(); }},
+      {"ballast_job_safe_state_age_seconds",
+       "The age of the newest state that would outlast the loss of a node.", SafeStateAge},
+      {"ballast_job_save_failing", "1 from a failed save or upload until one succeeds.",
+       [](Record r, Time) {
+         return !r.job().save_error().empty() && !IsStopped(r.job().state()) ? 1 : 0;
+       }},
       {"ballast_job_overflows_total", "Steps and replays whose gradients were not finite.",
        [](Record r, Time) { return r.highest().overflows(); }},
       {"ballast_job_skipped_steps_total", "Batches given up without an update.",

@@ -29,6 +29,13 @@ std::string RestorePoint(const JobHistory& history, const v1::JobSpec& spec) {
   return absl::StrCat("the checkpoint of step ", history.checkpoint_steps.back());
 }
 
+std::string LostWithNode(const JobHistory& history) {
+  const int saved = history.checkpoint_steps.empty() ? 0 : history.checkpoint_steps.back();
+  if (!history.lost_a_node || history.snapshot_step || history.step <= saved) return "";
+  return absl::StrCat(": no snapshot outlasted the loss, which costs ",
+                      Count(history.step - saved, "step"));
+}
+
 // `how` follows "Restarting".
 RecoveryDecision Restart(const JobHistory& history, const v1::JobSpec& spec, std::string_view how) {
   const int limit = spec.recovery().max_restarts();
@@ -164,7 +171,7 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
       return Become(Job::RECOVERING, "Falling back to ", RestorePoint(history, spec), ".");
     default:
       if (history.pause_wanted) return Become(Job::PAUSED, "");
-      return Restart(history, spec, "from " + RestorePoint(history, spec));
+      return Restart(history, spec, "from " + RestorePoint(history, spec) + LostWithNode(history));
   }
 }
 

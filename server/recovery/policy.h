@@ -21,8 +21,9 @@ struct JobHistory {
   int rollbacks = 0;
   // Of the checkpoints that are committed and not damaged, oldest first.
   std::vector<int> checkpoint_steps = {};
-  // Of the snapshot that the attempt's node holds.
+  // Of the snapshot that the attempt's nodes hold.
   std::optional<int> snapshot_step = {};
+  bool lost_a_node = false;
   bool pause_wanted = false;
   // Whether the attempt had taken memory for snapshots.
   bool snapshots = false;

@@ -48,8 +48,6 @@ inline std::pair<int, int> VersionOf(const v1::JobRecord& record) {
 
 // The job's folder in `storage` if it has moved there, and else the one on record.
 Path FindJobFolder(const v1::JobRecord& record, const Path& storage);
-// A path in the folder `from`, as it is in `to`.
-std::string Moved(const std::string& path, const Path& from, const Path& to);
 
 // Also fences the attempts that may live on. `is_current` says whether the view still holds, since
 // an attempt that it does not know may have been started in good order.

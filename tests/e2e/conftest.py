@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -5,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from bench import _machines
+from bench._site import Site
 from tests.e2e import reference
+from tests.e2e.apart import Laptop
 from tests.e2e.commands import Scripts
 from tests.e2e.service import CRAMPED_BYTES, ROOT, Ballast, merged, until
 from tests.e2e.team import Team
@@ -63,6 +67,26 @@ def team(tmp_path):
     programs = Team(tmp_path)
     yield programs
     programs.close()
+
+
+@pytest.fixture(scope="session")
+def machines(tmp_path_factory):
+    if not _machines.are_available():
+        pytest.skip("machines in namespaces need root, iproute2, SeaweedFS and rclone")
+    with _machines.Machines(tmp_path_factory.mktemp("machines")) as made:
+        yield made
+
+
+@pytest.fixture
+def apart(machines, tmp_path):
+    """Starts a server that shares no folder with anyone, and returns the laptop that uses it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, in_bucket=False):
+            site = Site(machines, tmp_path.name, *flags, in_bucket=in_bucket)
+            return Laptop(stack.enter_context(site))
+
+        yield start
 
 
 @pytest.fixture

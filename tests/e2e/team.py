@@ -63,6 +63,7 @@ class Team(Ballast):
             token.write_text(self.token("nodes", "agent"))
         command = ["ballast-agent", "--server", self.env["BALLAST_SERVER"], "--token-file", token]
         command += [f"--name={name}", f"--cpu-slots={slots}", "--gpus=none", *self.agent_flags]
+        command += [f"--scratch={self.folder / 'scratch'}"]
         self.agents[name] = self._start(name, [*(prefix or self.prefix), *command, *flags])
         until(lambda: self.node(name).get("state") == "READY", f"{name} to join")
         return self

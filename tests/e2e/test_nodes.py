@@ -7,20 +7,9 @@ import subprocess
 
 import pytest
 
+from tests.e2e.apart import ENDLESS, after_more_steps, nodes_of
 from tests.e2e.service import is_dead, merged, until
 from tests.e2e.team import make_certificate
-
-ENDLESS = {"training": {"steps": 10**6}}
-
-
-def nodes_of(job):
-    return [[rank["node"] for rank in ranks] for ranks in job.attempts("ranks")]
-
-
-def after_more_steps(job, number):
-    attempt = job.attempt(number)
-    job.attempt(number, step=job.attempts("start_step")[number - 1] + 3)
-    return attempt
 
 
 @pytest.mark.service
@@ -101,8 +90,10 @@ def test_a_node_that_the_job_cannot_do_without_is_not_set_aside(team, moving_spe
         assert job.events("NODE_SET_ASIDE") == []
 
 
-def test_a_node_that_cannot_see_the_storage_is_named_before_training(team, text_spec):
-    team.serve().join("sees")
+def test_a_node_that_cannot_see_the_storage_joins_those_that_do(team, moving_spec, calm_run):
+    job = team.serve().join("sees").submit(moving_spec)
+    until(lambda: job.events("PREPARED"), "the job to be prepared in place")
+    assert not (team.storage / "chunks").exists(), "what the nodes see is not uploaded"
     blind = [
         "unshare",
         "--map-root-user",
@@ -114,15 +105,13 @@ def test_a_node_that_cannot_see_the_storage_is_named_before_training(team, text_
     ]
     if subprocess.run([*blind, "true"], capture_output=True).returncode != 0:
         pytest.skip("this user may not mount a tmpfs in a namespace")
-    job = team.join("unsighted", prefix=blind).submit(text_spec())
-    until(lambda: "unsighted takes none: it cannot see" in job.show()["state_reason"], "the reason")
-    assert (job.show()["state"], job.steps()) == ("QUEUED", [])
-    assert (
-        f"cannot see the server's storage folder {team.storage}" in job.events("NODE_SET_ASIDE")[0]
-    )
-    team.join("third")
-    assert job.wait().causes() == ["STORAGE", "COMPLETED"]
-    assert job.show()["restarts"] == 0
+    team.join("unsighted", prefix=blind)
+    assert [team.node(name)["storage_access"] for name in ("sees", "unsighted")] == [
+        "FOLDER",
+        "SERVER",
+    ]
+    job.wait().assert_same_run_as(calm_run)
+    assert (job.causes(), nodes_of(job)) == (["COMPLETED"], [["sees", "unsighted"]])
 
 
 def test_over_tls_a_job_shrinks_when_a_node_is_cut_off_and_grows_when_it_returns(

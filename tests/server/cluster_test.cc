@@ -3,6 +3,7 @@
 
 #include "common/rpc/rpc.h"
 #include "common/storage/fence.h"
+#include "common/storage/folder_store.h"
 #include "common/storage/job_folder.h"
 #include "server/job/requests.h"
 #include "server/metrics/metrics.h"
@@ -183,7 +184,7 @@ TEST_F(ClusterTest, ASilentNodeIsLostButNotForTheServersOwnAbsence) {
   EXPECT_EQ(job().state(), Job::RUNNING);
   Pass(absl::Seconds(2), /*heartbeats=*/false);
   EXPECT_EQ(job().attempts(0).cause(), Attempt::NODE_LOST);
-  EXPECT_TRUE(IsFenced(AttemptFolder(job().folder(), 1))) << "though it never began";
+  EXPECT_TRUE(*IsFenced(LocalStore(), AttemptFolder(job().folder(), 1))) << "though it never began";
   session_ = Attach("first").value();
   ASSERT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
   EXPECT_EQ(cluster_->OrdersFor("n").tasks(0).train().attempt(), 2);
@@ -287,7 +288,7 @@ TEST_F(ClusterTest, TheCleanupSparesWhatALiveAttemptMayStillCommit) {
   }
   const auto cleaned = [&] {
     CleanUpCheckpoints(record(), store_->ListCheckpoints(kId));
-    return CheckpointFoldersIn(folder);
+    return CheckpointFoldersIn(LocalStore(), folder);
   };
   using testing::Key;
   EXPECT_THAT(cleaned(), ElementsAre(Key(2), Key(3), Key(4)));
@@ -335,7 +336,7 @@ TEST_F(ClusterTest, AnAgentOfTheReleaseBeforeKeepsItsTaskAndGetsNoOther) {
   Crash();
   EXPECT_THAT(cluster_->OrdersFor("n").tasks(), IsEmpty());
   EXPECT_THAT(job().state_reason(), HasSubstr("of the release before"));
-  cluster_->Detach("n", session_);
+  cluster_->Detach("n", session_, now_);
   session_ = Attach("upgraded").value();
   EXPECT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
 }

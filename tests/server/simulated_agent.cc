@@ -76,7 +76,7 @@ void SimulatedAgent::Start(const v1::Task& task) {
     return End(running, "exit_code: 1");
   }
   if (!task.has_train()) return;
-  if (IsFenced(job.folder())) return End(running, "exit_code: 1");
+  if (IsFenced(LocalStore(), job.folder()).value_or(false)) return End(running, "exit_code: 1");
   running.state = job.snapshot().state();
   if (!job.has_snapshot() && !job.checkpoint().empty()) {
     const absl::StatusOr<v1::Manifest> manifest = ReadManifest(job.checkpoint());
@@ -140,7 +140,8 @@ void SimulatedAgent::Train(Running& running, bool faults) {
     End(running, kEnds[end]);
     return;
   }
-  if (running.task.first_rank() == 0 && IsFenced(job.folder())) return End(running, "exit_code: 1");
+  if (running.task.first_rank() == 0 && IsFenced(LocalStore(), job.folder()).value_or(false))
+    return End(running, "exit_code: 1");
   if (running.task.first_rank() == 0 && group.ranks_alive == job.spec().resources().ranks())
     Lead(running, group, faults);
   if (group.snapshot.has_state()) snapshots_[job.job_id()] = group.snapshot;

@@ -158,8 +158,9 @@ class Simulation {
     if (world_.storage_away) return;
     int newest = 0;
     for (const std::string_view prefix : {kAttemptPrefix, kTaskPrefix}) {
-      for (const auto& [number, task] : NumberedFoldersIn(world_.storage / id, prefix)) {
-        for (const auto& [step, folder] : CheckpointFoldersIn(task)) {
+      for (const auto& [number, task] :
+           NumberedFoldersIn(LocalStore(), world_.storage / id, prefix)) {
+        for (const auto& [step, folder] : CheckpointFoldersIn(LocalStore(), task)) {
           if (Exists(folder / kManifestName)) newest = std::max(newest, step);
         }
       }
@@ -320,7 +321,7 @@ class Simulation {
   void Close(Stream& stream) {
     stream.agent_open = stream.server_open = false;
     const int64_t session = std::exchange(stream.session, 0);
-    if (session != 0) Transact([&] { cluster_->Detach(NameOf(stream.node), session); });
+    if (session != 0) Transact([&] { cluster_->Detach(NameOf(stream.node), session, now_); });
   }
 
   void CheckSafety() {

@@ -2,7 +2,7 @@
 #include "common/checkpoint/snapshot_slot.h"
 #include "common/machine/machine.h"
 #include "tests/support.h"
-#include "worker/agent/task/snapshot_store.h"
+#include "worker/agent/snapshots/snapshot_store.h"
 #include "worker/agent/watch/watchdog.h"
 
 namespace ballast {

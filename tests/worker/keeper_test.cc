@@ -1,4 +1,5 @@
 // What the agent works out about a command, without processes.
+#include "common/storage/folder_store.h"
 #include "common/storage/rank_log.h"
 #include "tests/support.h"
 #include "worker/agent/keeper/environment.h"
@@ -128,7 +129,7 @@ TEST(RankLog, AtEveryLengthItsBeginningAndEndAreReadAtTheirOwnOffsets) {
     int64_t offset = 0;
     int64_t kept = 0;
     while (true) {
-      const LogPiece piece = ReadLogPiece(scratch / "log", offset, 7, kPart).value();
+      const LogPiece piece = ReadLogPiece(LocalStore(), scratch / "log", offset, 7, kPart).value();
       if (piece.data.empty()) break;
       ASSERT_EQ(piece.data, all.substr(piece.offset, piece.data.size()));
       ASSERT_TRUE(offset > 0 || piece.offset == 0);
@@ -138,7 +139,7 @@ TEST(RankLog, AtEveryLengthItsBeginningAndEndAreReadAtTheirOwnOffsets) {
     EXPECT_EQ(offset, std::ssize(all));
     EXPECT_GE(kept, std::min(std::ssize(all), 2 * kPart));
     EXPECT_LE(kept, 3 * kPart);
-    EXPECT_EQ(ReadLogPiece(scratch / "log", std::nullopt, 8, kPart).value().data,
+    EXPECT_EQ(ReadLogPiece(LocalStore(), scratch / "log", std::nullopt, 8, kPart).value().data,
               all.substr(all.size() - std::min<size_t>(8, all.size())));
   }
 }

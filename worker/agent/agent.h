@@ -15,7 +15,7 @@ namespace ballast {
 // children die with the thread that started them.
 class Agent {
  public:
-  explicit Agent(NodeResources node) : node_(std::move(node)) {}
+  Agent(std::string name, NodeResources node) : name_(std::move(name)), node_(std::move(node)) {}
 
   // Until SIGTERM or SIGINT: then jobs save and stop. A second signal kills them.
   // `signals` must include SIGCHLD.
@@ -25,17 +25,24 @@ class Agent {
   // The job's id and the task's number.
   using Key = std::pair<std::string, int>;
 
-  void Reconcile();
+  void Reconcile(bool has_new_orders);
+  void AnswerProbes();
+  void WarnIfLate(absl::Time now);
   void LookForStorage(absl::Time now);
   void Leave();
   void AwaitWork(const Signals& signals, absl::Time deadline) const;
 
+  std::string name_;
   NodeResources node_;
   v1::Orders orders_;
   // Ended ones stay while the orders name them, so that none runs twice.
   std::map<Key, std::unique_ptr<Group>> groups_;
   absl::Time look_time_ = absl::InfinitePast();
+  std::set<std::string> answered_probes_;
   bool leaving_ = false;
+  absl::Time leave_time_;
+  absl::Time warning_time_ = absl::InfiniteFuture();
+  int64_t uploaded_before_leaving_ = 0;
 };
 
 }  // namespace ballast

@@ -11,11 +11,14 @@
 #include "common/base/units.h"
 #include "common/machine/gpus.h"
 #include "common/machine/machine.h"
+#include "common/remote/file_tree.h"
 #include "common/rpc/command_line.h"
 #include "common/rpc/rpc.h"
 #include "worker/agent/agent.h"
 #include "worker/agent/keeper/keeper.h"
 #include "worker/agent/link/network.h"
+#include "worker/agent/snapshots/shard_exchange.h"
+#include "worker/agent/staging/checkpoint_upload.h"
 
 namespace ballast {
 namespace {
@@ -32,6 +35,11 @@ struct Flags {
   std::string snapshot_memory;
   bool allow_commands = false;
   std::string stop_grace = "30s";
+  std::string scratch;
+  std::string scratch_size;
+  std::string copy_bandwidth;
+  std::string notice = "30s";
+  int peer_port = 0;
 };
 
 absl::StatusOr<v1::DeviceList> ChooseGpus(const std::string& choice) {
@@ -81,12 +89,66 @@ absl::StatusOr<std::string> ChooseAddress(const Flags& flags) {
                                              usable.message(), "). Check --server and --address."));
 }
 
+absl::StatusOr<std::optional<int64_t>> OptionalBytes(std::string_view flag,
+                                                     const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  const absl::StatusOr<int64_t> bytes = ParseBytes(text);
+  RETURN_IF_ERROR(Within(flag, bytes.status()));
+  return *bytes;
+}
+
+// A folder of its own in there, since it deletes what it finds.
+Path ScratchRoot(const Flags& flags, const std::string& storage_id) {
+  Environment all = OwnEnvironment();
+  Path parent = flags.scratch;
+  if (parent.empty()) {
+    const Path cache =
+        all["XDG_CACHE_HOME"].empty() ? Path(all["HOME"]) / ".cache" : Path(all["XDG_CACHE_HOME"]);
+    parent = cache / "ballast" / "scratch";
+  }
+  const std::string name =
+      absl::StrCat("ballast-", Sha256Of(absl::StrCat(storage_id, " ", flags.name)).substr(0, 8));
+  return (std::filesystem::absolute(parent) / name).lexically_normal();
+}
+
+// Waits for the server. Nothing if a signal comes first.
+absl::StatusOr<std::optional<v1::StorageInfo>> AskForStorage(ServerStore& server,
+                                                             const Flags& flags,
+                                                             const Signals& signals) {
+  for (bool complained = false;; complained = true) {
+    const absl::StatusOr<v1::StorageInfo> storage = server.Call(&ServerStore::Stub::GetStorage, {});
+    if (storage.ok()) return *storage;
+    if (absl::IsUnauthenticated(storage.status()) || absl::IsPermissionDenied(storage.status()) ||
+        absl::IsUnimplemented(storage.status())) {
+      return Invalid(flags.server, " refused this agent: ",
+                     absl::IsUnimplemented(storage.status()) ? "Upgrade the server first."
+                                                             : storage.status().message());
+    }
+    if (!complained)
+      Log("No link to ", flags.server, " (", storage.status().message(), "). Trying again.");
+    if (const int signal = signals.Wait(absl::Milliseconds(100)); signal != 0 && signal != SIGCHLD)
+      return std::nullopt;
+  }
+}
+
+absl::Status ServePeer(PeerChannel& channel, const v1::PeerRequest& request,
+                       SnapshotStore& snapshots, NodeStorage& storage, const Meter& meter) {
+  if (request.has_copy()) return TakeCopy(channel, request.copy(), snapshots, meter);
+  if (request.has_fetch()) return ServeShard(channel, request.fetch(), snapshots, meter);
+  return ServeCheckpoint(channel, request, storage, meter);
+}
+
 absl::Status Serve(const Flags& flags, const Signals& signals) {
   ASSIGN_OR_RETURN(const std::string token, ReadTokenFile(flags.token_file));
   ASSIGN_OR_RETURN(const v1::DeviceList gpus, ChooseGpus(flags.gpus));
   const absl::StatusOr<absl::Duration> stop_grace = ParseSpan(flags.stop_grace);
   RETURN_IF_ERROR(Within("--stop-grace", stop_grace.status()));
+  const absl::StatusOr<absl::Duration> notice = ParseSpan(flags.notice);
+  RETURN_IF_ERROR(Within("--notice", notice.status()));
+  ASSIGN_OR_RETURN(const auto scratch_bytes, OptionalBytes("--scratch-size", flags.scratch_size));
+  ASSIGN_OR_RETURN(const auto copy_bytes, OptionalBytes("--copy-bandwidth", flags.copy_bandwidth));
   v1::Node node;
+  node.set_notice_seconds(absl::ToDoubleSeconds(*notice));
   node.set_allows_commands(flags.allow_commands);
   node.set_name(flags.name);
   ASSIGN_OR_RETURN(*node.mutable_address(), ChooseAddress(flags));
@@ -103,16 +165,43 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   SnapshotStore snapshots(budget);
   Launcher launcher;
   ASSIGN_OR_RETURN(const auto channel, OpenChannel(flags.server, flags.trust));
-  ServerLink link(channel, flags.server, token, node, flags.ready_file);
-  return Agent({.link = link,
-                .launcher = launcher,
-                .snapshots = snapshots,
-                .address = node.address(),
-                .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
-                .oom_kill_counter = OomKillCounter(),
-                .allows_commands = flags.allow_commands,
-                .stop_grace = *stop_grace})
-      .Run(signals);
+  ASSIGN_OR_RETURN(auto listener, Listen(node.address(), flags.peer_port));
+  node.set_peer_port(listener.second);
+
+  ServerStore server(channel, token);
+  ASSIGN_OR_RETURN(const std::optional<v1::StorageInfo> info,
+                   AskForStorage(server, flags, signals));
+  if (!info) return absl::OkStatus();
+  // Uploads get a connection of their own, so that no heartbeat queues behind them.
+  ASSIGN_OR_RETURN(const auto link_channel, OpenChannel(flags.server, flags.trust));
+  Scratch scratch(ScratchRoot(flags, info->id()), scratch_bytes);
+  NodeStorage storage(*info, server, scratch);
+  node.set_storage_access(storage.access());
+  if (!storage.why().empty()) Log("Its files go through the server, since ", storage.why(), ".");
+
+  ServerLink link(link_channel, flags.server, token, node, flags.ready_file);
+  Background background;
+  PeerServer peers(std::move(listener.first), background,
+                   [&](PeerChannel& peer, const v1::PeerRequest& request, const Meter& meter) {
+                     return ServePeer(peer, request, snapshots, storage, meter);
+                   });
+  absl::Status status =
+      Agent(flags.name, {.link = link,
+                         .launcher = launcher,
+                         .snapshots = snapshots,
+                         .storage = storage,
+                         .peers = peers,
+                         .background = background,
+                         .address = node.address(),
+                         .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
+                         .oom_kill_counter = OomKillCounter(),
+                         .allows_commands = flags.allow_commands,
+                         .stop_grace = *stop_grace,
+                         .notice = *notice,
+                         .copy_bytes_per_second = copy_bytes.value_or(0)})
+          .Run(signals);
+  background.Stop(status.ok() ? 0 : 1);
+  return status;
 }
 
 int Main(int argc, char** argv) {
@@ -142,6 +231,18 @@ int Main(int argc, char** argv) {
   app.add_flag("--allow-commands", flags.allow_commands,
                "Runs jobs that have a command: any submitter's code, as this user");
   app.add_option("--stop-grace", flags.stop_grace, "From a command's SIGTERM to its SIGKILL")
+      ->capture_default_str();
+  app.add_option("--scratch", flags.scratch,
+                 "A folder on this node's own disk. Default: ~/.cache/ballast/scratch")
+      ->type_name("DIR");
+  app.add_option(
+      "--scratch-size", flags.scratch_size,
+      "The most that it keeps there, such as 500GiB. Default: nine tenths of what is free");
+  app.add_option("--peer-port", flags.peer_port, "Where other agents reach it. Default: a free one")
+      ->check(CLI::Range(0, 65535));
+  app.add_option("--copy-bandwidth", flags.copy_bandwidth,
+                 "Bytes a second for a job's copies of snapshots, such as 1GiB. Default: no limit");
+  app.add_option("--notice", flags.notice, "How long this machine lasts after a SIGTERM")
       ->capture_default_str();
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });
 }

@@ -2,7 +2,7 @@
 
 #include "absl/strings/strip.h"
 #include "common/ipc/process.h"
-#include "worker/plan/child.h"
+#include "common/job/plan_child.h"
 #include "worker/trainer/model/families/registry.h"
 
 namespace ballast {

@@ -1,5 +1,6 @@
 // ballast-rescue: makes a checkpoint of what an ended attempt left behind. It reads one
 // Rescue from the agent's socket, and finds the snapshot's slots, by rank, after that.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -10,6 +11,7 @@
 #include "common/checkpoint/manifest.h"
 #include "common/checkpoint/snapshot_slot.h"
 #include "common/ipc/line_channel.h"
+#include "common/ipc/shared_memory.h"
 #include "common/storage/job_folder.h"
 
 namespace ballast {
@@ -36,23 +38,39 @@ absl::StatusOr<v1::FileRecord> AwaitShard(const Path& folder, int rank) {
   return record;
 }
 
+// From its slot, or from the file that the agent has fetched.
+absl::StatusOr<v1::FileRecord> SaveShard(const v1::Rescue& rescue, int index, const Path& folder) {
+  const v1::Assignment& attempt = rescue.assignment();
+  const int rank = rescue.first_rank() + index;
+  if (attempt.restore_folder().empty()) {
+    SnapshotSlot slot(kChannelFd + 1 + index);
+    if (!slot.Holds(attempt.snapshot())) return absl::NotFoundError("its agent no longer has it");
+    RETURN_IF_ERROR(slot.Map());
+    return WriteShardFile(slot.shard(), ShardFile(folder, rank));
+  }
+  ASSIGN_OR_RETURN(const File file, File::Open(ShardFile(attempt.restore_folder(), rank), O_RDWR));
+  ASSIGN_OR_RETURN(const std::shared_ptr<char> shard, MapSharedMemory(file.fd(), file.size()));
+  return WriteShardFile({shard.get(), static_cast<size_t>(file.size())}, ShardFile(folder, rank));
+}
+
 absl::Status SaveSnapshot(const v1::Rescue& rescue, LineChannel& agent) {
   const v1::Assignment& attempt = rescue.assignment();
   const Path folder = CheckpointFolder(rescue.folder(), attempt.snapshot().state().step());
+  // On disks of their own the agents put the shards together, and take a folder to be whole.
+  const Path draft = attempt.staged() ? rescue.folder() / Path("draft") : folder;
   const bool leads = rescue.first_rank() == 0;
   RETURN_IF_ERROR(MakeFolder(rescue.folder()));
   v1::Manifest manifest = DraftManifest(attempt, attempt.snapshot());
   for (int index = 0; index < rescue.ranks(); ++index) {
-    SnapshotSlot slot(kChannelFd + 1 + index);
-    if (!slot.Holds(attempt.snapshot())) return absl::NotFoundError("its agent no longer has it");
-    RETURN_IF_ERROR(slot.Map());
-    const int rank = rescue.first_rank() + index;
-    ASSIGN_OR_RETURN(*manifest.add_files(), slot.WriteShard(ShardFile(folder, rank)));
-    if (!leads)
-      RETURN_IF_ERROR(PublishFile(RecordFileOf(folder, rank), ToJson(manifest.files(index))));
+    ASSIGN_OR_RETURN(*manifest.add_files(), SaveShard(rescue, index, draft));
+    if (leads || attempt.staged()) continue;
+    RETURN_IF_ERROR(PublishFile(RecordFileOf(folder, rescue.first_rank() + index),
+                                ToJson(manifest.files(index))));
   }
+  if (attempt.staged() && rename(draft.c_str(), folder.c_str()) != 0) return Errno(folder.native());
   if (!leads) return absl::OkStatus();
-  for (int rank = rescue.ranks(); rank < attempt.spec().resources().ranks(); ++rank) {
+  for (int rank = rescue.ranks(); !attempt.staged() && rank < attempt.spec().resources().ranks();
+       ++rank) {
     ASSIGN_OR_RETURN(*manifest.add_files(), AwaitShard(folder, rank));
   }
   RETURN_IF_ERROR(PublishFile(folder / kManifestName, EncodeManifest(manifest)));

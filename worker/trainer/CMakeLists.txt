@@ -36,7 +36,7 @@ target_precompile_headers(ballast_kernels PRIVATE <worker/trainer/base/torch.h>)
 # Linked twice: into a program, and into an extension of Python.
 add_library(ballast_trainer OBJECT
   warm_parent.cc
-  checkpoint/export.cc checkpoint/shards.cc checkpoint/snapshots.cc checkpoint/writer.cc
+  checkpoint/export.cc checkpoint/scattered.cc checkpoint/shards.cc checkpoint/snapshots.cc checkpoint/writer.cc
   data/micro_batch.cc
   device/cpu_allocator.cc device/device.cc device/wait_clock.cc
   engine/agent_link.cc engine/agreement.cc engine/loop.cc engine/passes.cc engine/rank.cc

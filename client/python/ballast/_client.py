@@ -20,6 +20,7 @@ from ballast._errors import (
 )
 from ballast._messages import message_class, to_record
 from ballast._spec import ParsedJob
+from ballast._uploads import upload_inputs
 from ballast.records import Checkpoint, Event, Job, Step
 
 _PAGE_SIZE = 1000
@@ -81,8 +82,8 @@ class Client:
         """Queues a job, from a job file or a dict of the same shape.
 
         `overrides`, such as {"training.steps": 5}, are as `--set`. Relative paths start at the
-        file's folder, or in a dict at the current one. Submitting the same spec again with the same
-        `request_id` returns the first job.
+        file's folder, or in a dict at the current one. Files that the nodes do not see are uploaded.
+        Submitting the same spec again with the same `request_id` returns the first job.
         """
         request_id = request_id or uuid.uuid4().hex
         try:
@@ -182,6 +183,7 @@ class Client:
         if overrides:
             spec = ParsedJob(self._connection, overrides, base=before.spec).spec
             request |= {"spec": spec, "set_fields": list(_fields(overrides))}
+        request["uploads"] = self._upload(job_id=job_id, spec=request.get("spec"))
         tries = itertools.count()
 
         # ResumeJob has no request id. After a lost answer, the job shows whether it took effect.
@@ -208,9 +210,13 @@ class Client:
     def _create(self, parsed: ParsedJob, request_id: str) -> Any:
         request = {"request_id": request_id, "environment": self._environment()}
         try:
-            return self._connection.call("CreateJob", spec=parsed.spec, **request)
+            uploads = self._upload(spec=parsed.spec)
+            return self._connection.call("CreateJob", spec=parsed.spec, uploads=uploads, **request)
         except InvalidArgumentError as refusal:
             raise parsed.locate(refusal) from None
+
+    def _upload(self, **request: Any) -> list[dict[str, str]]:
+        return [] if self._is_local else upload_inputs(self._connection, **request)
 
     def _environment(self) -> dict[str, list[bytes]] | None:
         """Only on this machine is it one that a job could run in."""

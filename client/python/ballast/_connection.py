@@ -3,14 +3,15 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf import message_factory
 
 from ballast import _errors
 from ballast._endpoint import Endpoint, Home
-from ballast._messages import METHODS, message_class
+from ballast._messages import METHODS
 
 T = TypeVar("T")
 
@@ -66,13 +67,20 @@ class Connection:
         self._has_answered = True
         return response
 
-    def retry(self, attempt: Callable[[], T]) -> T:
+    def stream_once(self, method: str, requests: Iterable[Any]) -> Any:
+        """Likewise, for a call that takes a stream."""
+        return self._start(method, "stream_unary", iter(requests), None)
+
+    def retry(self, attempt: Callable[[], T], progress: Callable[[], object] = lambda: None) -> T:
+        """The patience begins anew whenever `progress` has changed."""
         self._wake()
-        failing_since = None
+        failing_since, reached = None, progress()
         while True:
             try:
                 return attempt()
             except grpc.RpcError as error:
+                if reached != progress():
+                    failing_since, reached = None, progress()
                 failing_since = failing_since or time.monotonic()
                 self._bear(error, failing_since)
 
@@ -130,14 +138,18 @@ class Connection:
             return self._current
 
     def _send(self, name: str, fields: dict[str, Any], timeout: float | None) -> Any:
+        request = message_factory.GetMessageClass(METHODS[name].input_type)(**fields)
+        return self._start(
+            name, "unary_stream" if name == "WatchJob" else "unary_unary", request, timeout
+        )
+
+    def _start(self, name: str, kind: str, request: Any, timeout: float | None) -> Any:
         method = METHODS[name]
-        request = message_class(method.input_type.name)(**fields)
         endpoint, channel = self._connect()
-        bind = channel.unary_stream if name == "WatchJob" else channel.unary_unary
-        function = bind(
+        function = getattr(channel, kind)(
             f"/{method.containing_service.full_name}/{name}",
-            request_serializer=type(request).SerializeToString,
-            response_deserializer=message_class(method.output_type.name).FromString,
+            request_serializer=lambda message: message.SerializeToString(),
+            response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
         )
         return function(request, timeout, [("authorization", f"Bearer {endpoint.token}")])
 

@@ -14,7 +14,11 @@ _POOL = descriptor_pool.DescriptorPool()
 for _file in descriptor_pb2.FileDescriptorSet.FromString(records._DESCRIPTORS).file:
     _POOL.Add(_file)
 
-METHODS = _POOL.FindServiceByName("ballast.v1.Coordinator").methods_by_name
+METHODS = {
+    method.name: method
+    for service in ("Coordinator", "Storage")
+    for method in _POOL.FindServiceByName(f"ballast.v1.{service}").methods
+}
 
 
 def message_class(name: str) -> Any:

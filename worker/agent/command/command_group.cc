@@ -34,7 +34,7 @@ void CommandGroup::Launch() {
     task_.set_rendezvous_address(node_.address);
     task_.set_rendezvous_port(reserved->second);
   }
-  StartKeepers(task_.first_rank() == 0 ? 1 : task_.devices_size());
+  StartKeepers(task_.first_rank() == 0 || task_.staged() ? 1 : task_.devices_size());
 }
 
 void CommandGroup::StartKeepers(int count) {

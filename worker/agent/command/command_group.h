@@ -12,7 +12,6 @@ class CommandGroup final : public Group {
   CommandGroup(v1::Task task, const NodeResources& node);
 
   void Follow(const v1::Task& task) override;
-  void Kill() override;
 
  private:
   // It only advances.
@@ -31,6 +30,7 @@ class CommandGroup final : public Group {
   };
 
   void Launch() override;
+  void Kill() override;
   void AskToStop() override;
   void AskToYield() override;
   bool ReadOne(int index, absl::Time now) override;

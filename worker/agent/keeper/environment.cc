@@ -114,6 +114,7 @@ v1::ScriptCommand::Start GreetingOf(const v1::KeeperCommand::Start& start) {
   } else {
     greeting.set_resume_folder(attempt.checkpoint());
   }
+  if (!attempt.restore_folder().empty()) greeting.set_resume_folder(attempt.restore_folder());
   greeting.set_checkpoint_step(attempt.checkpoint_step());
   greeting.set_unsaved_seconds(attempt.unsaved_seconds());
   *greeting.mutable_batches_to_skip() = attempt.batches_to_skip();

@@ -84,7 +84,9 @@ class Keeper {
   absl::Status Launch() {
     RETURN_IF_ERROR(MakeFolder(attempt_.folder()));
     RETURN_IF_ERROR(MakeFolder(LastingFolder(start_.task().job_folder())));
-    if (RankOf(start_) == 0) RETURN_IF_ERROR(WritePythonHook(attempt_.folder()));
+    if (RankOf(start_) == 0 || (attempt_.staged() && start_.local_rank() == 0)) {
+      RETURN_IF_ERROR(WritePythonHook(attempt_.folder()));
+    }
     WatchFence(attempt_.folder(), [] { kill(getpid(), kFenceSignal); });
     RETURN_IF_ERROR(FindRestorePoint());
     std::array<int, 2> ends{};
@@ -103,15 +105,21 @@ class Keeper {
   }
 
   absl::Status FindRestorePoint() {
+    const bool is_fetched = !attempt_.restore_folder().empty();
+    if (attempt_.has_snapshot() && is_fetched) {
+      *greeting_.mutable_resume_state() = attempt_.snapshot().state();
+      return absl::OkStatus();
+    }
     if (attempt_.has_snapshot()) {
       const auto holds = [&](int slot) { return SnapshotSlot(slot).Holds(attempt_.snapshot()); };
       if (std::ranges::any_of(slots_, holds)) return absl::OkStatus();
       return absl::NotFoundError("the snapshot to start from is not in its slots");
     }
-    const std::string& folder = attempt_.checkpoint();
+    const std::string& folder = greeting_.resume_folder();
     if (folder.empty()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const v1::Manifest manifest,
-                     RankOf(start_) == 0 ? VerifyScriptCheckpoint(folder) : ReadManifest(folder));
+    ASSIGN_OR_RETURN(const v1::Manifest manifest, RankOf(start_) == 0 && !is_fetched
+                                                      ? VerifyScriptCheckpoint(folder)
+                                                      : ReadManifest(folder));
     *greeting_.mutable_resume_state() = manifest.state();
     return absl::OkStatus();
   }
@@ -316,7 +324,8 @@ class Keeper {
     }
     if (failure) {
       if (attempt_.spec().resources().ranks() == 1) failure->clear_lost_peer();
-      if (greeting_.resume_folder().empty()) failure->clear_checkpoint_damaged();
+      if (greeting_.resume_folder().empty() || greeting_.has_snapshot())
+        failure->clear_checkpoint_damaged();
       *exit.mutable_failure() = *failure;
     }
     // The victim may be the command, a shell's child, or a DataLoader's worker.

@@ -31,9 +31,12 @@ std::string TextOf(const sockaddr* address) {
   return text.data();
 }
 
-absl::StatusOr<std::pair<Fd, int>> Bind(const std::string& address) {
-  ASSIGN_OR_RETURN(const Addresses found, Resolve(address, "0"));
+absl::StatusOr<std::pair<Fd, int>> Bind(const std::string& address, int port = 0) {
+  ASSIGN_OR_RETURN(const Addresses found, Resolve(address, absl::StrCat(port).c_str()));
   Fd bound(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  // A restarted agent must not have to wait for its old connections to expire.
+  const int reuse = port == 0 ? 0 : 1;
+  setsockopt(bound.get(), SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse);
   sockaddr_in6 name{};  // The port lies at the same place for both families.
   socklen_t size = sizeof name;
   if (!bound.valid() || bind(bound.get(), found->ai_addr, found->ai_addrlen) != 0 ||
@@ -45,8 +48,8 @@ absl::StatusOr<std::pair<Fd, int>> Bind(const std::string& address) {
 
 }  // namespace
 
-absl::StatusOr<std::pair<Fd, int>> Listen(const std::string& address) {
-  ASSIGN_OR_RETURN(auto bound, Bind(address));
+absl::StatusOr<std::pair<Fd, int>> Listen(const std::string& address, int port) {
+  ASSIGN_OR_RETURN(auto bound, Bind(address, port));
   if (listen(bound.first.get(), SOMAXCONN) != 0) return Errno(address);
   return bound;
 }
@@ -57,6 +60,19 @@ absl::StatusOr<std::pair<Fd, int>> ReservePort(const std::string& address) {
   const int on = 1;
   setsockopt(bound.first.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   return bound;
+}
+
+absl::StatusOr<Fd> Connect(const std::string& address, int port, absl::Duration patience) {
+  ASSIGN_OR_RETURN(const Addresses found, Resolve(address, absl::StrCat(port).c_str()));
+  Fd connected(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const timeval limit = absl::ToTimeval(patience);
+  setsockopt(connected.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+  if (connect(connected.get(), found->ai_addr, found->ai_addrlen) == 0) return connected;
+  const bool refused = errno == ECONNREFUSED;
+  if (errno == EINPROGRESS) errno = ETIMEDOUT;
+  const absl::Status why = Errno(absl::StrCat("port ", port, " of ", address));
+  return refused ? absl::FailedPreconditionError(why.message())
+                 : absl::UnavailableError(why.message());
 }
 
 std::string InterfaceOf(const std::string& address) {

@@ -43,8 +43,8 @@ ServerLink::~ServerLink() {
 int64_t ServerLink::Send(v1::Report report) {
   const std::scoped_lock lock(mutex_);
   const v1::RankReport& inner = report.from_rank().report();
-  urgent_ =
-      urgent_ || !(inner.has_progress() || inner.has_peak_memory_bytes() || inner.has_event());
+  urgent_ = urgent_ || !(inner.has_progress() || inner.has_peak_memory_bytes() ||
+                         inner.has_event() || report.has_copied());
   report.set_sequence(++sequence_);
   unacknowledged_.push_back(std::move(report));
   if (urgent_) changed_.notify_all();
@@ -73,6 +73,23 @@ bool ServerLink::AllAcknowledged() {
 bool ServerLink::IsAcknowledged(int64_t sequence) {
   const std::scoped_lock lock(mutex_);
   return unacknowledged_.empty() || unacknowledged_.front().sequence() > sequence;
+}
+
+std::vector<v1::RankReport> ServerLink::UnacknowledgedRows(const std::string& job, int task) {
+  constexpr size_t kMostReports = 2000;
+  std::vector<v1::RankReport> rows;
+  const std::scoped_lock lock(mutex_);
+  if (unacknowledged_.size() > kMostReports) return rows;
+  size_t bytes = 0;
+  for (const v1::Report& report : unacknowledged_) {
+    const v1::RankReport& said = report.from_rank().report();
+    if (report.job_id() != job || report.task() != task ||
+        !(said.has_progress() || said.has_event()))
+      continue;
+    bytes += rows.emplace_back(said).ByteSizeLong();
+  }
+  if (bytes > kMaxRequestBytes / 8) rows.clear();
+  return rows;
 }
 
 bool ServerLink::connected() {

@@ -32,6 +32,8 @@ class ServerLink {
   std::optional<v1::Orders> TakeOrders();
   bool AllAcknowledged();
   bool IsAcknowledged(int64_t sequence);
+  // A job's step rows and events that the server may not have yet. None if they are too many.
+  std::vector<v1::RankReport> UnacknowledgedRows(const std::string& job, int task);
   bool connected();
   // Not OK once the server has turned this agent away for good.
   absl::Status refusal();

@@ -4,9 +4,12 @@
 
 #include "absl/time/time.h"
 #include "common/ipc/line_channel.h"
+#include "worker/agent/peer/peer_server.h"
+#include "worker/agent/snapshots/copier.h"
+#include "worker/agent/snapshots/snapshot_store.h"
+#include "worker/agent/staging/transfers.h"
 #include "worker/agent/task/held_checkpoints.h"
 #include "worker/agent/task/launcher.h"
-#include "worker/agent/task/snapshot_store.h"
 #include "worker/agent/watch/watchdog.h"
 
 namespace ballast {
@@ -16,16 +19,20 @@ struct NodeResources {
   ServerLink& link;
   Launcher& launcher;
   SnapshotStore& snapshots;
+  NodeStorage& storage;
+  PeerServer& peers;
+  Background& background;
   std::string address;
   int64_t slot_memory_bytes = 0;
   Path oom_kill_counter;
   bool allows_commands = false;
   // From a command's SIGTERM to its SIGKILL.
   absl::Duration stop_grace;
+  // From the agent's own SIGTERM to the end of its machine.
+  absl::Duration notice;
+  // For a task's copies of snapshots; 0 for no limit.
+  int64_t copy_bytes_per_second = 0;
 };
-
-// For people; empty if this node sees that storage folder. An empty `wanted_id` stands for any.
-std::string WhyUnseen(const Path& storage, const std::string& wanted_id);
 
 // The processes of one task on this node. They stand and fall together. Making a group starts
 // nothing, and one that never starts has ended.
@@ -41,13 +48,16 @@ class Group {
   void Stop();
   // Passes on what the server has asked since last time, besides the order.
   virtual void Follow(const v1::Task& task);
-  virtual void Kill() = 0;
+  // Kills its processes. What they have saved is still uploaded, unless that fails.
+  void Abort();
+  // Likewise, but nobody waits for that.
+  void Abandon();
 
   // Reads messages, reaps the dead, ends the hung, and reports the end once no process is left.
   // Call it when a descriptor is readable or a child dies, and every Watchdog::kPeriod.
   void Service(absl::Time now);
   std::vector<int> descriptors() const;
-  bool ended() const { return ended_; }
+  bool ended() const { return phase_ == Phase::kEnded; }
 
  protected:
   struct Process {
@@ -58,6 +68,7 @@ class Group {
 
   // What differs with the program. `index` is a place in processes_.
   virtual void Launch() = 0;
+  virtual void Kill() = 0;
   virtual void AskToStop() = 0;
   virtual void AskToYield() = 0;
   // Takes one message from an open channel. False if there is none yet.
@@ -88,18 +99,37 @@ class Group {
   v1::Report::Ended outcome_;
 
  private:
+  void Supervise(absl::Time now);
   void Read(int index, absl::Time now);
   void Watch(absl::Time now);
+  // False, with the outcome saying why, if the task's folder is not where the server has it.
+  bool SeesFolder();
+  void LaunchWhenReady();
+  void FailToStage(const absl::Status& status);
+  // Once no process is left. False while files are still on their way.
+  bool Drain();
+  void PassOnTransfers();
   void End();
   void ReportMissedCheckpoints();
+  int64_t Send(v1::Report report);
+
+  // It only advances.
+  enum class Phase : uint8_t { kNew, kStaging, kRunning, kDraining, kEnded };
 
   HeldCheckpoints checkpoints_;
   absl::Status snapshot_room_;
+  std::optional<Transfers> transfers_;
+  std::optional<SnapshotCopier> copier_;
+  Phase phase_ = Phase::kNew;
   absl::Time watch_time_ = absl::InfinitePast();
   int saved_step_ = 0;
+  // As often as the server has asked, and as the ranks have been.
+  int yields_wanted_ = 0;
   int yields_ = 0;
+  bool said_ready_ = false;
   bool stopping_ = false;
-  bool ended_ = false;
+  bool aborted_ = false;
+  bool abandoned_ = false;
 };
 
 }  // namespace ballast

@@ -1,7 +1,5 @@
 #include "worker/agent/task/held_checkpoints.h"
 
-#include <thread>
-
 #include "common/checkpoint/manifest.h"
 #include "common/checkpoint/retention.h"
 #include "common/storage/fence.h"
@@ -33,9 +31,10 @@ void HeldCheckpoints::Service(absl::Time now) {
   for (const std::string& path : Expired(all, wanted)) {
     std::erase_if(held_, [&](const auto& saved) { return saved.checkpoint().path() == path; });
     // Deleting may be slow. A server that has given the attempt up may have adopted it.
-    std::thread([folder = Path(path)] {
-      if (!IsFenced(folder.parent_path())) RemoveCheckpoint(folder).IgnoreError();
-    }).detach();
+    background_.Run([&store = store_, folder = Path(path)] {
+      if (!IsFenced(store, folder.parent_path()).value_or(true))
+        RemoveCheckpoint(store, folder).IgnoreError();
+    });
   }
 }
 

@@ -3,6 +3,8 @@
 #include <deque>
 #include <functional>
 
+#include "common/storage/object_store.h"
+#include "worker/agent/link/background.h"
 #include "worker/agent/link/server_link.h"
 
 namespace ballast {
@@ -13,9 +15,13 @@ namespace ballast {
 class HeldCheckpoints {
  public:
   // `send` reports a checkpoint, and returns the report's sequence number.
-  HeldCheckpoints(ServerLink& link, int keep_best,
+  HeldCheckpoints(ServerLink& link, ObjectStore& store, Background& background, int keep_best,
                   std::function<int64_t(const v1::SavedCheckpoint&)> send)
-      : link_(link), keep_best_(keep_best), send_(std::move(send)) {}
+      : link_(link),
+        store_(store),
+        background_(background),
+        keep_best_(keep_best),
+        send_(std::move(send)) {}
 
   void Add(v1::SavedCheckpoint saved) { held_.push_back(std::move(saved)); }
   // Reports the next if its turn has come, and deletes those that are too many.
@@ -25,6 +31,8 @@ class HeldCheckpoints {
 
  private:
   ServerLink& link_;
+  ObjectStore& store_;
+  Background& background_;
   int keep_best_;
   std::function<int64_t(const v1::SavedCheckpoint&)> send_;
   std::deque<v1::SavedCheckpoint> held_;

@@ -50,7 +50,8 @@ absl::Status Launcher::Warm(const Path& program) {
   ASSIGN_OR_RETURN(const pid_t pid,
                    Spawn({.arguments = {program, "ranks"},
                           .descriptors = {{STDIN_FILENO, nothing.fd()}, {kChannelFd, theirs.get()}},
-                          .own_session = true}));
+                          .own_session = true,
+                          .environment = EntriesOf(JobEnvironment())}));
   parents_[program] = {.pid = pid, .socket = std::move(socket)};
   return absl::OkStatus();
 }
@@ -81,7 +82,10 @@ absl::StatusOr<pid_t> Launcher::Run(const Path& program, const Path& log,
 }
 
 absl::StatusOr<pid_t> Launcher::RunKeeper(const std::vector<int>& descriptors) {
-  return Start({.arguments = {kKeeperName}, .own_session = true, .program = "/proc/self/exe"},
+  return Start({.arguments = {kKeeperName},
+                .own_session = true,
+                .program = "/proc/self/exe",
+                .environment = EntriesOf(JobEnvironment())},
                descriptors);
 }
 

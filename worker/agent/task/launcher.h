@@ -13,6 +13,9 @@
 
 namespace ballast {
 
+// The agent's environment, as far as a job's processes may have it.
+inline Environment JobEnvironment() { return WithoutBucketSecrets(OwnEnvironment()); }
+
 // Starts the agent's processes. Ranks are forked from a warm parent that has LibTorch
 // loaded already. Each process is the agent's own child, leads a process group, and
 // dies with the main thread, on which this must be used.

@@ -90,7 +90,7 @@ absl::Status TrainerGroup::StartProgram(const char* name, const Path& log,
   // The submitter's settings for the hub go before ours. They could send our token elsewhere, so
   // they apply only where a command could read it anyway.
   Environment environment = node_.allows_commands ? FromProto(task_.environment()) : Environment();
-  environment.merge(OwnEnvironment());
+  environment.merge(JobEnvironment());
   ASSIGN_OR_RETURN(const pid_t pid,
                    node_.launcher.Run(SiblingProgram(name), log, descriptors, environment));
   ends.second = Fd();

@@ -12,8 +12,6 @@ class TrainerGroup final : public Group {
  public:
   TrainerGroup(v1::Task task, const NodeResources& node);
 
-  void Kill() override;
-
  private:
   // One for each process.
   struct Member {
@@ -24,6 +22,7 @@ class TrainerGroup final : public Group {
   };
 
   void Launch() override;
+  void Kill() override;
   void AskToStop() override;
   void AskToYield() override;
   bool ReadOne(int index, absl::Time now) override;

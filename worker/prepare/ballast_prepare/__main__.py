@@ -8,13 +8,18 @@ from typing import TextIO
 from .errors import InvalidInputError, TransientError, one_line
 from .plan import make_plan
 from .reports import Reporter
+from .sources import resolve_model
 
 
 def serve(request: str, output: TextIO) -> int:
     """Returns the exit status: 0 with a plan, 2 for invalid input, 1 if a retry may pass."""
     reporter = Reporter(output)
     try:
-        reporter.send("plan", make_plan(json.loads(request), reporter))
+        asked = json.loads(request)
+        if asked.get("model_only"):
+            reporter.send("model", resolve_model(asked["spec"]["model"], False, reporter))
+        else:
+            reporter.send("plan", make_plan(asked, reporter))
     except InvalidInputError as error:
         reporter.send("invalid", str(error))
         return 2

@@ -66,7 +66,9 @@ absl::Status Snapshots::Restore(const v1::Snapshot& snapshot) {
   return absl::NotFoundError("the snapshot to start from is not in its slots");
 }
 
-bool Snapshots::Affordable() const { return (SteadyNow() - taken_) * kShareOfTime >= cost_; }
+bool Snapshots::Affordable() const {
+  return (SteadyNow() - taken_) * kShareOfTime >= cost_ && !slots_[newest_].AwaitsCopy();
+}
 
 void Snapshots::Take(const v1::Snapshot& record) {
   if (std::exchange(newest_step_, record.state().step()) == record.state().step()) return;
@@ -104,7 +106,7 @@ std::function<CheckpointWriter::Shard()> Snapshots::Pin(Path shard) {
   pinned_ = newest_;
   return [copy = copy_, slot = slots_[newest_], shard = std::move(shard)] {
     if (copy.valid()) copy.get();
-    return slot.WriteShard(shard);
+    return WriteShardFile(slot.shard(), shard);
   };
 }
 

@@ -29,7 +29,8 @@ class Snapshots {
   // Loads the state from the slot that holds `snapshot`.
   absl::Status Restore(const v1::Snapshot& snapshot);
 
-  // Whether another would keep snapshots within 2% of the time.
+  // Whether another would keep snapshots within 2% of the time, and spare the last that has
+  // been copied to another node.
   bool Affordable() const;
   // Begins to copy the state, unless the newest snapshot is of this step already.
   void Take(const v1::Snapshot& record);

@@ -25,14 +25,17 @@ void Remove(const Path& folder) {
   std::filesystem::remove_all(folder, ignored);
 }
 
-absl::Status ReadsBack(const Path& folder, const std::vector<StateTensor>& written,
-                       const Collectives& ranks) {
-  ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::Open(folder));
-  RETURN_IF_ERROR(reader.Verify(ranks.rank(), ranks.size()));
+// Ranks on other nodes may not see the others' shards.
+absl::Status ReadsBack(const Path& shard, const v1::FileRecord& record,
+                       const std::vector<StateTensor>& written) {
+  RETURN_IF_ERROR(VerifyFile(shard.parent_path(), record));
+  ASSIGN_OR_RETURN(const SafetensorsReader reader, SafetensorsReader::Open(shard));
   for (const StateTensor& tensor : written) {
-    const StateTensor copy{.name = tensor.name, .data = at::zeros_like(tensor.data)};
-    RETURN_IF_ERROR(LoadState(reader, {copy}));
-    if (!copy.data.equal(tensor.data)) {
+    const at::Tensor copy = at::zeros_like(tensor.data, at::device(at::kCPU));
+    if (const SafetensorsReader::Entry* entry = reader.Find(tensor.name)) {
+      RETURN_IF_ERROR(reader.Read(*entry, 0, copy.numel(), copy.data_ptr()));
+    }
+    if (!copy.equal(tensor.data.cpu())) {
       return absl::DataLossError(absl::StrCat(tensor.name, " came back changed."));
     }
   }
@@ -86,11 +89,10 @@ absl::Status ProveSavable(const Path& folder, const std::vector<StateTensor>& st
     samples.push_back({.name = StateName(kind, absl::StrCat("sample of rank ", ranks.rank())),
                        .data = at::arange(kBlock).to(tensor.data.options())});
   }
+  const Path file = ShardFile(folder, ranks.rank());
+  const CheckpointWriter::Shard shard = WriteShard(file, ShardContents(samples));
   CheckpointWriter writer(
-      folder, {},
-      [shard = WriteShard(ShardFile(folder, ranks.rank()), ShardContents(samples))] {
-        return shard;
-      },
+      folder, {}, [shard] { return shard; },
       [folder](const v1::Manifest& manifest) {
         return PublishFile(folder / kManifestName, EncodeManifest(manifest));
       },
@@ -98,7 +100,7 @@ absl::Status ProveSavable(const Path& folder, const std::vector<StateTensor>& st
   std::optional<absl::Status> saved;
   while (!saved) saved = writer.Advance();
   RETURN_IF_ERROR(*saved);
-  const absl::Status status = ranks.Agree(ReadsBack(folder, samples, ranks));
+  const absl::Status status = ranks.Agree(ReadsBack(file, *shard, samples));
   if (ranks.rank() == 0) Remove(folder);
   return status;
 }

@@ -4,18 +4,30 @@
 
 #include "absl/strings/str_join.h"
 #include "worker/trainer/base/activity.h"
+#include "worker/trainer/checkpoint/scattered.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/policy/scaler.h"
 
 namespace ballast {
 namespace {
 
+absl::StatusOr<v1::Manifest> LoadFiles(const v1::Assignment& job, const Stepper& stepper,
+                                       Collectives& ranks) {
+  if (!job.restore_folder().empty()) {
+    RETURN_IF_ERROR(
+        LoadScatteredState(job.restore_folder(), job.restore_shards(), stepper.state(), ranks));
+    return ReadManifest(job.restore_folder());
+  }
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(job.checkpoint()));
+  RETURN_IF_ERROR(checkpoint.Verify(ranks.rank(), ranks.size()));
+  RETURN_IF_ERROR(LoadState(checkpoint, stepper.state()));
+  return checkpoint.manifest();
+}
+
 absl::StatusOr<v1::TrainState> LoadCheckpoint(const v1::Assignment& job, const Stepper& stepper,
-                                              const Collectives& ranks) {
-  const absl::StatusOr<CheckpointReader> checkpoint = CheckpointReader::Open(job.checkpoint());
-  absl::Status status = checkpoint.status();
-  if (status.ok()) status = checkpoint->Verify(ranks.rank(), ranks.size());
-  if (status.ok()) status = LoadState(*checkpoint, stepper.state());
+                                              Collectives& ranks) {
+  const absl::StatusOr<v1::Manifest> manifest = LoadFiles(job, stepper, ranks);
+  const absl::Status& status = manifest.status();
   if (absl::IsDataLoss(status)) {
     v1::RankFailure facts;
     facts.set_cause(v1::Attempt::STORAGE);
@@ -23,7 +35,7 @@ absl::StatusOr<v1::TrainState> LoadCheckpoint(const v1::Assignment& job, const S
     return Failure(facts, status.message());
   }
   RETURN_IF_ERROR(status);
-  return StateToResume(checkpoint->manifest(), job.spec(), job.plan());
+  return StateToResume(*manifest, job.spec(), job.plan());
 }
 
 }  // namespace
@@ -43,7 +55,7 @@ absl::StatusOr<WeightFiles> OpenNeededFiles(const v1::Assignment& job, Model& mo
 absl::StatusOr<v1::Snapshot> LoadStartingState(const v1::Assignment& job, const Model& model,
                                                const InitialWeights& initial,
                                                const Stepper& stepper, Snapshots* snapshots,
-                                               const Collectives& ranks) {
+                                               Collectives& ranks) {
   for (const Bucket& bucket : stepper.buckets()) {
     if (IsRestoring(job) && bucket.layout().trainable) continue;
     for (const Piece& piece : bucket.pieces()) {
@@ -55,7 +67,10 @@ absl::StatusOr<v1::Snapshot> LoadStartingState(const v1::Assignment& job, const 
   v1::Snapshot start = job.snapshot();
   start.set_attempt(job.attempt());
   v1::TrainState& state = *start.mutable_state();
-  if (job.has_snapshot()) {
+  if (job.has_snapshot() && !job.restore_folder().empty()) {
+    RETURN_IF_ERROR(
+        LoadScatteredState(job.restore_folder(), job.restore_shards(), stepper.state(), ranks));
+  } else if (job.has_snapshot()) {
     if (snapshots == nullptr) return absl::NotFoundError("it has no slots to start from");
     RETURN_IF_ERROR(snapshots->Restore(job.snapshot()));
   } else if (!job.checkpoint().empty()) {

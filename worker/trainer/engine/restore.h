@@ -21,7 +21,7 @@ absl::StatusOr<WeightFiles> OpenNeededFiles(const v1::Assignment& job, Model& mo
 absl::StatusOr<v1::Snapshot> LoadStartingState(const v1::Assignment& job, const Model& model,
                                                const InitialWeights& initial,
                                                const Stepper& stepper, Snapshots* snapshots,
-                                               const Collectives& ranks);
+                                               Collectives& ranks);
 
 // Collective. Refuses starting weights that are not finite, and warns of those beyond fp16.
 absl::Status CheckWeights(const v1::Assignment& job, const Model& model, const Stepper& stepper,

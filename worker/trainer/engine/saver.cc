@@ -1,5 +1,7 @@
 #include "worker/trainer/engine/saver.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "common/base/log.h"
@@ -40,6 +42,7 @@ absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
     if (absl::IsUnavailable(proof)) return proof;
     return Failure(v1::Attempt::STORAGE, "The job cannot save: ", proof.message());
   }
+  if (assignment_.staged()) return absl::OkStatus();  // The agent has made room.
   std::error_code error;
   const auto free = static_cast<int64_t>(std::filesystem::space(folder, error).available);
   // An old checkpoint goes only once a new one is committed, so with less room
@@ -97,6 +100,12 @@ void Saver::Act(const v1::Snapshot& now, int tally) {
 void Saver::MustSave(const v1::Snapshot& now) {
   Finish(absl::InfiniteDuration());
   last_ = true;
+  // A node that is shutting down may be gone before an upload ends, but not before a copy does.
+  if (assignment_.staged() && snapshots_ != nullptr && saved_step_ != now.state().step()) {
+    AwaitSnapshot();
+    ranks_.Barrier();
+    snapshots_->Take(now);
+  }
   while (saved_step_ != now.state().step() && fault_.ok()) {
     Begin(now, /*in_background=*/false);
     Finish(absl::InfiniteDuration());
@@ -121,6 +130,8 @@ void Saver::Begin(const v1::Snapshot& now, bool in_background) {
   stall_seconds_ = std::make_shared<std::atomic<double>>(0);
   const Path folder = CheckpointFolder(assignment_.folder(), now.state().step());
   const Path shard = ShardFile(folder, ranks_.rank());
+  // After a failed save, rank 0 could clean up only on its own disk.
+  if (assignment_.staged()) unlink(shard.c_str());
   std::function<CheckpointWriter::Shard()> write_shard;
   if (in_background) {
     snapshots_->Take(now);

@@ -74,8 +74,7 @@ Collectives::Pending& Collectives::Begin(const at::Tensor& whole) {
 // Gloo's own collectives copy through buffers of the full size, and take twice as long.
 void Collectives::Trade(int peer, const at::Tensor& sent, const at::Tensor& received,
                         Pending& pending) {
-  // Far more than are ever in flight.
-  const auto tag = static_cast<int>(last_ticket_ % 1024);
+  const auto tag = static_cast<int>(last_ticket_ % kTags);
   std::vector<at::Tensor> one = {received};
   pending.works.push_back(gloo_->recv(one, peer, tag));
   one = {sent};
@@ -135,6 +134,16 @@ void Collectives::FinishReduce(Ticket ticket, at::Tensor sum, bool adds) {
   for (; done < terms.size(); ++done) sum.add_(terms[done]);
 }
 
+void Collectives::Send(int peer, const at::Tensor& tensor) {
+  std::vector<at::Tensor> one = {tensor};
+  Guarded(true, [&] { gloo_->send(one, peer, kTags)->wait(); });
+}
+
+void Collectives::Receive(int peer, const at::Tensor& tensor) {
+  std::vector<at::Tensor> one = {tensor};
+  Guarded(true, [&] { gloo_->recv(one, peer, kTags)->wait(); });
+}
+
 at::Tensor Collectives::GatherRows(const at::Tensor& mine) {
   const at::Tensor all = mine.repeat({size()});
   FinishGather(StartGather(all));
@@ -149,10 +158,9 @@ std::vector<std::vector<double>> Collectives::Exchange(const std::vector<double>
   return rows;
 }
 
-std::vector<std::string> Collectives::ExchangeText(const std::string& mine) {
-  constexpr int64_t kBytes = 2048;
-  const at::Tensor padded = at::zeros({kBytes + 1}, at::kByte);
-  mine.copy(static_cast<char*>(padded.data_ptr()), kBytes);
+std::vector<std::string> Collectives::ExchangeText(const std::string& mine, int64_t bytes) {
+  const at::Tensor padded = at::zeros({bytes + 1}, at::kByte);
+  mine.copy(static_cast<char*>(padded.data_ptr()), bytes);
   std::vector<std::string> texts;
   for (const at::Tensor& row : GatherRows(padded).unbind()) {
     texts.emplace_back(static_cast<const char*>(row.data_ptr()));

@@ -39,10 +39,14 @@ class Collectives {
   Ticket StartReduce(const at::Tensor& whole);
   void FinishReduce(Ticket ticket, at::Tensor sum, bool adds);
 
+  // Between two ranks, on the host. Each waits for the other.
+  void Send(int peer, const at::Tensor& tensor);
+  void Receive(int peer, const at::Tensor& tensor);
+
   // By rank. All ranks get the same numbers, so they reach the same decisions.
   std::vector<std::vector<double>> Exchange(const std::vector<double>& mine);
-  // By rank; each is cut to 2 KiB.
-  std::vector<std::string> ExchangeText(const std::string& mine);
+  // By rank; each is cut to `bytes`.
+  std::vector<std::string> ExchangeText(const std::string& mine, int64_t bytes = 2048);
   // The first error that any rank has.
   absl::Status Agree(const absl::Status& mine);
   void Barrier() { Exchange({0}); }
@@ -51,6 +55,9 @@ class Collectives {
   absl::Duration TakeWaitTime() { return host_waits_.Take() + device_waits_.Take(); }
 
  private:
+  // Far more than are ever in flight. Send has the next one.
+  static constexpr int kTags = 1024;
+
   struct Pending {
     bool on_host = true;
     std::vector<c10::intrusive_ptr<c10d::Work>> works;

@@ -52,7 +52,7 @@ class Loop:
         self.ranks = Ranks(host.device)
         # What to go on from. It may hold much memory, so it goes at `begin`.
         self.source: Source | None = None
-        if host.link and "snapshot" in host.start:
+        if host.link and "snapshot" in host.start and not host.start.get("resume_folder"):
             self.source = open_snapshot(host.link, self.ranks)
         elif folder := host.store.newest(self.ranks):
             self.source = open_folder(folder, self.ranks)

@@ -13,6 +13,7 @@ from ballast.train import _shard
 
 RECORD_BYTES = 64 << 10
 _SEAL_BYTES = 8
+_COPIED_AT = RECORD_BYTES - 8
 
 
 class Slot:
@@ -24,12 +25,19 @@ class Slot:
         self.places: dict[str, torch.Tensor] = {}
 
     def holds(self, snapshot: Mapping[str, Any]) -> bool:
+        return self._held() == (snapshot["attempt"], snapshot["state"]["step"])
+
+    def awaits_copy(self) -> bool:
+        """Whether the agent has yet to copy it to another node."""
+        word = int.from_bytes(os.pread(self._descriptor, 8, _COPIED_AT), "little", signed=True)
+        return word != 0 and (held := self._held()) is not None and word != held[1] + 1
+
+    def _held(self) -> tuple[int, int] | None:
         length = int.from_bytes(os.pread(self._descriptor, _SEAL_BYTES, 0), "little")
         if not length:
-            return False
+            return None
         record = json.loads(os.pread(self._descriptor, length, _SEAL_BYTES))
-        held, wanted = ((each["attempt"], each["state"]["step"]) for each in (record, snapshot))
-        return held == wanted
+        return record["attempt"], record["state"]["step"]
 
     def unseal(self) -> None:
         os.pwrite(self._descriptor, bytes(_SEAL_BYTES), 0)

@@ -34,7 +34,7 @@ class Snapshots:
         self._copier = Copier(device)
         self._slots = [Slot(descriptor) for descriptor in link.slots]
         self._on = not ranks.sum(not self._slots)[0]
-        restored = link.start.get("snapshot")
+        restored = None if link.start.get("resume_folder") else link.start.get("snapshot")
         # The slot that was written last, and whether it is sealed and its step reported.
         self._newest = int(bool(restored and self._slots[1].holds(restored)))
         self._sealed = bool(restored)
@@ -66,9 +66,12 @@ class Snapshots:
             mine = {key: _shard.elements(tensor) for key, tensor in tensors.items()}
             shapes = [(key, each.shape, each.dtype) for key, each in mine.items()]
         usable = self._sealed and (not self._reported or self._reported.is_set())
-        troubles, changes, unusable, cost, pace = self._ranks.sum(
-            bool(self._trouble), shapes != self._shapes, not usable, cost, pace
+        uncopied = self._slots[self._newest].awaits_copy()
+        troubles, changes, unusable, copying, cost, pace = self._ranks.sum(
+            bool(self._trouble), shapes != self._shapes, not usable, uncopied, cost, pace
         )
+        if copying and not troubles:  # The older one is still the one that outlasts a node.
+            return
         if troubles:
             self._give_up()
         elif changes:

@@ -1,4 +1,4 @@
-#include "worker/plan/child.h"
+#include "common/job/plan_child.h"
 
 #include <unistd.h>
 
