@@ -75,11 +75,8 @@ class Machines:
         """Runs the command after it on that machine, which is made if it is new."""
         if name not in self._names:
             self._add(name)
-            self.run(
-                HUB,
-                "ip",
-                *f"link add to-{name} type veth peer name cable netns {self._namespace(name)}".split(),
-            )
+            pair = f"link add to-{name} type veth peer name cable netns {self._namespace(name)}"
+            self.run(HUB, "ip", *pair.split())
             self.run(HUB, "ip", "link", "set", f"to-{name}", "master", "switch", "up")
             self.run(name, "ip", "address", "add", f"192.0.2.{len(self._names)}/24", "dev", "cable")
             self.set_cable(name, up=True)
@@ -172,6 +169,8 @@ class Machines:
                 return True
             return False
 
+        # An early try would wait long for its next.
+        until(lambda: "Start Seaweed S3" in (self.folder / "seaweed.log").read_text(), "SeaweedFS")
         until(is_writable, "SeaweedFS", 0.2)
 
     def rclone(self, *words: object, **options: Any) -> str:

@@ -314,7 +314,8 @@ def _run_jobs(
         causes = Counter(attempt["cause"] for attempt in attempts)
         sources = Counter(attempt["restored_from"] for attempt in attempts[1:])
         print(
-            f"{striker.dealt.total()} faults; {job_id} is identical after {dict(causes)}, from {dict(sources)}",
+            f"{striker.dealt.total()} faults; {job_id} is identical after {dict(causes)},",
+            f"from {dict(sources)}",
             file=sys.stderr,
         )
     return striker.dealt

@@ -19,6 +19,20 @@ tuned one copies in the background into buffers that it keeps, and reuses its pl
 checkpoint is counted, since it or its neighbours pay for readying the buffers.
 
 snapshots: Pairs of short jobs, one with snapshots and one without, in alternating order.
+
+The other parts run on machines that share no folder, which needs root.
+
+nodes: One of a job's two nodes is killed and its disk wiped, with SeaweedFS as the storage. The
+time runs to the end of the next step, whole. The peers have shared storage, and lose only a rank,
+on a machine that is still there, which is the best that they could do.
+
+copies: Pairs of jobs on two nodes, with and without copies of snapshots. The agents' share of the
+processor's time says the same with less noise.
+
+bucket: A `large` checkpoint goes from a node to SeaweedFS on loopback, and rclone, as it comes,
+uploads the same files. Only commits after the first count towards the time blocked.
+
+memory: A file of 10 GB goes from an agent through the server to SeaweedFS, and back.
 """
 
 import argparse
@@ -34,12 +48,15 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from statistics import mean, median, quantiles
 
+from bench import _apart
+from bench._machines import Machines
 from bench._service import Service, until
 from bench._sides import Job, Peer, Run, Setting, Step
 from bench._tables import machine, rotated, say
 from bench._workloads import Workload, add_text_option, at_least, repeat_text, workload_named
 
-_PARTS = ["kills", "checkpoint", "snapshots"]
+_APART = ["nodes", "copies", "bucket", "memory"]
+_PARTS = ["kills", "checkpoint", "snapshots", *_APART]
 _PEERS = ["plain", "tuned"]
 _SIDES = ["Ballast", *_PEERS]
 # Undisturbed steps to measure on each side of a disturbance.
@@ -52,6 +69,7 @@ _SETTLING = 3
 class Kill:
     # To the next finished step, less one step.
     recovery_seconds: float
+    step_seconds: float
     steps_redone: int
     # Net steps in the period, over those of an undisturbed run.
     progress: float
@@ -106,6 +124,7 @@ def _measure_kill(run: Run, rank: int, phase: float, period: float) -> Kill:
     lost = end.end - start.end - (end.number - start.number) * pace
     return Kill(
         recovery_seconds=after[0].end - struck - pace,
+        step_seconds=pace,
         steps_redone=max(run.last_step_of(attempt) - run.restored_step(), 0),
         progress=max(1 - lost / period, 0),
     )
@@ -287,13 +306,100 @@ def _save_rows(saves: dict[str, list[Save]]) -> list[Row]:
     ]
 
 
-def _snapshot_row(costs: list[float]) -> Row:
-    figure = "Throughput cost of snapshots"
+def _cost_row(what: str, costs: list[float], most: float) -> Row:
+    figure = f"Throughput cost of {what}"
     if len(costs) > 1:
         low, _, high = quantiles(costs, method="inclusive")
         figure += f" (quartiles {low:.1%}, {high:.1%})"
     cost = median(costs)
-    return Row(figure, f"{cost:.1%}", "", "", "", "<= 2%", _verdict(cost <= 0.02))
+    return Row(figure, f"{cost:.1%}", "", "", "", f"<= {most:.0%}", _verdict(cost <= most))
+
+
+def _loss_rows(where: str, losses: list[_apart.Loss], kills: dict[str, list[Kill]]) -> list[Row]:
+    ours = median(loss.seconds for loss in losses)
+    theirs = [median(k.recovery_seconds + k.step_seconds for k in kills[peer]) for peer in _PEERS]
+    ballast, plain, tuned = (f"{seconds:.2f} s" for seconds in (ours, *theirs))
+    ratio = ", ".join(f"{ours / seconds:.2f}" for seconds in theirs)
+    figure = f"A node's death to the next finished step, {where}"
+    rows = [Row(figure, ballast, plain, tuned, ratio, "< 2 s", _verdict(ours < 2))]
+    redone = [
+        [each.steps_redone for each in side] for side in (losses, *(kills[p] for p in _PEERS))
+    ]
+    ballast, plain, tuned = (f"{mean(counts):.1f} ({max(counts)})" for counts in redone)
+    met = _verdict(max(redone[0]) <= 1)
+    return [*rows, Row("  Steps redone, mean (most)", ballast, plain, tuned, "", "<= 1", met)]
+
+
+def _upload_rows(uploads: list[_apart.Upload], to_folder: list[Save]) -> list[Row]:
+    ours, theirs = (median(each.blocked_seconds for each in side) for side in (uploads, to_folder))
+    blocked = f"{1000 * ours:.1f} ms; to a folder, {1000 * theirs:.1f} ms"
+    speed = f"{median(each.bytes_per_second for each in uploads) / 1e6:.0f} MB/s"
+    ratio = median(each.bytes_per_second / each.rclone_bytes_per_second for each in uploads)
+    return [
+        Row(
+            "A large checkpoint to S3 blocks",
+            blocked,
+            "",
+            "",
+            "",
+            "no longer",
+            _verdict(ours <= theirs),
+        ),
+        Row(
+            "Its upload, and that over rclone's",
+            speed,
+            "",
+            "",
+            f"{ratio:.2f}",
+            ">= 0.7",
+            _verdict(ratio >= 0.7),
+        ),
+    ]
+
+
+def _apart_rows(
+    arguments: argparse.Namespace,
+    service: Service,
+    small: Workload,
+    large: Workload,
+    kills: dict[str, list[Kill]],
+) -> list[Row]:
+    parts, rows = arguments.part, []
+    (service.folder / "machines").mkdir()
+    with Machines(service.folder / "machines") as machines:
+        for where, spare in (
+            (("on a spare", True), ("on one rank", False)) if "nodes" in parts else ()
+        ):
+            rows += _loss_rows(
+                where, _apart.lose_nodes(machines, small, arguments.kills, spare=spare), kills
+            )
+        if "copies" in parts:
+            costs, share = _apart.measure_copies(
+                machines, small, arguments.pairs, arguments.pair_steps
+            )
+            rows.append(_cost_row("copies", costs, 0.03))
+            rows.append(_cost_row("copies, by processor time", [share], 0.03))
+        if "bucket" in parts:
+            uploads, to_folder = [], []
+            for number in range(arguments.checkpoints):
+                uploads.append(_apart.measure_upload(machines, large, arguments.save_after, number))
+                to_folder.append(_measure_ballast_save(service, large, arguments.save_after))
+            rows += _upload_rows(uploads, to_folder)
+        if "memory" in parts:
+            for name, grown in _apart.pass_through(machines, 10**10).items():
+                figure = f"The {name}'s memory grows, as 10 GB pass"
+                rows.append(
+                    Row(
+                        figure,
+                        f"{grown / 1e6:.0f} MB",
+                        "",
+                        "",
+                        "",
+                        "< 200 MB",
+                        _verdict(grown < 200e6),
+                    )
+                )
+    return rows
 
 
 def _print_table(rows: list[Row]) -> None:
@@ -329,17 +435,18 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _parse_arguments()
-    parts = arguments.part or _PARTS
+    parts = arguments.part = arguments.part or _PARTS
     # Unwinding is what ends the frozen peers and deletes the checkpoints.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     rows: list[Row] = []
     costs: list[float] = []
+    kills: dict[str, list[Kill]] = {}
     with tempfile.TemporaryDirectory() as folder, Service(Path(folder)) as service:
         text = repeat_text(arguments.text, service.folder / "train.txt")
         small, large = workload_named("small", text), workload_named("large", text)
         if "snapshots" in parts:
             costs = _measure_snapshots(service, small, arguments.pairs, arguments.pair_steps)
-        if "kills" in parts:
+        if "kills" in parts or "nodes" in parts:
             period = arguments.period
             kills = _measure_kills(
                 service, small, arguments.kills, period, arguments.seed, arguments.engine
@@ -348,8 +455,10 @@ def main() -> None:
         if "checkpoint" in parts:
             saves = _measure_saves(service, large, arguments.checkpoints, arguments.save_after)
             rows += _save_rows(saves)
+        if set(parts) & set(_APART):
+            rows += _apart_rows(arguments, service, small, large, kills)
     if costs:
-        rows.append(_snapshot_row(costs))
+        rows.append(_cost_row("snapshots", costs, 0.02))
     _print_table(rows)
 
 

@@ -68,6 +68,15 @@ groups:
           summary: "{{ $labels.job_id }} has missed two checkpoints; {{ $value }} steps are unsaved."
           description: The storage may be full or slow. See `ballast events`.
 
+      # Sooner than that, since the server is told of a failure.
+      - alert: BallastSafeStateOld
+        expr: ballast_job_safe_state_age_seconds > 5 * 60 and ballast_job_save_failing == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job_id }} cannot save, and its newest safe state is {{ $value | humanizeDuration }} old."
+          description: Losing one node would cost that much. `ballast show` says why the saves fail.
+
       # A node that shut down in good order is LEFT. The wait outlasts a restart of the server.
       - alert: BallastNodeLost
         expr: ballast_node_state{state="DISCONNECTED"} == 1
@@ -75,7 +84,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent of {{ $labels.node }} has vanished."
-          description: Its jobs go on from their checkpoints, where there is room.
+          description: Its jobs go on from copies or checkpoints, where there is room.
 
       # Without this one, a dead server would silence all the others. A target that has left
       # service discovery, as a deleted pod does, has no `up` at all.

@@ -149,6 +149,25 @@ tests:
               summary: never has missed two checkpoints; 50 steps are unsaved.
               description: *stale
 
+  - name: saves that fail while work is at risk, but not while copies hold it, nor a long interval
+    interval: 1m
+    input_series:
+      - {series: 'ballast_job_safe_state_age_seconds{job_id="exposed"}', values: 0+60x20}
+      - {series: 'ballast_job_save_failing{job_id="exposed"}', values: 1x20}
+      - {series: 'ballast_job_safe_state_age_seconds{job_id="copied"}', values: 2x20}
+      - {series: 'ballast_job_save_failing{job_id="copied"}', values: 1x20}
+      - {series: 'ballast_job_safe_state_age_seconds{job_id="rare"}', values: 0+60x20}
+      - {series: 'ballast_job_save_failing{job_id="rare"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: BallastSafeStateOld, exp_alerts: []}
+      - eval_time: 10m
+        alertname: BallastSafeStateOld
+        exp_alerts:
+          - exp_labels: {job_id: exposed, severity: critical}
+            exp_annotations:
+              summary: exposed cannot save, and its newest safe state is 10m 0s old.
+              description: Losing one node would cost that much. `ballast show` says why the saves fail.
+
   - name: a node that vanishes, but not one that blinks, nor one that leaves
     interval: 1m
     input_series:
@@ -163,7 +182,7 @@ tests:
           - exp_labels: {node: gone, state: DISCONNECTED, severity: warning}
             exp_annotations:
               summary: The agent of gone has vanished.
-              description: Its jobs go on from their checkpoints, where there is room.
+              description: Its jobs go on from copies or checkpoints, where there is room.
 
   - name: a server that stays down, but not one that restarts, nor another service
     interval: 1m

@@ -2,12 +2,12 @@ find_package(GTest CONFIG REQUIRED)
 
 # What can be tested without processes. tests/e2e drives the real programs.
 add_executable(ballast-unit-tests
-  common/job_file_test.cc common/spec_test.cc
+  common/job_file_test.cc common/spec_test.cc common/storage_test.cc
   server/cluster_test.cc server/database_test.cc server/decisions_test.cc
   server/history_test.cc server/scheduler_test.cc server/simulated_agent.cc server/simulation_test.cc
   server/states_test.cc server/watchers_test.cc
-  worker/agent_test.cc worker/keeper_test.cc worker/logic_test.cc worker/readers_test.cc
-  worker/shutdown_test.cc worker/step_rules_test.cc)
+  worker/agent_test.cc worker/keeper_test.cc worker/logic_test.cc worker/peer_test.cc
+  worker/readers_test.cc worker/shutdown_test.cc worker/step_rules_test.cc)
 set_property(SOURCE worker/step_rules_test.cc
   PROPERTY COMPILE_DEFINITIONS BALLAST_STEP_RULES="${CMAKE_CURRENT_SOURCE_DIR}/step_rules.json")
 target_link_libraries(ballast-unit-tests PRIVATE

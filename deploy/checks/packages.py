@@ -16,7 +16,7 @@ from tests.e2e.service import ROOT
 
 PROGRAMS = ["", "-server", "-agent", "-trainer", "-plan", "-prepare", "-rescue", "-transformers"]
 # The oldest that client/python/pyproject.toml allows, and the newest.
-DEPENDENCIES = {"oldest": ["grpcio==1.60", "protobuf==4.25"], "newest": []}
+DEPENDENCIES = {"oldest": ["grpcio==1.60", "pathspec==0.12", "protobuf==4.25"], "newest": []}
 SUBMIT = """
 import pathlib, sys, ballast
 client = ballast.Client()

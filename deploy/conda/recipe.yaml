@@ -40,7 +40,10 @@ requirements:
     - xxhash 0.8.*
     - cpp-httplib 0.43.*
     - plotly 6.*
-    - openssl
+    - aws-sdk-cpp 1.11.*
+    - aws-crt-cpp
+    - libgit2 1.*
+    - openssl 3.*
     - zlib
     # For the Python package's build
     - python 3.11.*
@@ -59,6 +62,7 @@ requirements:
     - polars 1.*
     # The Python client
     - grpcio 1.83.*
+    - pathspec
     - protobuf 7.35.*
 
 tests:

@@ -46,3 +46,30 @@ def test_a_drain_evicts_the_agent_and_memory_pressure_does_not_take_it_first():
     [rule] = pod["spec"]["affinity"]["podAntiAffinity"].values()
     assert rule[0]["labelSelector"]["matchLabels"] == pod["metadata"]["labels"]
     assert container["resources"]["requests"].keys() == {"cpu", "memory"}
+
+
+def pods_with_a_bucket(*settings):
+    required = [
+        "image.repository=ballast",
+        "agent.nodes=3",
+        "storage.bucket=s3://b/p",
+        "storage.secret=key",
+    ]
+    command = [
+        "helm",
+        "template",
+        ROOT / "deploy/helm/ballast",
+        *(f"--set={s}" for s in [*required, *settings]),
+    ]
+    by_kind = {each["kind"]: each for each in yaml.safe_load_all(subprocess.check_output(command))}
+    return [by_kind[kind]["spec"]["template"]["spec"] for kind in ("StatefulSet", "Deployment")]
+
+
+def test_with_a_bucket_no_volume_is_shared_and_the_key_may_stay_with_the_server():
+    server, agent = pods_with_a_bucket()
+    assert "--storage=s3://b/p" in server["containers"][0]["args"]
+    for pod in (server, agent):
+        assert not any("persistentVolumeClaim" in volume for volume in pod["volumes"])
+        assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "key"}}]
+    server, agent = pods_with_a_bucket("storage.agentsHaveKey=false")
+    assert ["envFrom" in pod["containers"][0] for pod in (server, agent)] == [True, False]

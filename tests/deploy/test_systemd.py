@@ -31,6 +31,9 @@ def running(program, root, **variables):
     """Runs a unit's command on loopback, with its files under `root`, and ends it by SIGTERM."""
     text = (UNITS / f"{program}.service").read_text().replace("\\\n", "")
     line = re.search(r"ExecStart=/opt/ballast/current/dev exec (.*)", text)[1]
+    variables |= {
+        name: f"{root}{path}" for name, path in re.findall(r"Environment=(BALLAST_\w+)=(.*)", text)
+    }
     line = re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", line).replace(" /", f" {root}/")
     line = re.sub(r"\$\{?(\w+)\}?", lambda match: variables.get(match[1], ""), line)
     log = root / f"{program}.log"

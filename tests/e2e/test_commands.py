@@ -191,4 +191,7 @@ def test_the_command_line_speaks_of_a_command_and_not_of_a_model(ballast, tmp_pa
     shown = ballast("show", job.id).stdout
     assert f"' 'two words'\nWorkdir    {tmp_path}\n" in shown
     assert not any(word in output + shown for word in ("Model", "export", "step 0", "Goodput"))
-    assert "ran a command" in ballast("export", job.id, tmp_path / "out", status=2).stderr
+    assert (
+        "ran a command" in ballast("export", job.id, tmp_path / "out", "--merge", status=2).stderr
+    )
+    assert [path.name for path in job.export().iterdir()] == ["lasting"]

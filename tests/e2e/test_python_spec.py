@@ -79,7 +79,8 @@ def outcome(server, client, path, overrides=None):
     """The spec or the message, on which the two agree."""
     flags = [f"--set={field}={json.dumps(value)}" for field, value in (overrides or {}).items()]
     result = server("submit", path, *flags, status=None)
-    theirs = result.stderr.strip().removeprefix("--set: ") or client.job(result.stdout.strip()).spec
+    refusal = result.stderr.strip().removeprefix("--set: ")
+    theirs = refusal if result.returncode else client.job(result.stdout.strip()).spec
     try:
         mine = client.submit(path, overrides=overrides).spec
     except InvalidArgumentError as error:

@@ -1,9 +1,12 @@
 """Submitting from a laptop whose files no node sees, and taking the results back."""
 
+import contextlib
 import filecmp
+import itertools
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -11,13 +14,20 @@ from pathlib import Path
 
 import pytest
 
-from bench._machines import CREDENTIALS
+from bench._machines import CREDENTIALS, HUB, HUB_ADDRESS, plain_environment
 from tests.e2e import reference
 from tests.e2e.apart import assert_same_run
-from tests.e2e.service import Job, merged, until
+from tests.e2e.service import ROOT, Job, merged, until
 
 SUBMIT = "import ballast, sys; print(ballast.Client().submit(sys.argv[1]).id)"
-LIST = "import os; print(*sorted(os.path.join(d, n)[2:] for d, ds, ns in os.walk('.') for n in ns), sep='\\n')"
+LOOKS_AROUND = """
+import os
+for path in sorted(os.path.join(d, n)[2:] for d, _, names in os.walk(".") for n in names):
+    print(path)
+os.listdir("empty")
+print(open("outside").read(), flush=True)
+os.system("./alias.sh")
+"""
 
 
 def submit_in_python(laptop, spec):
@@ -108,7 +118,8 @@ def test_a_template_travels_and_a_wrong_row_is_named_as_the_user_knows_it(apart,
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     files = {
         "chat.jsonl": json.dumps({"messages": turns}) + "\n{broken\n",
-        "mine.jinja": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}",
+        "mine.jinja": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}",
     }
     write_files(laptop.folder, files)
     data = {"train": laptop.folder / "chat.jsonl", "template": laptop.folder / "mine.jinja"}
@@ -143,10 +154,7 @@ def test_both_clients_upload_the_same_code_and_honour_what_it_ignores(apart):
     (code / "empty").mkdir()
     (code / "alias.sh").symlink_to("run.sh")
     (code / "outside").symlink_to("../.gitignore")
-    spec = command(
-        code,
-        f"{LIST}; os.listdir('empty'); print(open('outside').read(), flush=True); os.system('./alias.sh')",
-    )
+    spec = command(code, LOOKS_AROUND)
     jobs = [laptop.train(spec), submit_in_python(laptop, spec).wait()]
     listed = sorted([*files, *kept, "alias.sh", "outside"])
     for job in jobs:
@@ -171,15 +179,16 @@ def test_both_clients_upload_the_same_code_and_honour_what_it_ignores(apart):
 
 WRITES = """
 import os, sys, time
-print("first version", open("count").read(), sorted(os.listdir(os.environ["BALLAST_LASTING_FOLDER"])))
+lasting = os.environ["BALLAST_LASTING_FOLDER"]
+print("first version", open("count").read(), sorted(os.listdir(lasting)))
 if os.environ["BALLAST_ATTEMPT"] != "1":
     sys.exit("a bug")
 for name in ("old", "new"):
-    open(os.path.join(os.environ["BALLAST_LASTING_FOLDER"], name), "w").write(name)
+    open(os.path.join(lasting, name), "w").write(name)
 open("count", "w").write("1")
 while not os.path.exists("go"):
     time.sleep(0.01)
-os.remove(os.path.join(os.environ["BALLAST_LASTING_FOLDER"], "old"))
+os.remove(os.path.join(lasting, "old"))
 time.sleep(1000)
 """
 
@@ -278,3 +287,45 @@ def test_data_and_models_may_lie_in_a_bucket(apart, ballast, llama, tmp_path):
         "s3://bucket/inputs/model",
         "8",
     )
+
+
+def test_the_recipe_for_three_bare_machines(machines, tmp_path):
+    page = (ROOT / "docs/operations.md").read_text().partition("## Three bare machines")[2]
+    blocks = re.findall(r"```sh\n(.*?)```", page.replace("10.0.0.1", HUB_ADDRESS), re.DOTALL)
+    on_server, on_node, on_laptop = blocks[:3]
+    homes = {name: machines.folder / tmp_path.name / name for name in (HUB, "a", "b", "laptop")}
+    machines.mend()
+    with contextlib.ExitStack() as stack:
+
+        def run(name, script, *copied):
+            prefix = machines.prefix(name, homes[name])
+            for file in copied:
+                shutil.copy(homes[HUB] / file, homes[name])
+            # A checkout of its own.
+            for folder in ("deploy", "docs", "examples"):
+                shutil.copytree(ROOT / folder, homes[name] / folder)
+            environment = plain_environment() | {"HOME": str(homes[name]), "XDG_CACHE_HOME": ""}
+            script = f"trap 'kill $(jobs -p)' TERM; {script}\necho done; wait"
+            shell = subprocess.Popen(
+                [*prefix, "bash", "-ec", script], env=environment, stdout=subprocess.PIPE, text=True
+            )
+            stack.enter_context(shell)
+            stack.callback(shell.terminate)
+            return "".join(itertools.takewhile("done\n".__ne__, shell.stdout))
+
+        run(HUB, on_server)
+        for name in "ab":
+            # These machines have one host name.
+            run(
+                name,
+                on_node.replace(" &", f" --name={name} --gpus=none &"),
+                "tls/ca.pem",
+                "agent.token",
+            )
+        output = run(
+            "laptop",
+            on_laptop.replace(".yaml", ".yaml --set training.steps=5"),
+            "tls/ca.pem",
+            "ada.token",
+        )
+    assert "SUCCEEDED. Trained 5 steps" in output

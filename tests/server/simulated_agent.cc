@@ -1,6 +1,7 @@
 #include "tests/server/simulated_agent.h"
 
 #include "common/checkpoint/manifest.h"
+#include "common/checkpoint/snapshot_slot.h"
 #include "common/rpc/rpc.h"
 #include "common/storage/fence.h"
 #include "common/storage/job_folder.h"
@@ -21,16 +22,20 @@ SimulatedAgent::SimulatedAgent(v1::Node node, SimulatedWorld& world) : world_(wo
   hello_.set_protocol_version(kAgentProtocolVersion);
   hello_.set_incarnation(absl::StrCat(world.random()));
   *hello_.mutable_node() = std::move(node);
+  // Stands for the port, which a new agent does not listen on.
+  hello_.mutable_node()->set_peer_port(static_cast<int32_t>(world.random() % 1'000'000));
+  world.agents[hello_.node().name()] = this;
 }
 
 SimulatedAgent::~SimulatedAgent() {
   for (auto& [key, running] : tasks_) Kill(running);
+  world_.agents.erase(hello_.node().name());
 }
 
 std::vector<v1::Task> SimulatedAgent::LiveAttempts() const {
   std::vector<v1::Task> live;
   for (const auto& [key, running] : tasks_) {
-    if (running.task.has_train() && !running.ended) live.push_back(running.task);
+    if (running.launched && !running.ended) live.push_back(running.task);
   }
   return live;
 }
@@ -52,9 +57,12 @@ void SimulatedAgent::Hear(const v1::ServerMessage& message) {
   }
   std::erase_if(tasks_, [&](const auto& entry) { return !wanted.contains(entry.first); });
   std::erase_if(snapshots_, [&](const auto& entry) { return !jobs.contains(entry.first); });
+  std::erase_if(copies_, [&](const auto& entry) { return !jobs.contains(entry.first); });
   for (const v1::Task& task : orders_.tasks()) {
     if (!tasks_.contains({task.job_id(), task.number()})) Start(task);
-    tasks_[{task.job_id(), task.number()}].task = task;
+    Running& running = tasks_[{task.job_id(), task.number()}];
+    running.task = task;
+    if (task.has_train() && !running.ended && !running.launched) Launch(running);
   }
 }
 
@@ -64,17 +72,37 @@ void SimulatedAgent::Start(const v1::Task& task) {
   Running& running = tasks_[{task.job_id(), task.number()}];
   running.task = task;
   const v1::Assignment& job = task.train();
-  if (task.has_train()) world_.groups[job.folder()].ranks_alive += task.devices_size();
-  if (task.has_train() && !job.has_snapshot()) snapshots_.erase(task.job_id());
-  if (world_.storage_away) return End(running, "", "storage_unseen: 'it is away'");
+  const bool scattered = task.snapshot_shards() > 0;
+  if (task.has_train() && (scattered || !job.has_snapshot())) {
+    Copies kept;
+    for (const v1::HeldSnapshot& held : Holdings(task.job_id())) {
+      if (scattered && IsSameSnapshot(held.snapshot(), job.snapshot())) kept.held.push_back(held);
+    }
+    snapshots_.erase(task.job_id());
+    copies_[task.job_id()] = kept;
+  }
+  copies_[task.job_id()].relayed.clear();
+  if (world_.storage_away) {
+    return End(running, "",
+               task.staged() ? "job_folder_unseen: 'it is away'" : "storage_unseen: 'it is away'");
+  }
   std::filesystem::create_directories(task.has_train() ? job.folder() : task.job_folder());
   const v1::Snapshot& wanted =
       task.has_train() ? job.snapshot() : task.rescue().assignment().snapshot();
-  if (wanted.has_state() && snapshots_[task.job_id()].DebugString() != wanted.DebugString()) {
+  if (scattered && !Fetch(task, wanted)) {
+    return End(running, "",
+               "snapshot_unreachable: true exits { exit_code: 1 failure { cause: NODE_LOST } }");
+  }
+  const auto is_wanted = [&](const v1::HeldSnapshot& held) {
+    return IsSameSnapshot(held.snapshot(), wanted);
+  };
+  if (wanted.has_state() && !scattered &&
+      std::ranges::none_of(snapshots_[task.job_id()], is_wanted)) {
     EXPECT_TRUE(world_.restored) << "a snapshot is gone";
     snapshots_.erase(task.job_id());
     return End(running, "exit_code: 1");
   }
+  if (task.has_train()) std::erase_if(snapshots_[task.job_id()], std::not_fn(is_wanted));
   if (!task.has_train()) return;
   if (IsFenced(LocalStore(), job.folder()).value_or(false)) return End(running, "exit_code: 1");
   running.state = job.snapshot().state();
@@ -89,10 +117,15 @@ void SimulatedAgent::Start(const v1::Task& task) {
   }
   EXPECT_GE(running.state.step(), world_.NewestState(task.job_id(), job.attempt()))
       << job.folder() << " does not start from the newest complete state";
-  if (task.order() != v1::Task::RUN) {
-    End(running, "");
-    return;
-  }
+  if (task.wait()) Tell(running, Proto<v1::Report>("ready: true"));
+}
+
+void SimulatedAgent::Launch(Running& running) {
+  const v1::Task& task = running.task;
+  if (task.order() != v1::Task::RUN) return End(running, "");
+  if (task.wait()) return;
+  running.launched = true;
+  world_.groups[task.train().folder()].ranks_alive += task.devices_size();
   EXPECT_EQ(task.rendezvous_port(), task.first_rank() == 0 ? 0 : 1);
   Tell(running, Proto<v1::Report>("launched { rendezvous_port: 1 }"));
   if (task.first_rank() > 0) return;
@@ -104,6 +137,59 @@ void SimulatedAgent::Start(const v1::Task& task) {
   Tell(running, said);
 }
 
+std::vector<v1::HeldSnapshot> SimulatedAgent::Holdings(const std::string& job) {
+  std::vector<v1::HeldSnapshot> all(snapshots_[job].begin(), snapshots_[job].end());
+  all.insert(all.end(), copies_[job].held.begin(), copies_[job].held.end());
+  return all;
+}
+
+bool SimulatedAgent::Fetch(const v1::Task& task, const v1::Snapshot& snapshot) {
+  std::set<int> named;
+  std::set<int> found;
+  for (const v1::Peer& holder : task.holders()) {
+    named.insert(holder.ranks().begin(), holder.ranks().end());
+    const auto agent = world_.agents.find(holder.node());
+    if (agent == world_.agents.end()) continue;
+    for (const v1::HeldSnapshot& held : agent->second->Holdings(task.job_id())) {
+      if (!IsSameSnapshot(held.snapshot(), snapshot)) continue;
+      EXPECT_EQ(held.snapshot().DebugString(), snapshot.DebugString());
+      found.insert(held.shards().begin(), held.shards().end());
+    }
+  }
+  EXPECT_TRUE(named.empty() || *named.rbegin() < task.snapshot_shards());
+  const bool whole = std::ssize(found) == task.snapshot_shards();
+  world_.fetched_snapshots += whole ? 1 : 0;
+  return whole;
+}
+
+void SimulatedAgent::Copy(const Running& running, bool faults) {
+  const v1::Task& task = running.task;
+  if (!task.has_copy_to()) return;
+  const auto peer = world_.agents.find(task.copy_to().node());
+  if (peer == world_.agents.end() ||
+      peer->second->hello().node().peer_port() != task.copy_to().port()) {
+    return Tell(running,
+                Proto<v1::Report>(absl::StrCat("peer_refused: '", task.copy_to().node(), "'")));
+  }
+  const auto& secrets = peer->second->orders_.peer_secrets();
+  const bool is_let_in = secrets.contains(task.job_id()) &&
+                         secrets.at(task.job_id()) == orders_.peer_secrets().at(task.job_id());
+  if (!is_let_in || snapshots_[task.job_id()].empty() || (faults && world_.OneIn(5))) return;
+  Copies& theirs = peer->second->copies_[task.job_id()];
+  const v1::HeldSnapshot& newest = snapshots_[task.job_id()].back();
+  if (!theirs.held.empty() && IsSameSnapshot(theirs.held.back().snapshot(), newest.snapshot()))
+    return;
+  theirs.held.push_back(newest);
+  if (theirs.held.size() > 4) theirs.held.pop_front();
+  if (task.first_rank() != 0) return;
+  theirs.relayed.clear();
+  for (const v1::Report& report : unacknowledged_) {
+    const bool ours = report.job_id() == task.job_id() && report.task() == task.number();
+    if (ours && report.from_rank().report().has_progress())
+      theirs.relayed.push_back(report.from_rank().report());
+  }
+}
+
 void SimulatedAgent::Work(bool faults) {
   if (orders_.has_awaited_storage() && !world_.storage_away && unacknowledged_.empty()) {
     Tell({}, Proto<v1::Report>("storage_seen: true"));
@@ -113,7 +199,7 @@ void SimulatedAgent::Work(bool faults) {
     if (running.task.order() == v1::Task::KILL) {
       End(running, "signal: 9 killed_by_agent: true");
     } else if (running.task.has_train()) {
-      Train(running, faults);
+      if (running.launched) Train(running, faults);
     } else if (!world_.storage_away) {
       const v1::Rescue& rescue = running.task.rescue();
       if (running.task.has_rescue() && rescue.first_rank() == 0) {
@@ -144,7 +230,15 @@ void SimulatedAgent::Train(Running& running, bool faults) {
     return End(running, "exit_code: 1");
   if (running.task.first_rank() == 0 && group.ranks_alive == job.spec().resources().ranks())
     Lead(running, group, faults);
-  if (group.snapshot.has_state()) snapshots_[job.job_id()] = group.snapshot;
+  std::deque<v1::HeldSnapshot>& slots = snapshots_[job.job_id()];
+  if (group.snapshot.has_state() &&
+      (slots.empty() || !IsSameSnapshot(slots.back().snapshot(), group.snapshot))) {
+    *slots.emplace_back().mutable_snapshot() = group.snapshot;
+    for (int index = 0; index < running.task.devices_size(); ++index)
+      slots.back().add_shards(running.task.first_rank() + index);
+    if (slots.size() > 2) slots.pop_front();
+  }
+  Copy(running, faults);
   if (!group.exit.empty()) End(running, group.exit);
 }
 
@@ -201,19 +295,23 @@ void SimulatedAgent::Save(Running& running, const std::string& folder,
 }
 
 void SimulatedAgent::Kill(Running& running) {
-  if (std::exchange(running.ended, true) || !running.task.has_train()) return;
+  if (std::exchange(running.ended, true) || !running.launched) return;
   world_.groups[running.task.train().folder()].ranks_alive -= running.task.devices_size();
 }
 
 void SimulatedAgent::End(Running& running, const std::string& exit, const std::string& why_not) {
   Kill(running);
   const bool started = why_not.empty() && (!exit.empty() || !running.task.has_train());
-  auto report =
-      Proto<v1::Report>(started ? absl::StrCat("ended { exits { ", exit, " } }")
-                                : absl::StrCat("ended { never_started: true ", why_not, " }"));
-  if (const auto held = snapshots_.find(running.task.job_id()); held != snapshots_.end()) {
-    *report.mutable_ended()->add_snapshots() = held->second;
-  }
+  auto report = Proto<v1::Report>(
+      started
+          ? absl::StrCat("ended { exits { ", exit, " } }")
+          : absl::StrCat("ended { ", why_not.starts_with("snapshot") ? "" : "never_started: true ",
+                         why_not, " }"));
+  const std::string& job = running.task.job_id();
+  v1::Report::Ended& ended = *report.mutable_ended();
+  for (const v1::HeldSnapshot& held : snapshots_[job]) *ended.add_snapshots() = held.snapshot();
+  for (const v1::HeldSnapshot& held : Holdings(job)) *ended.add_held() = held;
+  ended.mutable_relayed()->Assign(copies_[job].relayed.begin(), copies_[job].relayed.end());
   Tell(running, report);
 }
 

@@ -26,6 +26,8 @@ struct SimulatedGroup {
   std::string exit;
 };
 
+class SimulatedAgent;
+
 // What all nodes share.
 struct SimulatedWorld {
   std::mt19937 random;
@@ -41,6 +43,10 @@ struct SimulatedWorld {
   std::set<std::tuple<std::string, int, int>> started_tasks = {};
   // By attempt folder.
   std::map<std::string, SimulatedGroup> groups = {};
+  // By node. One that has died is absent.
+  std::map<std::string, SimulatedAgent*> agents = {};
+  // Tasks that began with a shard from another node.
+  int fetched_snapshots = 0;
 
   // The step that the job must not go back beyond, as of before that attempt.
   int NewestState(const std::string& job, int attempt);
@@ -70,9 +76,20 @@ class SimulatedAgent {
     int yields = 0;
     // Not yet on disk.
     std::string journal;
+    bool launched = false;
+  };
+  // What it has of a job's snapshots, besides those in its ranks' slots.
+  struct Copies {
+    std::deque<v1::HeldSnapshot> held;
+    std::vector<v1::RankReport> relayed;
   };
 
   void Start(const v1::Task& task);
+  void Launch(Running& running);
+  std::vector<v1::HeldSnapshot> Holdings(const std::string& job);
+  // Whether the task's holders have the shards that it needs here.
+  bool Fetch(const v1::Task& task, const v1::Snapshot& snapshot);
+  void Copy(const Running& running, bool faults);
   void Train(Running& running, bool faults);
   void Lead(Running& running, SimulatedGroup& group, bool faults);
   void Kill(Running& running);
@@ -85,7 +102,9 @@ class SimulatedAgent {
   SimulatedWorld& world_;
   v1::Orders orders_;
   std::map<std::pair<std::string, int>, Running> tasks_;
-  std::map<std::string, v1::Snapshot> snapshots_;
+  // By job. The two newest, as the slots have them.
+  std::map<std::string, std::deque<v1::HeldSnapshot>> snapshots_;
+  std::map<std::string, Copies> copies_;
   std::deque<v1::Report> unacknowledged_;
   int64_t sequence_ = 0;
 };

@@ -1,7 +1,7 @@
 // The real server logic and database among simulated agents, under lost, repeated and
-// late messages, partitions, restarts, storage that is away and an older copy of the database.
-// Safety is checked after every transaction;
-// then everything heals, and every job must end. BALLAST_SEEDS=N runs more seeds.
+// late messages, partitions, deaths, copies that lag, restarts, storage that is away and an older
+// copy of the database. Safety is checked after every transaction; then everything heals, and every
+// job must end. BALLAST_SEEDS=N runs more seeds.
 #include <SQLiteCpp/Backup.h>
 
 #include <list>
@@ -32,7 +32,8 @@ class Simulation {
   explicit Simulation(int seed)
       : world_{.random = std::mt19937(seed), .storage = scratch_ / "jobs"},
         store_(OpenWriter(":memory:").value()),
-        restores_(seed % 3 == 0) {
+        restores_(seed % 3 == 0),
+        has_remote_node_(seed % 2 == 0) {
     std::filesystem::create_directory(world_.storage);
     std::ofstream(StorageMarker(world_.storage)) << "id";
     RestartServer();
@@ -64,12 +65,14 @@ class Simulation {
 
   // How often each thing that the simulation is for has happened.
   void Count(std::map<std::string, int>& counts) {
+    counts["from copies"] += world_.fetched_snapshots;
     for (const auto& [request, id] : acknowledged_) {
       const Job job = store_.FindJob(id)->job();
       ++counts[std::string(Job::State_Name(job.state()))];
       for (const v1::Event& event : store_.ListEvents(id, 0, -1)) {
         for (const char* words :
-             {"found in its folder", "Only its folder tells", "Waiting for its storage"}) {
+             {"found in its folder", "Only its folder tells", "Waiting for its storage",
+              "other nodes closed", "no snapshot outlasted"}) {
           if (absl::StrContains(event.message(), words)) ++counts[words];
         }
       }
@@ -172,8 +175,15 @@ class Simulation {
     v1::Node node;
     node.set_name(NameOf(index));
     node.set_cpu_slots(kSlots);
+    node.set_storage_access(has_remote_node_ && index == 1 ? v1::Node::SERVER : v1::Node::FOLDER);
     for (int gpu = 0; gpu < kSlots; ++gpu) node.add_gpus()->set_index(gpu);
     agents_[index].emplace(node, world_);
+    for (Stream& stream : streams_) stream.agent_open = stream.agent_open && stream.node != index;
+  }
+
+  // It stays dead for a while, with its stream closed.
+  void KillNode(int index) {
+    agents_[index].reset();
     for (Stream& stream : streams_) stream.agent_open = stream.agent_open && stream.node != index;
   }
 
@@ -232,6 +242,7 @@ class Simulation {
     if (world_.OneIn(10)) Submit();
     if (world_.OneIn(100)) RestartServer();
     if (world_.OneIn(60)) RestartAgent(node);
+    if (world_.OneIn(60)) KillNode(node);
     if (world_.OneIn(60)) {
       const auto drain =
           Proto<v1::DrainNodeRequest>(absl::StrCat("now: true name: '", NameOf(node), "'"));
@@ -256,6 +267,8 @@ class Simulation {
     Transact([&] { cluster_->Tick(now_); });
     SearchAndCleanUp();
     for (int node = 0; node < kNodes; ++node) {
+      if (!agents_[node] && (!faults || world_.OneIn(8))) RestartAgent(node);
+      if (!agents_[node]) continue;
       agents_[node]->Work(faults);
       Speak(node);
     }
@@ -337,6 +350,7 @@ class Simulation {
       }
     }
     for (const auto& agent : agents_) {
+      if (!agent) continue;
       for (const v1::Task& task : agent->LiveAttempts()) CheckIsCurrentOrFenced(task);
     }
     if (!world_.OneIn(20)) return;
@@ -387,6 +401,7 @@ class Simulation {
   SimulatedWorld world_;
   Store store_;
   bool restores_;
+  bool has_remote_node_;
   SQLite::Database older_{":memory:", SQLite::OPEN_READWRITE};
   std::set<std::string> unsearched_;
   std::set<std::string> untidy_;
@@ -418,7 +433,8 @@ TEST(Simulation, NothingIsLostOrDoneTwiceAndAfterHealingEveryJobEnds) {
        {"SUCCEEDED", "FAILED", "CANCELLED", "ended NODE_LOST", "ended PAUSED", "ended PREEMPTED",
         "ended RESIZED", "on several nodes", "ended DIVERGED", "ended OUT_OF_MEMORY",
         "from SNAPSHOT", "from CHECKPOINT", "ended STORAGE", "found in its folder",
-        "Only its folder tells", "Waiting for its storage"}) {
+        "Only its folder tells", "Waiting for its storage", "from copies", "other nodes closed",
+        "no snapshot outlasted"}) {
     EXPECT_GT(counts[name], 0) << name << " never happened";
   }
 }

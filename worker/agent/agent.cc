@@ -97,7 +97,7 @@ void Agent::Reconcile(bool has_new_orders) {
     with_snapshots.insert(key.first);
     strays = true;
   }
-  if (Scratch& scratch = node_.storage.scratch(); scratch.KeepOnly(with_snapshots)) {
+  if (ScratchSpace& scratch = node_.storage.scratch(); scratch.KeepOnly(with_snapshots)) {
     node_.background.Run([&scratch] { scratch.EmptyTrash(); });
   }
 

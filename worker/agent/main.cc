@@ -60,14 +60,19 @@ absl::StatusOr<v1::DeviceList> ChooseGpus(const std::string& choice) {
   return TryGpus(chosen);
 }
 
+absl::StatusOr<std::optional<int64_t>> OptionalBytes(std::string_view flag,
+                                                     const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  const absl::StatusOr<int64_t> bytes = text == "0" ? 0 : ParseBytes(text);
+  RETURN_IF_ERROR(Within(flag, bytes.status()));
+  return *bytes;
+}
+
 absl::StatusOr<SnapshotStore::Budget> SnapshotBudget(const std::string& flag, int64_t memory) {
-  if (flag.empty()) {
-    return SnapshotStore::Budget{.on_cpus = DefaultSnapshotBytes(memory, /*on_gpus=*/false),
-                                 .on_gpus = DefaultSnapshotBytes(memory, /*on_gpus=*/true)};
-  }
-  const absl::StatusOr<int64_t> bytes = flag == "0" ? 0 : ParseBytes(flag);
-  RETURN_IF_ERROR(Within("--snapshot-memory", bytes.status()));
-  return SnapshotStore::Budget{.on_cpus = *bytes, .on_gpus = *bytes};
+  ASSIGN_OR_RETURN(const std::optional<int64_t> bytes, OptionalBytes("--snapshot-memory", flag));
+  return SnapshotStore::Budget{
+      .on_cpus = bytes.value_or(DefaultSnapshotBytes(memory, /*on_gpus=*/false)),
+      .on_gpus = bytes.value_or(DefaultSnapshotBytes(memory, /*on_gpus=*/true))};
 }
 
 // For ranks and commands to inherit. Otherwise NCCL chooses, by its nccl.conf or the fastest
@@ -87,14 +92,6 @@ absl::StatusOr<std::string> ChooseAddress(const Flags& flags) {
   // A name that does not resolve yet may at the next start, so this is no refusal.
   return absl::UnavailableError(absl::StrCat("Ranks need an address to listen on (",
                                              usable.message(), "). Check --server and --address."));
-}
-
-absl::StatusOr<std::optional<int64_t>> OptionalBytes(std::string_view flag,
-                                                     const std::string& text) {
-  if (text.empty()) return std::nullopt;
-  const absl::StatusOr<int64_t> bytes = ParseBytes(text);
-  RETURN_IF_ERROR(Within(flag, bytes.status()));
-  return *bytes;
 }
 
 // A folder of its own in there, since it deletes what it finds.
@@ -174,7 +171,7 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   if (!info) return absl::OkStatus();
   // Uploads get a connection of their own, so that no heartbeat queues behind them.
   ASSIGN_OR_RETURN(const auto link_channel, OpenChannel(flags.server, flags.trust));
-  Scratch scratch(ScratchRoot(flags, info->id()), scratch_bytes);
+  ScratchSpace scratch(ScratchRoot(flags, info->id()), scratch_bytes);
   NodeStorage storage(*info, server, scratch);
   node.set_storage_access(storage.access());
   if (!storage.why().empty()) Log("Its files go through the server, since ", storage.why(), ".");
@@ -198,7 +195,7 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
                          .allows_commands = flags.allow_commands,
                          .stop_grace = *stop_grace,
                          .notice = *notice,
-                         .copy_bytes_per_second = copy_bytes.value_or(0)})
+                         .copy_bytes_per_second = copy_bytes})
           .Run(signals);
   background.Stop(status.ok() ? 0 : 1);
   return status;
@@ -240,8 +237,9 @@ int Main(int argc, char** argv) {
       "The most that it keeps there, such as 500GiB. Default: nine tenths of what is free");
   app.add_option("--peer-port", flags.peer_port, "Where other agents reach it. Default: a free one")
       ->check(CLI::Range(0, 65535));
-  app.add_option("--copy-bandwidth", flags.copy_bandwidth,
-                 "Bytes a second for a job's copies of snapshots, such as 1GiB. Default: no limit");
+  app.add_option(
+      "--copy-bandwidth", flags.copy_bandwidth,
+      "Bytes a second for a job's copies of snapshots, such as 1GiB, or 0. Default: no limit");
   app.add_option("--notice", flags.notice, "How long this machine lasts after a SIGTERM")
       ->capture_default_str();
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });

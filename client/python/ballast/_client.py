@@ -82,8 +82,8 @@ class Client:
         """Queues a job, from a job file or a dict of the same shape.
 
         `overrides`, such as {"training.steps": 5}, are as `--set`. Relative paths start at the
-        file's folder, or in a dict at the current one. Files that the nodes do not see are uploaded.
-        Submitting the same spec again with the same `request_id` returns the first job.
+        file's folder, or in a dict at the current one. Files that the nodes do not see are
+        uploaded. Submitting the same spec again with the same `request_id` returns the first job.
         """
         request_id = request_id or uuid.uuid4().hex
         try:

@@ -40,7 +40,7 @@ def stamps(kind: str, path: Path) -> list[dict[str, Any]]:
         files = [folder / name for name in names]
     else:
         files = [path, *path.iterdir()] if path.is_dir() else []
-    found = [
+    found: list[dict[str, Any]] = [
         {
             "path": str(file),
             "inode": file.stat().st_ino,

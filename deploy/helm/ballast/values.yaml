@@ -5,9 +5,20 @@ image:
   tag: ""
   pullSecrets: []
 
+# Set `bucket` or `claim`.
 storage:
-  # Required: a ReadWriteMany claim that `userId` may write to. Every pod sees it at /srv/ballast.
+  # s3://BUCKET/PREFIX. No volume is shared then.
+  bucket: ""
+  # A Secret whose keys are variables for the bucket: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and
+  # AWS_REGION or AWS_ENDPOINT_URL.
+  secret: ""
+  # Otherwise the agents do not get that Secret, and their files go through the server.
+  agentsHaveKey: true
+  # A ReadWriteMany claim that `userId` may write to. Every pod sees it at /srv/ballast.
   claim: ""
+
+# For every pod, where the cloud gives a bucket's credentials by that.
+serviceAccountName: ""
 
 userId: 7470
 
@@ -62,6 +73,9 @@ agent:
   podAnnotations: {}
   # Gives NCCL the node's own interfaces. The network policy then no longer shields the ranks.
   hostNetwork: false
+  # On the node's disk: uploads, and checkpoints on their way to the bucket. Empty for nine tenths
+  # of what is free there.
+  scratchSize: ""
   # NCCL's /dev/shm.
   sharedMemory: 8Gi
   # How long an evicted agent has to checkpoint its jobs.

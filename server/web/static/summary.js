@@ -17,6 +17,16 @@ function work({ spec, model_revision: revision }) {
   return { Command: html("code", {}, shown) };
 }
 
+function safeState(job) {
+  const safe = job.copied ?? job.checkpointed;
+  if (job.end_time || job.state === "PAUSED" || !(safe || job.save_error)) return {};
+  const where = job.copied ? "on two nodes" : "in the storage";
+  return {
+    Safe: safe ? `step ${integer(safe.step)} ${where}, ${elapsed(safe.time)} old` : "nothing yet",
+    ...(job.save_error && { Saving: job.save_error }),
+  };
+}
+
 function facts(job) {
   return Object.entries({
     ID: html("code", {}, job.id),
@@ -24,6 +34,7 @@ function facts(job) {
     Priority: job.spec.priority ?? 0,
     ...work(job),
     Submitted: dateTime(job.create_time),
+    ...safeState(job),
   }).map(([label, value]) => html("div", {}, html("dt", {}, label), html("dd", {}, value)));
 }
 

@@ -15,7 +15,7 @@ std::string WhyUnseen(ObjectStore& store, const Path& storage, const std::string
                              id.ok() ? "it has another of that name" : id.status().message(), ")"));
 }
 
-NodeStorage::NodeStorage(const v1::StorageInfo& storage, ServerStore& server, Scratch& scratch)
+NodeStorage::NodeStorage(const v1::StorageInfo& storage, ServerStore& server, ScratchSpace& scratch)
     : server_(server), scratch_(scratch), store_(&server) {
   const bool in_bucket = IsS3(storage.address());
   if (in_bucket && !HasS3Credentials()) {

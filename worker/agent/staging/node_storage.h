@@ -13,7 +13,7 @@ class NodeStorage {
  public:
   // Finds the shortest: the folder itself, the bucket with the node's own credentials, or the
   // server.
-  NodeStorage(const v1::StorageInfo& storage, ServerStore& server, Scratch& scratch);
+  NodeStorage(const v1::StorageInfo& storage, ServerStore& server, ScratchSpace& scratch);
 
   v1::Node::Access access() const { return access_; }
   // For people.
@@ -22,7 +22,7 @@ class NodeStorage {
   // For an s3:// address in a spec.
   ObjectStore& inputs() const;
   ServerStore& server() const { return server_; }
-  Scratch& scratch() const { return scratch_; }
+  ScratchSpace& scratch() const { return scratch_; }
 
   // Of checkpoints: the bytes that are yet to be uploaded, and all that have been.
   std::atomic<int64_t> backlog = 0;
@@ -30,7 +30,7 @@ class NodeStorage {
 
  private:
   ServerStore& server_;
-  Scratch& scratch_;
+  ScratchSpace& scratch_;
   std::unique_ptr<ObjectStore> bucket_;
   ObjectStore* store_;
   v1::Node::Access access_ = v1::Node::SERVER;

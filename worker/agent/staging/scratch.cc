@@ -29,7 +29,7 @@ std::vector<std::string> NamesIn(const Path& folder) {
 
 }  // namespace
 
-absl::Status Scratch::Open() {
+absl::Status ScratchSpace::Open() {
   const std::scoped_lock lock(mutex_);
   if (lock_) return absl::OkStatus();
   RETURN_IF_ERROR(MakeFolders(root_.parent_path()));
@@ -45,14 +45,14 @@ absl::Status Scratch::Open() {
   return absl::OkStatus();
 }
 
-int64_t Scratch::Limit() {
+int64_t ScratchSpace::Limit() {
   if (limit_) return *limit_;
   std::error_code ignored;
   const fs::space_info space = fs::space(root_, ignored);
   return BytesIn(root_) + static_cast<int64_t>(space.available - (space.available / 10));
 }
 
-absl::Status Scratch::Enter(const std::string& job) {
+absl::Status ScratchSpace::Enter(const std::string& job) {
   if (!IsPlainPath(job)) return Invalid("\"", job, "\" is not a job's id.");
   RETURN_IF_ERROR(Within("--scratch", Open()));
   const std::scoped_lock lock(mutex_);
@@ -62,11 +62,11 @@ absl::Status Scratch::Enter(const std::string& job) {
              : Errno(JobFolder(job).native());
 }
 
-absl::Status Scratch::Reserve(const std::string& job, int64_t bytes) {
+absl::Status ScratchSpace::Reserve(const std::string& job, int64_t bytes) {
   return MakeRoom(JobFolder(job), BytesIn(JobFolder(job)) + bytes);
 }
 
-absl::Status Scratch::MakeRoom(const Path& folder, int64_t bytes) {
+absl::Status ScratchSpace::MakeRoom(const Path& folder, int64_t bytes) {
   const std::scoped_lock one_at_a_time(room_mutex_);
   std::map<Path, int64_t> reserved;
   {
@@ -101,7 +101,7 @@ absl::Status Scratch::MakeRoom(const Path& folder, int64_t bytes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Scratch::Tree> Scratch::GetTree(
+absl::StatusOr<ScratchSpace::Tree> ScratchSpace::GetTree(
     const std::string& hash, const std::function<absl::StatusOr<int64_t>()>& bytes,
     const std::function<absl::Status(const Path&)>& fill) {
   std::unique_lock lock(mutex_);
@@ -129,9 +129,9 @@ absl::StatusOr<Scratch::Tree> Scratch::GetTree(
   return tree;
 }
 
-Path Scratch::Trash() { return root_ / "trash" / absl::StrCat(++trashed_); }
+Path ScratchSpace::Trash() { return root_ / "trash" / absl::StrCat(++trashed_); }
 
-bool Scratch::KeepOnly(const std::set<std::string>& jobs) {
+bool ScratchSpace::KeepOnly(const std::set<std::string>& jobs) {
   const std::scoped_lock lock(mutex_);
   return 0 < std::erase_if(jobs_, [&](const std::string& job) {
            if (jobs.contains(job)) return false;
@@ -141,7 +141,7 @@ bool Scratch::KeepOnly(const std::set<std::string>& jobs) {
          });
 }
 
-void Scratch::EmptyTrash() const {
+void ScratchSpace::EmptyTrash() const {
   for (const std::string& name : NamesIn(root_ / "trash")) {
     LocalStore().Delete(root_ / "trash" / name).IgnoreError();
   }

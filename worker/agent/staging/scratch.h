@@ -17,13 +17,13 @@
 namespace ballast {
 
 // Nothing is made until something is needed. Thread-safe.
-class Scratch {
+class ScratchSpace {
  public:
   // A tree's folder, which stays while this is held.
   using Tree = std::shared_ptr<const Path>;
 
   // With no `limit`, it leaves a tenth of the free space.
-  Scratch(Path root, std::optional<int64_t> limit) : root_(std::move(root)), limit_(limit) {}
+  ScratchSpace(Path root, std::optional<int64_t> limit) : root_(std::move(root)), limit_(limit) {}
 
   const Path& root() const { return root_; }
   Path JobFolder(const std::string& job) const { return root_ / "jobs" / job; }

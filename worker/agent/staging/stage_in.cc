@@ -34,7 +34,10 @@ class Stager {
         staged_{.task = task} {}
 
   absl::StatusOr<StagedTask> Run(const std::string& secret, const SnapshotStore& snapshots) {
-    RETURN_IF_ERROR(storage_.scratch().Enter(task_.job_id()));
+    if (const absl::Status entered = storage_.scratch().Enter(task_.job_id()); !entered.ok()) {
+      return task_.snapshot_shards() > 0 ? absl::AbortedError(entered.message())
+                                         : absl::ResourceExhaustedError(entered.message());
+    }
     RETURN_IF_ERROR(LocalStore().Delete(folder_ / "restore"));
     RETURN_IF_ERROR(LocalStore().Delete(folder_ / "fetched"));
     if (task_.staged()) MoveToScratch();
@@ -108,7 +111,7 @@ class Stager {
     const auto fill = [&](const Path& to) {
       return DownloadTree(storage_.store(), task_.storage(), tree, to, meter_);
     };
-    ASSIGN_OR_RETURN(const Scratch::Tree root,
+    ASSIGN_OR_RETURN(const ScratchSpace::Tree root,
                      storage_.scratch().GetTree(upload.tree(), size, fill));
     staged_.copies.emplace_back(upload, root);
     staged_.names.emplace_back(*root, upload.folder() == "/" ? "" : upload.folder());

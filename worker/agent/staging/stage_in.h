@@ -12,7 +12,7 @@ struct StagedTask {
   // One upload's copy.
   struct Copy {
     v1::Upload upload;
-    Scratch::Tree root;
+    ScratchSpace::Tree root;
   };
 
   // As its processes get it.

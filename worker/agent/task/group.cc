@@ -67,7 +67,7 @@ void Group::Start() {
 }
 
 void Group::LaunchWhenReady() {
-  if (aborted_ || (stopping_ && !task_.has_rescue())) {
+  if (aborted_ || (stopping_ && !task_.has_rescue()) || (transfers_ && yields_wanted_ > 0)) {
     phase_ = Phase::kDraining;
     abandoned_ = true;
     return;
@@ -94,9 +94,11 @@ void Group::LaunchWhenReady() {
     return transfers_->Upload(std::move(planned));
   }
   if (!snapshot_room_.ok()) WarnOfNoSnapshots(snapshot_room_);
-  if (task_.copy_to().port() != 0 && !node_.snapshots.SlotsOf(task_.job_id(), 0).empty()) {
-    copier_.emplace(task_, node_.peers.SecretOf(task_.job_id()), node_.copy_bytes_per_second,
-                    node_.snapshots, node_.link, node_.background);
+  if (task_.copy_to().port() != 0 && node_.copy_bytes_per_second != 0 &&
+      !node_.snapshots.SlotsOf(task_.job_id(), 0).empty()) {
+    copier_.emplace(task_, node_.peers.SecretOf(task_.job_id()),
+                    node_.copy_bytes_per_second.value_or(0), node_.snapshots, node_.link,
+                    node_.background);
   }
   Launch();
 }

@@ -30,8 +30,8 @@ struct NodeResources {
   absl::Duration stop_grace;
   // From the agent's own SIGTERM to the end of its machine.
   absl::Duration notice;
-  // For a task's copies of snapshots; 0 for no limit.
-  int64_t copy_bytes_per_second = 0;
+  // For a task's copies of snapshots. 0 allows none.
+  std::optional<int64_t> copy_bytes_per_second;
 };
 
 // The processes of one task on this node. They stand and fall together. Making a group starts

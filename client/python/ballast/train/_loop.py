@@ -252,8 +252,9 @@ class Loop:
 
     def _leave(self, *, over: bool) -> None:
         self.finished = True
+        # A node that is shutting down may be gone before it has uploaded the checkpoint.
         if self._snapshots:
-            self._snapshots.close()
+            self._snapshots.close() if over else self._snapshots.settle()
         self.reporter.report_exit({"finished": over})
         self._host.release()
         self.ranks.barrier()

@@ -102,10 +102,14 @@ class Snapshots:
         with self._timed():
             self._copier.await_reading()
 
-    def close(self) -> None:
-        """Gives the memory back."""
+    def settle(self) -> None:
+        """Waits for the last copy, and leaves the slots as they are."""
         self._on = False
         self._copier.finish()
+
+    def close(self) -> None:
+        """Gives the memory back."""
+        self.settle()
         for slot in self._slots:
             slot.empty()
         if self._plan[1]:

@@ -21,8 +21,14 @@ app.kubernetes.io/component: agent
 {{ required "Set image.repository to where you pushed the image of deploy/Dockerfile." .Values.image.repository }}
 {{- end }}
 
-{{- define "ballast.claim" -}}
-{{ required "Set storage.claim to a ReadWriteMany claim, for the jobs' folders." .Values.storage.claim }}
+{{- define "ballast.storageVolume" -}}
+{{- if .Values.storage.claim -}}
+{name: storage, persistentVolumeClaim: {claimName: {{ quote .Values.storage.claim }} } }
+{{- else if .Values.storage.bucket -}}
+{name: storage, emptyDir: {}}
+{{- else -}}
+{{ fail "Set storage.bucket to s3://BUCKET/PREFIX, or storage.claim to a ReadWriteMany claim, for the jobs' folders." }}
+{{- end }}
 {{- end }}
 
 {{- define "ballast.tlsSecret" -}}
@@ -43,6 +49,9 @@ app.kubernetes.io/component: agent
 
 {{- define "ballast.pod" -}}
 automountServiceAccountToken: false
+{{- with .Values.serviceAccountName }}
+serviceAccountName: {{ . }}
+{{- end }}
 # A release named ballast would fill the environment with BALLAST_SERVER_* variables.
 enableServiceLinks: false
 imagePullSecrets: {{ toJson .Values.image.pullSecrets }}

@@ -57,6 +57,11 @@ spec:
             - --gpus={{ if int $agent.gpus }}all{{ else }}none{{ end }}
             - --cpu-slots={{ int $agent.cpuSlots }}
             - --ready-file=/run/ballast/ready
+            - --scratch=/var/cache/ballast
+            {{- with $agent.scratchSize }}
+            - --scratch-size={{ . }}
+            {{- end }}
+            - --notice={{ int $agent.terminationGracePeriodSeconds }}s
             {{- if eq (toString $agent.allowCommands) "true" }}
             - --allow-commands
             {{- end }}
@@ -72,6 +77,9 @@ spec:
             {{- range $agent.env }}
             - {{ toJson . }}
             {{- end }}
+          {{- if and .Values.storage.secret (eq (toString .Values.storage.agentsHaveKey) "true") }}
+          envFrom: [{secretRef: {name: {{ .Values.storage.secret }} } }]
+          {{- end }}
           # No liveness probe: an agent that has lost its server is still training.
           readinessProbe:
             exec: {command: [test, -e, /run/ballast/ready]}
@@ -82,6 +90,7 @@ spec:
             capabilities: {drop: [ALL]{{ if $agent.rdma.resource }}, add: [IPC_LOCK]{{ end }}}
           volumeMounts:
             - {name: storage, mountPath: /srv/ballast}
+            - {name: scratch, mountPath: /var/cache/ballast}
             - {name: shm, mountPath: /dev/shm}
             - {name: run, mountPath: /run/ballast}
             - {name: credentials, mountPath: /etc/ballast, readOnly: true}
@@ -89,11 +98,11 @@ spec:
             - {{ toJson . }}
             {{- end }}
       volumes:
-        - name: storage
-          persistentVolumeClaim: {claimName: {{ include "ballast.claim" . }}}
+        - {{ include "ballast.storageVolume" . }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $agent.sharedMemory }}}
         - {name: run, emptyDir: {}}
+        - {name: scratch, emptyDir: {}}
         # Jobs can read this pod's files, so the server's key is left out.
         - name: credentials
           projected:

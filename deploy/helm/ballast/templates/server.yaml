@@ -34,7 +34,7 @@ spec:
           args:
             - ballast-server
             - --database=/var/lib/ballast/ballast.db
-            - --storage=/srv/ballast/jobs
+            - --storage={{ .Values.storage.bucket | default "/srv/ballast/jobs" }}
             - --listen=0.0.0.0:7470
             - --http=0.0.0.0:7471
             - --token-file=/etc/ballast/admin/token
@@ -50,6 +50,9 @@ spec:
             - name: BALLAST_TOKEN
               valueFrom:
                 secretKeyRef: {name: {{ include "ballast.adminSecret" . }}, key: token}
+          {{- with .Values.storage.secret }}
+          envFrom: [{secretRef: {name: {{ . }} } }]
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 7470}
             - {name: https, containerPort: 7471}
@@ -78,8 +81,7 @@ spec:
             - {name: admin, mountPath: /etc/ballast/admin, readOnly: true}
             - {name: tls, mountPath: /etc/ballast/tls, readOnly: true}
       volumes:
-        - name: storage
-          persistentVolumeClaim: {claimName: {{ include "ballast.claim" . }}}
+        - {{ include "ballast.storageVolume" . }}
         - {name: tmp, emptyDir: {}}
         - name: admin
           secret: {secretName: {{ include "ballast.adminSecret" . }}, defaultMode: 0440}
