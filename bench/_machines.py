@@ -56,7 +56,8 @@ class Machines:
             )
         self._add(HUB)
         for words in (
-            "link add switch type bridge",
+            # Left to itself, a bridge changes its address as machines join, and ARP lags behind.
+            "link add switch address 02:00:00:00:00:01 type bridge",
             f"address add {HUB_ADDRESS}/24 dev switch",
             "link set switch up",
         ):

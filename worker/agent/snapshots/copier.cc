@@ -13,8 +13,6 @@ namespace ballast {
 namespace {
 
 constexpr int kLookMilliseconds = 5;
-// What copies may take of a CPU rank's time. A GPU's host has cores to spare.
-constexpr double kShareOfTime = 0.03;
 // Snapshots wait for their copies, so slower ones would make a rank's crash cost more than this.
 constexpr absl::Duration kLongestCopy = absl::Minutes(1);
 constexpr absl::Duration kFirstRest = absl::Milliseconds(50);
@@ -22,12 +20,6 @@ constexpr absl::Duration kLongestRest = absl::Minutes(10);
 // A peer that is starting or has died fails for less than this.
 constexpr absl::Duration kWarningRest = absl::Seconds(3);
 constexpr absl::Duration kReportInterval = absl::Seconds(1);
-
-absl::Duration ThreadTime() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return absl::DurationFromTimespec(time);
-}
 
 }  // namespace
 
@@ -120,7 +112,6 @@ class SnapshotCopier::RankCopier {
     const v1::Task& task = shared_.task;
     const int step = snapshot->state().step();
     const absl::Time began = SteadyNow();
-    const absl::Duration before = ThreadTime();
     v1::SafeState safe;
     safe.set_step(step);
     *safe.mutable_time() = ToProto(absl::Now());
@@ -150,11 +141,6 @@ class SnapshotCopier::RankCopier {
       const std::scoped_lock lock(shared_.mutex);
       if (step > shared_.copied[index_].step()) shared_.copied[index_] = safe;
     }
-    // The receiver pays about as much again. The lower of two, as a first copy also maps pages.
-    const absl::Duration cost = 2 * (ThreadTime() - before);
-    const absl::Duration usual = std::min(cost, std::exchange(last_cost_, cost));
-    affordable_ = std::max(affordable_, began - kCredit) + (usual / kShareOfTime);
-    if (!copy.on_gpus()) Sleep(affordable_);
     slot.NoteCopied(step);
     return absl::OkStatus();
   }
@@ -187,18 +173,12 @@ class SnapshotCopier::RankCopier {
     }
   }
 
-  // Time that was saved up, so that one slow copy puts off no snapshot.
-  static constexpr absl::Duration kCredit = absl::Seconds(1);
-
   Shared& shared_;
   int index_;
   std::optional<PeerChannel> channel_;
   // Of each slot, as it was last seen.
   std::array<std::string, 2> starts_;
   absl::Duration rest_ = kFirstRest;
-  absl::Duration last_cost_;
-  // When the copies so far will have been paid for.
-  absl::Time affordable_ = absl::InfinitePast();
 };
 
 SnapshotCopier::SnapshotCopier(const v1::Task& task, const std::string& secret,
