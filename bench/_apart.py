@@ -1,4 +1,4 @@
-"""The parts of `./dev bench recovery` whose machines share no folder. recovery.py has the method."""
+"""The parts of `./dev bench recovery` whose machines share no folder. See recovery.py."""
 
 import dataclasses
 import os
@@ -63,7 +63,7 @@ def lose_nodes(machines: Machines, workload: Workload, count: int, *, spare: boo
                 first = until(
                     lambda: next((s for s in job.steps() if s.attempt > 1), None), "a step", 0.5
                 )
-                # The server has not heard of all that a dead rank 0 finished, so count by the clock.
+                # A dead rank 0 may not have reported its last step, so count by the clock.
                 before = [step for step in job.steps() if step.attempt == 1]
                 pace = min(step.seconds for step in before)
                 finished = before[-1].number + max(0, int((struck - before[-1].end) / pace))
@@ -154,7 +154,7 @@ def measure_upload(machines: Machines, workload: Workload, every: int, number: i
 
 
 def pass_through(machines: Machines, size: int) -> dict[str, int]:
-    """By program: its peak resident bytes above those at rest, as `size` goes to S3 and comes back."""
+    """By program: its peak resident bytes above those at rest, as `size` goes to S3 and back."""
     site = Site(machines, "memory", in_bucket=True)
     site.server_environment = _DIRECT
     with site:

@@ -322,9 +322,8 @@ def _loss_rows(where: str, losses: list[_apart.Loss], kills: dict[str, list[Kill
     ratio = ", ".join(f"{ours / seconds:.2f}" for seconds in theirs)
     figure = f"A node's death to the next finished step, {where}"
     rows = [Row(figure, ballast, plain, tuned, ratio, "< 2 s", _verdict(ours < 2))]
-    redone = [
-        [each.steps_redone for each in side] for side in (losses, *(kills[p] for p in _PEERS))
-    ]
+    redone = [[loss.steps_redone for loss in losses]]
+    redone += [[kill.steps_redone for kill in kills[peer]] for peer in _PEERS]
     ballast, plain, tuned = (f"{mean(counts):.1f} ({max(counts)})" for counts in redone)
     met = _verdict(max(redone[0]) <= 1)
     return [*rows, Row("  Steps redone, mean (most)", ballast, plain, tuned, "", "<= 1", met)]
@@ -335,25 +334,11 @@ def _upload_rows(uploads: list[_apart.Upload], to_folder: list[Save]) -> list[Ro
     blocked = f"{1000 * ours:.1f} ms; to a folder, {1000 * theirs:.1f} ms"
     speed = f"{median(each.bytes_per_second for each in uploads) / 1e6:.0f} MB/s"
     ratio = median(each.bytes_per_second / each.rclone_bytes_per_second for each in uploads)
+    met = _verdict(ours <= theirs)
+    figure = "Its upload, and that over rclone's"
     return [
-        Row(
-            "A large checkpoint to S3 blocks",
-            blocked,
-            "",
-            "",
-            "",
-            "no longer",
-            _verdict(ours <= theirs),
-        ),
-        Row(
-            "Its upload, and that over rclone's",
-            speed,
-            "",
-            "",
-            f"{ratio:.2f}",
-            ">= 0.7",
-            _verdict(ratio >= 0.7),
-        ),
+        Row("A large checkpoint to S3 blocks", blocked, "", "", "", "no longer", met),
+        Row(figure, speed, "", "", f"{ratio:.2f}", ">= 0.7", _verdict(ratio >= 0.7)),
     ]
 
 
@@ -367,12 +352,10 @@ def _apart_rows(
     parts, rows = arguments.part, []
     (service.folder / "machines").mkdir()
     with Machines(service.folder / "machines") as machines:
-        for where, spare in (
-            (("on a spare", True), ("on one rank", False)) if "nodes" in parts else ()
-        ):
-            rows += _loss_rows(
-                where, _apart.lose_nodes(machines, small, arguments.kills, spare=spare), kills
-            )
+        if "nodes" in parts:
+            for where, spare in ("on a spare", True), ("on one rank", False):
+                losses = _apart.lose_nodes(machines, small, arguments.kills, spare=spare)
+                rows += _loss_rows(where, losses, kills)
         if "copies" in parts:
             costs, share = _apart.measure_copies(
                 machines, small, arguments.pairs, arguments.pair_steps
@@ -388,17 +371,8 @@ def _apart_rows(
         if "memory" in parts:
             for name, grown in _apart.pass_through(machines, 10**10).items():
                 figure = f"The {name}'s memory grows, as 10 GB pass"
-                rows.append(
-                    Row(
-                        figure,
-                        f"{grown / 1e6:.0f} MB",
-                        "",
-                        "",
-                        "",
-                        "< 200 MB",
-                        _verdict(grown < 200e6),
-                    )
-                )
+                met = _verdict(grown < 200e6)
+                rows.append(Row(figure, f"{grown / 1e6:.0f} MB", "", "", "", "< 200 MB", met))
     return rows
 
 

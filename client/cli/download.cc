@@ -14,7 +14,7 @@ namespace ballast {
 namespace {
 
 absl::Status FetchCheckpoint(Client& client, const v1::Checkpoint& checkpoint, const Path& to) {
-  const Path address = checkpoint.path();
+  Path address = checkpoint.path();
   RETURN_IF_ERROR(MakeFolders(to));
   TransferProgress progress(absl::StrCat("Downloading step ", checkpoint.step()),
                             BytesOf(checkpoint));
@@ -71,8 +71,8 @@ absl::StatusOr<std::string> FetchFromHub(const v1::Manifest& manifest) {
 absl::StatusOr<Path> FetchForExport(Client& client, const v1::Job& job,
                                     const v1::Checkpoint& checkpoint, bool whole_model,
                                     const Path& scratch) {
-  const Path address = checkpoint.path();
-  const Path folder = scratch / "job" / "attempt" / "checkpoint";
+  Path address = checkpoint.path();
+  Path folder = scratch / "job" / "attempt" / "checkpoint";
   const bool in_place = Exists(address);
   if (!in_place) RETURN_IF_ERROR(FetchCheckpoint(client, checkpoint, folder));
   absl::StatusOr<v1::Manifest> manifest = ReadManifest(in_place ? address : folder);

@@ -66,8 +66,8 @@ absl::Status GetChunk(ObjectStore& store, const Path& address, const Chunk& chun
   Sha256 sum;
   RETURN_IF_ERROR(store.Get(address, 0, chunk.bytes(), [&](std::string_view next) {
     sum.Add(next);
-    RETURN_IF_ERROR(file.Write(next));
-    return meter(std::ssize(next));
+    const absl::Status written = file.Write(next);
+    return written.ok() ? meter(std::ssize(next)) : written;
   }));
   if (sum.Finish() == chunk.hash()) return absl::OkStatus();
   return absl::DataLossError(

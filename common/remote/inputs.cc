@@ -88,6 +88,7 @@ std::string Moved(const std::string& path, const Path& from, const Path& to) {
   return to / path.substr(from.native().size() + (from == "/" ? 0 : 1));
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): it may be one of those that change.
 void MovePlan(v1::Plan& plan, v1::Upload upload, const Path& root) {
   for (const PlanField& field : PlanFieldsOf(plan)) {
     if (field.folder == upload.path()) *field.path = Moved(*field.path, upload.folder(), root);

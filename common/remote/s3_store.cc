@@ -16,6 +16,7 @@
 #include <aws/s3/model/ListObjectsV2Request.h>
 #include <aws/s3/model/PutObjectRequest.h>
 #include <aws/s3/model/UploadPartRequest.h>
+#include <malloc.h>
 #include <openssl/evp.h>
 
 #include <deque>
@@ -41,9 +42,13 @@ constexpr size_t kPartsAtOnce = 4;
 constexpr int kSpareParts = 6;
 
 void StartSdk() {
-  static const Aws::SDKOptions& kOptions = *new Aws::SDKOptions();
+  static const auto* const kOptions = new Aws::SDKOptions();
   static std::once_flag once;
-  std::call_once(once, [] { Aws::InitAPI(kOptions); });
+  std::call_once(once, [] {
+    // Or glibc learns to take parts from each thread's own heap, where they stay once freed.
+    mallopt(M_MMAP_THRESHOLD, kPartBytes / 4);
+    Aws::InitAPI(*kOptions);
+  });
 }
 
 template <typename Request>

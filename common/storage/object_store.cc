@@ -81,8 +81,8 @@ absl::Status DownloadFile(ObjectStore& store, const Path& address, int64_t bytes
   Checksummer sum;
   RETURN_IF_ERROR(store.Get(address, 0, bytes, [&](std::string_view next) {
     sum.Add(next);
-    RETURN_IF_ERROR(opened.Write(next));
-    return meter(std::ssize(next));
+    const absl::Status written = opened.Write(next);
+    return written.ok() ? meter(std::ssize(next)) : written;
   }));
   return Compare(sum, checksum, address);
 }

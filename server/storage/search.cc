@@ -20,7 +20,7 @@ int LastOf(const Folders& folders) { return folders.empty() ? 0 : folders.rbegin
 
 // UNAVAILABLE if the store does not say.
 absl::StatusOr<bool> HasFolder(const Path& folder) {
-  const absl::Status status = StoreOf(folder).Names(folder).status();
+  absl::Status status = StoreOf(folder).Names(folder).status();
   if (absl::IsUnavailable(status)) return status;
   return !absl::IsNotFound(status);
 }

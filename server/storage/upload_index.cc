@@ -14,7 +14,8 @@ namespace {
 
 absl::StatusOr<std::vector<ObjectStore::Object>> AllIn(ObjectStore& store, const Path& folder) {
   absl::StatusOr<std::vector<ObjectStore::Object>> objects = store.Walk(folder);
-  return absl::IsNotFound(objects.status()) ? std::vector<ObjectStore::Object>() : objects;
+  if (absl::IsNotFound(objects.status())) return std::vector<ObjectStore::Object>();
+  return objects;
 }
 
 }  // namespace

@@ -170,7 +170,7 @@ absl::Status PeerChannel::SendBytes(int file, int64_t offset, int64_t bytes,
   }
   v1::PeerAnswer end;
   end.set_checksum(sum.Finish());
-  const absl::Status status =
+  absl::Status status =
       whole && is_intact() ? absl::OkStatus() : absl::AbortedError("the snapshot was overwritten");
   RETURN_IF_ERROR(SendAnswer(status, end));
   return status;

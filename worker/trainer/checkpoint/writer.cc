@@ -92,7 +92,7 @@ absl::Status ProveSavable(const Path& folder, const std::vector<StateTensor>& st
   const Path file = ShardFile(folder, ranks.rank());
   const CheckpointWriter::Shard shard = WriteShard(file, ShardContents(samples));
   CheckpointWriter writer(
-      folder, {}, [shard] { return shard; },
+      folder, {}, [shard] { return CheckpointWriter::Shard(shard); },
       [folder](const v1::Manifest& manifest) {
         return PublishFile(folder / kManifestName, EncodeManifest(manifest));
       },
