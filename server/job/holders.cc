@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "common/base/units.h"
 #include "common/checkpoint/snapshot_slot.h"
+#include "server/job/checkpoints.h"
 #include "server/job/tasks.h"
 
 namespace ballast {
@@ -87,9 +89,25 @@ void DropSnapshot(JobEdit& edit) {
   edit.record.clear_snapshot_scattered();
 }
 
+void NoteSnapshotLost(JobEdit& edit, const v1::Snapshot& snapshot) {
+  v1::Attempt& last = edit.attempt();
+  const int saved = NewestCheckpointStep(edit);
+  if (last.action().empty() || snapshot.state().step() <= saved) return;
+  const std::string cost = absl::StrCat("In the end no snapshot outlasted the loss, which costs ",
+                                        Count(last.end_step() - saved, "step"), ".");
+  absl::StrAppend(last.mutable_action(), " ", cost);
+  edit.store.PutAttempt(edit.job.id(), last);
+  edit.Note(v1::Event::WARNING, cost);
+}
+
 void ScatterSnapshot(JobEdit& edit) {
   if (!edit.record.has_snapshot()) return;
-  if (!IsWhollyHeld(edit.record, edit.record.snapshot())) return DropSnapshot(edit);
+  if (!IsWhollyHeld(edit.record, edit.record.snapshot())) {
+    if (edit.attempt().cause() == v1::Attempt::NODE_LOST) {
+      NoteSnapshotLost(edit, edit.record.snapshot());
+    }
+    return DropSnapshot(edit);
+  }
   edit.record.set_snapshot_scattered(true);
 }
 

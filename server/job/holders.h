@@ -25,4 +25,7 @@ void DropSnapshot(JobEdit& edit);
 // The ranks' own slots will not do, so the snapshot is fetched from its holders, or else dropped.
 void ScatterSnapshot(JobEdit& edit);
 
+// The last attempt's end announced a restart from `snapshot`, whose holders are now lost too.
+void NoteSnapshotLost(JobEdit& edit, const v1::Snapshot& snapshot);
+
 }  // namespace ballast

@@ -97,6 +97,7 @@ void EndRescue(JobEdit& edit) {
     *edit.record.mutable_snapshot() = running.snapshot();
     edit.record.set_snapshot_scattered(running.snapshot_scattered() || from_copies);
   } else {
+    if (!running.lost_node().empty()) NoteSnapshotLost(edit, running.snapshot());
     KeepHoldersOf(edit, nullptr);
   }
   if (!end.next) return;

@@ -69,7 +69,8 @@ def team(tmp_path):
     programs.close()
 
 
-@pytest.fixture(scope="session")
+# Not for the session: SeaweedFS can keep a core busy long after its last request.
+@pytest.fixture(scope="module")
 def machines(tmp_path_factory):
     if not _machines.are_available():
         pytest.skip("machines in namespaces need root, iproute2, SeaweedFS and rclone")

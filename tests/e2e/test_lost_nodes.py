@@ -92,8 +92,12 @@ def test_with_no_spare_the_copies_are_stored_and_with_no_node_left_the_cost_is_s
     assert saved["rank_count"] == 2
     laptop.join("a")
     once_copied(job, 2).freeze()
-    for name in "ab":
-        laptop.site.destroy(name)
+    # The second dies with its copies, after the server has counted on them and before they are up.
+    laptop.site.machines.limit("b", "800kbit")
+    laptop.site.destroy("a")
+    until(lambda: job.causes().count("NODE_LOST") == 2, "the first death to be seen")
+    laptop.site.destroy("b")
+    laptop.site.machines.mend()
     laptop.join("a", "b")
     assert_undisturbed(job, 3)
     first, second, third = job.show()["attempts"]

@@ -63,7 +63,6 @@ class Relay:
                     (far if source is near else near).sendall(data)
 
     def lose_the_answer(self, call, took_effect):
-        self.mute = True
         with ThreadPoolExecutor() as pool:
             result = pool.submit(call)
             until(took_effect, "the server to act")
@@ -173,19 +172,21 @@ def test_a_call_whose_answer_is_lost_takes_effect_once(team, connect):
     relay = Relay(team.endpoint()["grpc"])
     client = connect(team, relay.address)
     assert client.jobs() == []
+    connection = client._connection
+    send = connection.call_once
+    unanswered = {"CreateJob", "ResumeJob"}
+
+    # The calls before these only read, and must be answered.
+    def lose_first(method, *arguments, **fields):
+        relay.mute = method in unanswered
+        unanswered.discard(method)
+        return send(method, *arguments, **fields)
+
+    connection.call_once = lose_first
     job = relay.lose_the_answer(lambda: client.submit(WAITING), direct.jobs)
     assert [each.id for each in direct.jobs()] == [job.id]
 
     direct.pause(job.id)
-    connection = client._connection
-    send = connection.call_once
-
-    def lose_resume(method, **fields):
-        relay.mute = method == "ResumeJob"
-        return send(method, **fields)
-
-    # Its first call only reads the job, and must be answered.
-    connection.call_once = lose_resume
     queued = lambda: direct.job(job.id).state == "QUEUED"  # noqa: E731
     assert relay.lose_the_answer(lambda: client.resume(job.id), queued).state == "QUEUED"
     assert sum("Resumed" in event.message for event in direct.events(job.id)) == 1
@@ -287,7 +288,8 @@ def test_a_call_starts_the_local_service_but_a_watch_does_not_undo_down(
     # A service that was killed leaves its endpoint behind.
     alone.up().process.kill()
     alone.process.wait()
-    job = client.submit(WAITING | {"resources": {"device": "cpu", "ranks": 60000}})
+    # A command needs no preparing, which could fail and end the watch.
+    job = client.submit({"command": ["true"], "resources": {"device": "cpu", "ranks": 60000}})
     updates = client.watch(job.id)
     next(updates)
     alone("down")

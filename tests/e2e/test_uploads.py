@@ -304,6 +304,7 @@ def test_the_recipe_for_three_bare_machines(machines, tmp_path):
             # A checkout of its own.
             for folder in ("deploy", "docs", "examples"):
                 shutil.copytree(ROOT / folder, homes[name] / folder)
+            shutil.copy(ROOT / "README.md", homes[name])
             environment = plain_environment() | {"HOME": str(homes[name]), "XDG_CACHE_HOME": ""}
             script = f"trap 'kill $(jobs -p)' TERM; {script}\necho done; wait"
             shell = subprocess.Popen(
