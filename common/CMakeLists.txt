@@ -3,8 +3,8 @@ add_library(ballast_common STATIC
   checkpoint/finite.cc checkpoint/manifest.cc checkpoint/retention.cc
   checkpoint/script_checkpoint.cc checkpoint/snapshot_slot.cc
   ipc/descriptors.cc ipc/line_channel.cc ipc/process.cc ipc/shared_memory.cc
-  job/command_job.cc job/environment.cc job/plan_child.cc job/spec.cc
-  machine/gpus.cc machine/machine.cc
+  job/command_job.cc job/environment.cc job/memory_advice.cc job/plan_child.cc job/spec.cc
+  machine/cards.cc machine/gpus.cc machine/machine.cc
   storage/checksum.cc storage/fence.cc storage/folder_store.cc storage/job_folder.cc
   storage/journal.cc storage/object_store.cc storage/rank_log.cc)
 set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS BALLAST_VERSION="${PROJECT_VERSION}")

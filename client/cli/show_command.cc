@@ -83,6 +83,9 @@ void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
                     attempt.sharding().empty() ? "" : ", " + attempt.sharding() + " sharding",
                     attempt.recompute_activations() ? ", recomputed activations" : "");
   }
+  if (!attempt.offload().empty() && attempt.offload() != "none") {
+    absl::StrAppend(&layout, ", offload ", attempt.offload());
+  }
   if (attempt.evaluation_micro_batch_size() != attempt.micro_batch_size()) {
     absl::StrAppend(&layout, ", evaluating ", attempt.evaluation_micro_batch_size(), " at a time");
   }

@@ -42,11 +42,16 @@ inline int32_t EvaluationMicroBatch(const v1::Layout& layout) {
   return own > 0 ? std::min(own, layout.micro_batch_size()) : layout.micro_batch_size();
 }
 
+inline std::string OffloadOf(const v1::Layout& layout) {
+  return layout.offload().empty() ? "none" : layout.offload();
+}
+
 inline void ShowLayout(const v1::Layout& layout, v1::Attempt& attempt) {
   attempt.set_micro_batch_size(layout.micro_batch_size());
   attempt.set_evaluation_micro_batch_size(EvaluationMicroBatch(layout));
   attempt.set_sharding(layout.sharding());
   attempt.set_recompute_activations(layout.recompute_activations());
+  attempt.set_offload(layout.sharding().empty() ? "" : OffloadOf(layout));
 }
 
 // Of a Step or a Job, in the order of the names.

@@ -30,6 +30,7 @@ constexpr char kDefaults[] = R"pb(
     deterministic: true
     kernels: "auto"
     engine: "auto"
+    offload: "auto"
   }
   optimizer {
     type: "adamw"
@@ -68,6 +69,7 @@ void FillDefaults(v1::JobSpec& spec) {
   if (!IsCommand(spec) && filled.optimizer().betas().empty()) {
     for (const double beta : {0.9, 0.999}) filled.mutable_optimizer()->add_betas(beta);
   }
+  if (filled.model().quantize() == "none") filled.mutable_model()->clear_quantize();
   if (filled.model().has_lora()) {
     v1::LoraSpec& lora = *filled.mutable_model()->mutable_lora();
     if (!lora.has_rank()) lora.set_rank(8);
@@ -136,6 +138,11 @@ void Check(const v1::ModelSpec& model, Rules& rules) {
                 "model.path is required: a Hugging Face folder or hub name. Or give a command.");
   rules.OneOf("model.init", model.init(), {"pretrained", "random"});
   rules.Require(!model.has_adapter() || !model.adapter().empty(), "model.adapter is empty.");
+  if (model.has_quantize()) {
+    rules.OneOf("model.quantize", model.quantize(), {"nf4", "none"});
+    rules.Require(model.has_lora() || model.has_adapter(),
+                  "model.quantize needs model.lora or model.adapter: 4-bit weights are frozen.");
+  }
   if (!model.has_lora()) return;
   rules.Require(!model.has_adapter(),
                 "model.lora cannot be set with model.adapter, which brings its own settings.");
@@ -192,6 +199,9 @@ void Check(const v1::TrainingSpec& training, Rules& rules) {
   }
   if (training.has_kernels()) {
     rules.OneOf("training.kernels", training.kernels(), {"auto", "fused", "libtorch"});
+  }
+  if (training.has_offload()) {
+    rules.OneOf("training.offload", training.offload(), {"auto", "none", "optimizer", "all"});
   }
   if (training.has_evaluate_every()) {
     rules.AtLeast("training.evaluate_every", training.evaluate_every(), 1);
@@ -291,6 +301,7 @@ void CheckCommandJob(const v1::JobSpec& spec, Rules& rules) {
   rules.Require(!spec.has_optimizer(), "optimizer", kTrainers);
   rules.Require(!spec.training().has_engine(), "training.engine", kTrainers);
   rules.Require(!spec.training().has_kernels(), "training.kernels", kTrainers);
+  rules.Require(!spec.training().has_offload(), "training.offload", kTrainers);
 
   // Linux takes no longer argument or variable.
   constexpr size_t kMaxWordBytes = 128 << 10;

@@ -79,4 +79,9 @@ int64_t DefaultSnapshotBytes(int64_t memory_bytes, bool on_gpus) {
   return on_gpus ? std::max(quarter, memory_bytes - std::max(quarter, kLeastKept)) : quarter;
 }
 
+int64_t OffloadBytes(int64_t memory_bytes) {
+  constexpr int64_t kLeastKept = int64_t{4} << 30;
+  return std::max(memory_bytes / 2, memory_bytes - std::max(memory_bytes / 10, kLeastKept));
+}
+
 }  // namespace ballast

@@ -21,4 +21,7 @@ int64_t CountOomKills(const Path& counter);
 // How much of a node's memory all snapshots may take together, for a job on GPUs or on CPUs.
 int64_t DefaultSnapshotBytes(int64_t memory_bytes, bool on_gpus);
 
+// What ranks may offload to, snapshots included, of a host with that much memory.
+int64_t OffloadBytes(int64_t memory_bytes);
+
 }  // namespace ballast

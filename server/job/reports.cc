@@ -72,6 +72,20 @@ void NoteFailedSave(JobEdit& edit, const v1::RankReport::SaveFailed& failed) {
   if (!failed.blocking() && running.order() == v1::Task::RUN) edit.job.clear_state_reason();
 }
 
+void LeaveFallback(JobEdit& edit) {
+  const Running& running = edit.record.running();
+  const v1::Layout& present = running.sizing().present().layout();
+  if (!present.has_crowded() || running.order() != v1::Task::RUN ||
+      running.yield_cause() != v1::Attempt::CAUSE_UNSPECIFIED ||
+      edit.now < FromProto(running.no_yield_before())) {
+    return;
+  }
+  v1::Layout& layout = *edit.record.mutable_layout() = present.crowded().before();
+  layout.set_rows(present.rows());
+  layout.set_snapshots_off(present.snapshots_off());
+  AskToYield(edit, v1::Attempt::RESIZED, "to go on with the memory that another process has freed");
+}
+
 void ApplyRankReport(JobEdit& edit, int rank, const v1::RankReport& report) {
   if (report.has_sizing()) {
     *edit.record.mutable_running()->mutable_sizing() = report.sizing();
@@ -88,6 +102,7 @@ void ApplyRankReport(JobEdit& edit, int rank, const v1::RankReport& report) {
       ResendOrders(edit);
     }
   }
+  if (report.room_again()) LeaveFallback(edit);
   if (report.has_event()) edit.Note(report.event());
   if (report.has_saved()) CommitCheckpoint(edit, report.saved());
   if (report.has_save_failed()) NoteFailedSave(edit, report.save_failed());

@@ -28,9 +28,10 @@ bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
     part.mutable_training()->clear_steps();
     part.mutable_training()->clear_epochs();
     part.mutable_training()->clear_evaluate_every();
-    // A job from before this field has none.
+    // A job from before these fields has none.
     if (part.training().kernels() == "auto") part.mutable_training()->clear_kernels();
     if (part.training().engine() == "auto") part.mutable_training()->clear_engine();
+    if (part.training().offload() == "auto") part.mutable_training()->clear_offload();
     return part;
   };
   return !MessageDifferencer::Equals(shape(before), shape(after));
@@ -39,7 +40,7 @@ bool NeedsNewLayout(const v1::JobSpec& before, const v1::JobSpec& after) {
 bool NamesLayout(const v1::ResumeJobRequest& request) {
   return std::ranges::any_of(request.set_fields(), [](const std::string& field) {
     return field == "training.micro_batch_size" || field == "training.recompute_activations" ||
-           field == "training.sharding";
+           field == "training.sharding" || field == "training.offload";
   });
 }
 

@@ -1,27 +1,16 @@
 #include "server/recovery/memory_fallback.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "common/base/units.h"
+#include "common/job/memory_advice.h"
 
 namespace ballast {
 namespace {
 
 using Estimate = v1::Sizing::Estimate;
-
-std::string Changes(const v1::Layout& from, const v1::Layout& to) {
-  std::vector<std::string> changes;
-  if (from.micro_batch_size() != to.micro_batch_size()) {
-    changes.push_back(
-        absl::StrCat("micro-batch ", from.micro_batch_size(), " -> ", to.micro_batch_size()));
-  }
-  if (from.recompute_activations() != to.recompute_activations())
-    changes.emplace_back("recomputed activations");
-  if (from.sharding() != to.sharding()) changes.emplace_back("full sharding");
-  return absl::StrJoin(changes, " and ");
-}
 
 // `needed` is 0 if the failure gave no numbers.
 MemoryFallback NoLayoutFits(std::string_view what, int64_t needed, int64_t estimate, int64_t limit,
@@ -39,6 +28,11 @@ MemoryFallback ForEvaluation(const v1::RankFailure::Memory& memory, const v1::Si
   const int64_t needed = memory.in_use_bytes() + memory.asked_bytes();
   const int before = sizing.evaluation_rows();
   if (before <= 1) {
+    const v1::Layout& present = sizing.present().layout();
+    for (const Estimate& fallback : sizing.fallbacks()) {
+      if (needed == 0 || fallback.layout().offload() == present.offload()) continue;
+      return {.layout = fallback.layout(), .reason = LayoutChanges(present, fallback.layout())};
+    }
     return NoLayoutFits(
         "evaluation batch", needed, sizing.resting_bytes(), memory.limit_bytes(),
         "Resume it with shorter validation rows, full sharding, or more ranks or memory.");
@@ -64,28 +58,45 @@ MemoryFallback ForTraining(const v1::RankFailure::Memory& memory, const v1::Sizi
   // With no numbers, all that is known is that a fallback must save something worth a restart.
   const int64_t room = needed > 0 ? std::min(memory.limit_bytes() - missed, present.bytes() - 1)
                                   : present.bytes() / 10 * 9;
+  // Nor is it known that it was not the host that ran out.
+  auto fallbacks = sizing.fallbacks() | std::views::filter([&](const Estimate& each) {
+                     return needed > 0 || each.host_bytes() <= present.host_bytes();
+                   });
   int64_t least = present.bytes();
-  for (const Estimate& fallback : sizing.fallbacks()) least = std::min(least, fallback.bytes());
+  for (const Estimate& fallback : fallbacks) least = std::min(least, fallback.bytes());
   // The estimate is for the longest rows, so the smallest is worth a try even if it seems too
   // large.
   const int64_t target = std::max(room, least + (least / 100));
-  const auto fallback = std::ranges::find_if(
-      sizing.fallbacks(), [&](const Estimate& each) { return each.bytes() <= target; });
-  const bool hopeless = needed > 0 && sizing.resting_bytes() > memory.limit_bytes();
-  if (hopeless || present.bytes() <= target || fallback == sizing.fallbacks().end()) {
-    return NoLayoutFits(
-        "layout", hopeless ? 0 : needed, least + missed, memory.limit_bytes(),
-        "Resume it with more ranks or memory, or submit it with adamw_8bit, LoRA or shorter rows.");
+  const auto fallback =
+      std::ranges::find_if(fallbacks, [&](const Estimate& each) { return each.bytes() <= target; });
+  const bool is_last = present.bytes() <= target || fallback == fallbacks.end();
+  const bool hopeless = needed > 0 && sizing.resting_bytes() > memory.limit_bytes() &&
+                        (is_last || fallback->layout().offload() == present.layout().offload());
+  if (hopeless || is_last) {
+    return NoLayoutFits("layout", hopeless ? 0 : needed, least + missed, memory.limit_bytes(),
+                        DescribeRemedies(sizing.remedies(), room, /*exists=*/true));
   }
-  return {.layout = fallback->layout(), .reason = Changes(present.layout(), fallback->layout())};
+  return {.layout = fallback->layout(),
+          .reason = LayoutChanges(present.layout(), fallback->layout())};
 }
 
 }  // namespace
 
 MemoryFallback NextFallback(const v1::RankExit& exit, const v1::Sizing& sizing) {
   const v1::RankFailure::Memory& memory = exit.failure().memory();
-  return exit.phase() == v1::Attempt::EVALUATING ? ForEvaluation(memory, sizing)
-                                                 : ForTraining(memory, sizing);
+  MemoryFallback next = exit.phase() == v1::Attempt::EVALUATING ? ForEvaluation(memory, sizing)
+                                                                : ForTraining(memory, sizing);
+  // By more than the allocator's rounding of its limit.
+  next.crowded = memory.limit_bytes() > 0 && memory.limit_bytes() < sizing.budget_bytes() / 50 * 49;
+  if (!next.layout) return next;
+  if (!next.crowded) {
+    next.layout->clear_crowded();
+    return next;
+  }
+  v1::Layout::Crowded& crowded = *next.layout->mutable_crowded();
+  if (!crowded.has_before()) *crowded.mutable_before() = sizing.present().layout();
+  crowded.set_room_bytes(std::max(crowded.room_bytes(), memory.limit_bytes()));
+  return next;
 }
 
 }  // namespace ballast

@@ -12,6 +12,8 @@ struct MemoryFallback {
   std::optional<v1::Layout> layout;
   // What changes, as "micro-batch 8 -> 4"; or why nothing can, as a sentence.
   std::string reason;
+  // Another process held memory that the rank could otherwise have had.
+  bool crowded = false;
 };
 
 // The fastest layout that may fit, after `exit` ran out of memory with the one in

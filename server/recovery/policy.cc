@@ -105,8 +105,19 @@ RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& hi
     return Become(Job::FAILED, "It had not even begun to load the model. Give it more memory.");
   }
   const MemoryFallback fallback = NextFallback(exit, history.sizing);
+  if (!fallback.layout && fallback.crowded &&
+      history.sizing.present().bytes() <= history.sizing.budget_bytes()) {
+    return Restart(history, spec,
+                   absl::StrCat("from ", RestorePoint(history, spec),
+                                "; another process holds the GPU's memory that it needs"));
+  }
   if (!fallback.layout) return Become(Job::FAILED, fallback.reason);
-  return FallBack(history, spec, *fallback.layout, fallback.reason);
+  RecoveryDecision decision = FallBack(history, spec, *fallback.layout, fallback.reason);
+  if (fallback.crowded) {
+    decision.reason +=
+        " Another process holds part of the GPU's memory, and the job goes back once that is free.";
+  }
+  return decision;
 }
 
 RecoveryDecision AfterDivergence(const v1::RankFailure& failure, const JobHistory& history,

@@ -20,6 +20,7 @@ function layout(attempt) {
       microBatch > 0 && `micro-batch ${microBatch}`,
       microBatch > 0 && attempt.sharding && `${attempt.sharding} sharding`,
       attempt.recompute_activations && "recomputed activations",
+      ["optimizer", "all"].includes(attempt.offload) && `offload ${attempt.offload}`,
       evaluation !== microBatch && `evaluating ${evaluation} at a time`,
       peak > 0 && `at most ${bytes(peak)} a rank`,
     ]

@@ -23,7 +23,10 @@ struct NodeResources {
   PeerServer& peers;
   Background& background;
   std::string address;
+  // As in RankCommand.Start.
   int64_t slot_memory_bytes = 0;
+  int64_t gpu_host_memory_bytes = 0;
+  int gpu_host_cores = 0;
   Path oom_kill_counter;
   bool allows_commands = false;
   // From a command's SIGTERM to its SIGKILL.
@@ -87,6 +90,7 @@ class Group {
   // Blames the next process, and kills the rest.
   void FailToStart(const absl::Status& status);
   void WarnOfNoSnapshots(const absl::Status& why);
+  bool CopiesSnapshots() const { return copier_.has_value(); }
   void Hold(const v1::SavedCheckpoint& saved);
   int64_t Report(v1::Report report);
   int64_t Report(int rank, v1::RankReport said);

@@ -49,6 +49,9 @@ absl::Status TrainerGroup::StartRanks() {
   start.set_rendezvous_port(leads ? rendezvous.second : task_.rendezvous_port());
   start.set_rendezvous_secret(leads ? RandomHex(16) : task_.rendezvous_secret());
   start.set_slot_memory_bytes(node_.slot_memory_bytes);
+  start.set_gpu_host_memory_bytes(node_.gpu_host_memory_bytes);
+  start.set_gpu_host_cores(node_.gpu_host_cores);
+  start.set_snapshots_copied(CopiesSnapshots());
   start.set_snapshots(!node_.snapshots.SlotsOf(task_.job_id(), 0).empty());
   v1::Report report;
   report.mutable_launched()->set_rendezvous_port(start.rendezvous_port());

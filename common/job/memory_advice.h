@@ -1,0 +1,17 @@
+// What people are told about layouts, by the server and by `ballast check` alike.
+#pragma once
+
+#include <string>
+
+#include "ballast/v1/plan.pb.h"
+
+namespace ballast {
+
+// As "micro-batch 8 -> 4 and recomputed activations".
+std::string LayoutChanges(const v1::Layout& from, const v1::Layout& to);
+
+// Lists those that fit in `limit_bytes`; or if none does, all. A job that `exists` can be resumed.
+std::string DescribeRemedies(const google::protobuf::RepeatedPtrField<v1::Remedy>& remedies,
+                             int64_t limit_bytes, bool exists);
+
+}  // namespace ballast
