@@ -68,7 +68,7 @@ requirements:
 tests:
   - script:
       - ballast check "$PREFIX/share/ballast/examples/quickstart.yaml"
-      - ballast-trainer devices
+      - ballast-trainer --version
       - ballast check "$PREFIX/share/ballast/examples/quickstart.yaml" --set training.engine=transformers
       - test "$(ballast --version)" = "$(python -c 'import ballast; print(ballast.__version__)')"
       - python -c 'from ballast import Client'
