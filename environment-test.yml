@@ -8,3 +8,5 @@ dependencies:
   - kubernetes-helm
   - seaweedfs=4
   - rclone=1
+# For its 4-bit layers. It uses the main environment's PyTorch.
+# wheel: --no-deps bitsandbytes==0.51.0

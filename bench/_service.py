@@ -88,7 +88,7 @@ class Service:
         finally:
             self._process.send_signal(signal.SIGCONT)
 
-    def call(self, *words: object) -> str:
+    def call(self, *words: object, timeout: float | None = _PATIENCE) -> str:
         """Runs `ballast WORDS` and returns its output. Any status but 0 is a RuntimeError."""
         # The command would start a detached service, which would outlive the benchmark.
         if self._process.poll() is not None:
@@ -100,7 +100,7 @@ class Service:
             env=self._env,
             capture_output=True,
             text=True,
-            timeout=_PATIENCE,
+            timeout=timeout,
         )
         if result.returncode != 0:
             raise RuntimeError(

@@ -27,7 +27,8 @@ _TRAINER = [
     "worker/trainer/policy",
     "worker/trainer/kernels",
     "worker/trainer/device",
-    "worker/trainer/kernels/fused worker/trainer/format",
+    "worker/trainer/kernels/fused",
+    "worker/trainer/format",
     "worker/trainer/base",
 ]
 _AGENT = [

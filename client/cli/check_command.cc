@@ -14,7 +14,9 @@
 #include "common/ipc/line_channel.h"
 #include "common/ipc/process.h"
 #include "common/job/command_job.h"
+#include "common/job/memory_advice.h"
 #include "common/job_file/job_file.h"
+#include "common/machine/cards.h"
 #include "common/remote/s3_inputs.h"
 #include "common/remote/s3_store.h"
 #include "common/storage/job_folder.h"
@@ -47,6 +49,49 @@ std::string Describe(const v1::TokenSet& set) {
                       Grouped(set.longest_row()));
 }
 
+std::string Of(int64_t budget) { return budget > 0 ? ", of " + FormatBytes(budget) : ""; }
+
+void PrintMemory(const v1::CheckResult& result) {
+  Print("Memory      about ", FormatBytes(result.memory_per_rank_bytes()), " per rank",
+        Of(result.memory_budget_bytes()));
+  if (result.host_memory_per_rank_bytes() > 0) {
+    Print("Offloaded   about ", FormatBytes(result.host_memory_per_rank_bytes()),
+          " of host memory per rank", Of(result.host_memory_budget_bytes()));
+  }
+  if (!result.has_fits()) return;
+  const std::string where = result.has_card() ? " on the " + result.card().name() : "";
+  if (!result.fits()) {
+    const std::string remedies =
+        DescribeRemedies(result.remedies(), result.memory_budget_bytes(), /*exists=*/false);
+    Print("Fits        no", where, ". ", absl::StrReplaceAll(remedies, {{"\n", "\n            "}}));
+    return;
+  }
+  const v1::TrainingSpec& training = result.spec().training();
+  Print("Fits        yes", where, ", starting with micro-batch ", training.micro_batch_size(), ", ",
+        training.sharding(), " sharding",
+        training.recompute_activations() ? ", recomputed activations" : "", " and offload ",
+        training.offload());
+}
+
+absl::Status SetMachine(const Arguments& arguments, v1::PlanRequest& request) {
+  if (arguments.card.empty() && arguments.host_memory.empty()) return absl::OkStatus();
+  if (IsCommand(request.spec())) {
+    return Invalid(
+        "--card and --host-memory size Ballast's own trainer, and this job has a command.");
+  }
+  if (!arguments.card.empty()) {
+    const absl::StatusOr<v1::Gpu> card = FindCard(arguments.card);
+    RETURN_IF_ERROR(Within("--card", card.status()));
+    *request.mutable_card() = *card;
+  }
+  if (!arguments.host_memory.empty()) {
+    const absl::StatusOr<int64_t> bytes = ParseBytes(arguments.host_memory);
+    RETURN_IF_ERROR(Within("--host-memory", bytes.status()));
+    request.set_host_memory_bytes(*bytes);
+  }
+  return absl::OkStatus();
+}
+
 void PrintResult(const v1::CheckResult& result) {
   Print(SpecAsYaml(result.spec()));
   Print("Engine      ", result.spec().training().engine(), ". ", result.engine_reason());
@@ -56,15 +101,14 @@ void PrintResult(const v1::CheckResult& result) {
   if (result.has_validation()) Print("Validation  ", Describe(result.validation()));
   Print("Steps       ", Grouped(result.total_steps()), ", of about ",
         Grouped(result.tokens_per_step()), " tokens each");
-  const int64_t budget = result.memory_budget_bytes();
-  Print("Memory      about ", FormatBytes(result.memory_per_rank_bytes()), " per rank",
-        budget > 0 ? absl::StrCat(", of ", FormatBytes(budget)) : "");
+  PrintMemory(result);
   Print("Checkpoint  ", FormatBytes(result.checkpoint_bytes()));
   if (result.snapshot_bytes() == 0) {
     Print("Snapshots   off. ", CostOfNoSnapshots(result.spec().checkpoint()));
   } else {
-    Print("Snapshots   ", FormatBytes(result.snapshot_bytes()), " of host memory, of ",
-          FormatBytes(result.snapshot_budget_bytes()), " here");
+    Print("Snapshots   ", FormatBytes(result.snapshot_bytes()), " of host memory",
+          Of(result.snapshot_budget_bytes()),
+          result.host_memory_per_rank_bytes() > 0 ? "; half is the offloaded state itself" : "");
   }
   std::string sample;
   for (const v1::SamplePiece& piece : result.sample()) {
@@ -93,6 +137,7 @@ absl::Status CheckCommand(const v1::JobSpec& spec, bool json) {
 absl::Status CheckJob(Client& /*client*/, const Arguments& arguments) {
   v1::PlanRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), LoadJobFile(arguments.file, arguments.overrides));
+  RETURN_IF_ERROR(SetMachine(arguments, request));
   // With this machine's credentials, and only for the length of the check.
   const Path fetched = Home::Find().folder / absl::StrCat("check-", getpid());
   const absl::Cleanup remove = [&] { LocalStore().Delete(fetched).IgnoreError(); };

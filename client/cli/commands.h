@@ -17,6 +17,9 @@ struct Arguments {
   std::vector<std::string> overrides;
   bool json = false;
 
+  // check
+  std::string card;
+  std::string host_memory;
   // jobs, usage
   std::string state;
   std::string name;
@@ -46,6 +49,7 @@ struct Arguments {
   bool best = false;
   std::string dtype = "fp32";
   bool merge = false;
+  std::string merge_base;
   bool trust_remote_code = false;
 };
 

@@ -103,9 +103,10 @@ absl::Status ExportModel(Client& client, const Arguments& arguments) {
   if (arguments.best) RETURN_IF_ERROR(CheckIsBest(client, job, checkpoint));
   ASSIGN_OR_RETURN(const Path source, FetchForExport(client, job, checkpoint,
                                                      !has_adapter || arguments.merge, scratch));
+  const std::string merged = arguments.merge_base.empty() ? "merged" : arguments.merge_base;
   ASSIGN_OR_RETURN(const pid_t pid,
                    Spawn({.arguments = {TrainerProgram(), "export", source, arguments.folder,
-                                        arguments.dtype, arguments.merge ? "merged" : "plain"}}));
+                                        arguments.dtype, arguments.merge ? merged : "plain"}}));
   if (const int status = WaitFor(pid); status != 0) {
     // It has said why, unless a signal ended it.
     const std::string message = WIFEXITED(status)

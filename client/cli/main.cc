@@ -128,7 +128,11 @@ class CommandLine {
 
   void AddJobCommands() {
     Add("run", "Submit a job and follow it. Ctrl-C pauses it", RunJob, kFile | kSet);
-    Add("check", "Say what a job would do, and train nothing", CheckJob, kFile | kSet | kJson);
+    CLI::App& check =
+        Add("check", "Say what a job would do, and train nothing", CheckJob, kFile | kSet | kJson);
+    check.add_option("--card", arguments_.card,
+                     "As if each rank had this GPU: rtx4090, h100, 24GiB...");
+    check.add_option("--host-memory", arguments_.host_memory, "As if the GPUs' host had this much");
     Add("submit", "Submit a job and print its id", SubmitJob, kFile | kSet);
     Add("wait", "Wait until a job ends or pauses", WaitForJob, kId | kJson);
     Add("watch", "Follow a job until it ends or pauses", WatchJob, kId | kJson);
@@ -146,7 +150,13 @@ class CommandLine {
     exporting.add_option("--dtype", arguments_.dtype, "The weights' type")
         ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
         ->capture_default_str();
-    exporting.add_flag("--merge", arguments_.merge, "For LoRA: the whole model, not the adapter");
+    CLI::Option* merge = exporting.add_flag("--merge", arguments_.merge,
+                                            "For LoRA: the whole model, not the adapter");
+    exporting
+        .add_option("--merge-base", arguments_.merge_base,
+                    "For a 4-bit base; default: quantized, as in training")
+        ->check(CLI::IsMember({"quantized", "original"}))
+        ->needs(merge);
     exporting.add_flag("--trust-remote-code", arguments_.trust_remote_code,
                        "Let a model's own code run here");
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/base/units.h"
@@ -33,13 +34,14 @@ std::string DescribeRemedies(const google::protobuf::RepeatedPtrField<v1::Remedy
   std::string text = any_fits ? "Each of these would fit:" : "These come nearer:";
   for (const v1::Remedy& remedy : remedies) {
     if (any_fits && !fits(remedy)) continue;
-    const std::string how = exists && !remedy.setting().empty()
-                                ? "resume --set " + remedy.setting()
-                                : remedy.line() + (exists ? " in a new job" : "");
-    absl::StrAppend(&text, "\n  ", how, " needs ", FormatBytes(remedy.bytes()));
+    const bool by_resume = exists && !remedy.setting().empty();
+    const bool by_new_job = exists && !by_resume && absl::StrContains(remedy.line(), ": ");
+    absl::StrAppend(&text, "\n  ", by_resume ? "resume --set " + remedy.setting() : remedy.line(),
+                    by_new_job ? ", in a new job (" : " (", FormatBytes(remedy.bytes()), " a rank");
     if (remedy.host_bytes() > 0) {
       absl::StrAppend(&text, ", and ", FormatBytes(remedy.host_bytes()), " of host memory");
     }
+    text += ")";
   }
   return text;
 }

@@ -17,15 +17,15 @@ from tests.e2e.test_models import ROWS
 from tests.e2e.test_out_of_memory import assert_same_training, layouts
 
 
-def assert_a_kill_changes_nothing(service, spec):
+def assert_a_kill_changes_nothing(service, spec, proofs=1):
     """`spec` has a constant rate, so the job can be made longer."""
     job = service.submit(merged(spec, {"training": {"steps": 10**6}}))
-    job.attempt(1, step=3).kill(1)
+    job.attempt(1, step=3).kill(-1)
     job.attempt(2, step=job.attempts("end_step")[0] + 2)
     service("pause", job.id)
     steps = job.wait("PAUSED").show()["step"]
     assert job.attempts("restored_from")[1] == "SNAPSHOT"
-    assert sum("On a sample" in each for each in job.events("PREPARED")) == 1
+    assert sum("On a sample" in each for each in job.events("PREPARED")) == proofs
     job.assert_same_run_as(service.train(merged(spec, {"training": {"steps": steps}})))
     return job
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from bench._large_models import save_model
+from tests.e2e import reference
 from tests.e2e.service import ROOT, merged
 from tests.e2e.test_memory import peak
 
@@ -69,6 +71,31 @@ def test_the_estimate_is_within_a_twentieth_of_the_peak(simulated, wide_spec, ca
     job = service.train(spec)
     estimate = int(service.check(spec)["memory_per_rank_bytes"])
     assert estimate == pytest.approx(peak(job), rel=0.05)
+
+
+QLORA = {"lora": {"rank": 16}, "quantize": "nf4"}
+LARGE = {
+    "4-bit": ({"model": QLORA, "training": {"recompute_activations": True}}, 2048, "none"),
+    "streamed": ({"model": QLORA, "training": {"offload": "all"}}, 2048, "all"),
+    "long": ({"model": QLORA, "resources": {"memory_per_rank": "8GiB"}}, 32000, "none"),
+    "trained": ({"resources": {"memory_per_rank": "8GiB"}}, 2048, "optimizer"),
+}
+
+
+@pytest.mark.parametrize("case", LARGE)
+def test_wide_blocks_fit_at_once_as_check_foresees(simulated, tmp_path, case):
+    changes, tokens, offload = LARGE[case]
+    rows = reference.write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1] * tokens}])
+    base = {
+        "model": {"path": save_model(tmp_path / "m", "8B", num_hidden_layers=3, vocab_size=32000)},
+        "data": {"train": rows, "sequence_length": tokens},
+        "training": {"steps": 1, "precision": "bf16"},
+        "checkpoint": {"snapshots": False},
+    }
+    service, spec = simulated("rtx4090", dry=True, host_gib=60).up(), merged(base, changes)
+    job = service.train(spec)
+    assert job.attempts("offload") == [offload]
+    assert int(service.check(spec)["memory_per_rank_bytes"]) == pytest.approx(peak(job), rel=0.05)
 
 
 def test_the_heads_logits_take_under_a_gibibyte_with_either_set_of_kernels(simulated, wide_spec):

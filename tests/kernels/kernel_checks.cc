@@ -2,6 +2,8 @@
 
 #include "tests/kernels/checks.h"
 #include "worker/trainer/kernels/choices.h"
+#include "worker/trainer/kernels/code_book.h"
+#include "worker/trainer/kernels/nf4_quantizer.h"
 
 namespace ballast {
 namespace {
@@ -228,6 +230,30 @@ void ExpectAdamW(const Subject& s, bool quantized, bool decays) {
   }
 }
 
+void DequantizesExactly(const Subject& s) {
+  // Two groups, and a part of a block.
+  constexpr int64_t kBlocks = 300;
+  constexpr int64_t kValues = (kBlocks * 64) - 10;
+  const at::Tensor codes = at::randint(16, {kValues}, at::kLong);
+  const at::Tensor scale_codes = at::randint(256, {kBlocks}, at::kLong);
+  const Nf4Parts twice{
+      .codes = ((codes.slice(0, 0, kValues, 2) * 16) + codes.slice(0, 1, kValues, 2)).to(at::kByte),
+      .scales = scale_codes.to(at::kByte),
+      .nested_scales = at::rand({2}),
+      .offset = 1.1F};
+  const at::Tensor scales = (at::tensor(Nf4ScaleBook()).index({scale_codes}) *
+                             twice.nested_scales.repeat_interleave(256).slice(0, 0, kBlocks)) +
+                            twice.offset;
+  const at::Tensor wanted =
+      at::tensor(Nf4Levels()).index({codes}) * scales.repeat_interleave(64).slice(0, 0, kValues);
+  for (const Nf4Parts& parts :
+       {twice, {.codes = twice.codes, .scales = scales, .nested_scales = {}}}) {
+    const at::Tensor groups = Nf4Groups(parts).to(s.kernels.device());
+    const at::Tensor found = s.kernels.Dequantize(groups, s.type).cpu();
+    Expect(found.slice(0, 0, kValues).equal(wanted.to(s.type)), "the values");
+  }
+}
+
 void RepeatsItself(const Subject& s) {
   const at::Tensor x = s.Put(s.Random({300, 700}));
   const auto results = [&] {
@@ -258,6 +284,7 @@ std::vector<Check> KernelChecks() {
       {"the norm and the finite check", SumsSquaresByBlock},
       {"AdamW", [](auto& s) { ExpectAdamW(s, false, true), ExpectAdamW(s, false, false); }},
       {"8-bit AdamW", [](auto& s) { ExpectAdamW(s, true, true); }},
+      {"4-bit weights", DequantizesExactly},
       {"results repeat, and threads agree", RepeatsItself},
   };
 }

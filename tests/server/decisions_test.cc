@@ -173,6 +173,46 @@ TEST(MemoryFallbacks, AnEvaluationShrinksOnlyItself) {
   EXPECT_EQ(FallbackAfter(900, 350, "EVALUATING"), "evaluation's micro-batch 8 -> 2");
 }
 
+MemoryFallback OffloadAfter(int needed, int limit, int budget) {
+  auto sizing = Proto<v1::Sizing>(R"pb(
+    present {
+      layout { micro_batch_size: 1 }
+      bytes: 900
+    }
+    fallbacks {
+      layout { micro_batch_size: 1 offload: "optimizer" }
+      bytes: 400
+      host_bytes: 800
+    }
+    fallbacks {
+      layout { micro_batch_size: 1 offload: "all" }
+      bytes: 200
+      host_bytes: 900
+    }
+    resting_bytes: 800
+  )pb");
+  sizing.set_budget_bytes(budget);
+  return NextFallback(Proto<v1::RankExit>(absl::StrCat("failure { memory { asked_bytes: ", needed,
+                                                       " limit_bytes: ", limit, " } }")),
+                      sizing);
+}
+
+TEST(MemoryFallbacks, StateThatDoesNotFitIsOffloaded) {
+  EXPECT_EQ(OffloadAfter(510, 500, 500).reason, "the optimizer offloaded");
+  EXPECT_EQ(OffloadAfter(310, 300, 300).layout.value_or(v1::Layout()).offload(), "all");
+  EXPECT_THAT(OffloadAfter(0, 0, 300).reason, HasSubstr("No smaller layout"))
+      << "it may be the host that ran out";
+}
+
+TEST(MemoryFallbacks, OneThatAnotherProcessForcedRemembersTheLayoutBefore) {
+  EXPECT_FALSE(OffloadAfter(510, 500, 500).layout.value_or(v1::Layout()).has_crowded());
+  const v1::Layout crowded = OffloadAfter(510, 500, 1000).layout.value_or(v1::Layout());
+  EXPECT_EQ(crowded.offload(), "optimizer");
+  EXPECT_EQ(crowded.crowded().before().micro_batch_size(), 1);
+  EXPECT_EQ(crowded.crowded().before().offload(), "");
+  EXPECT_EQ(crowded.crowded().room_bytes(), 500);
+}
+
 TEST(MemoryFallbacks, AfterTheKernelsKillSnapshotsGoFirst) {
   const auto exit = Proto<v1::RankExit>("killed_for_memory: true phase: FORWARD");
   Diagnosis killed;

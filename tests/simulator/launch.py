@@ -18,10 +18,14 @@ class Machine:
     dry: bool = False
     # The newest CUDA that its driver supports.
     driver: str = "12.8"
+    # What the host claims to have in a dry run; 0 for the truth.
+    host_gib: int = 0
 
     @property
     def name(self) -> str:
-        return "-".join([*self.cards, self.driver, *(["dry"] if self.dry else [])])
+        return "-".join(
+            [*self.cards, self.driver, *(["dry", str(self.host_gib)] if self.dry else [])]
+        )
 
     def environment(self, folder: Path, counts: Path | None = None) -> dict[str, str]:
         """Variables to add. The processes that are given one `folder` share the cards."""
@@ -36,6 +40,7 @@ class Machine:
             "SIMULATED_CARDS": ",".join(self.cards),
             "SIMULATED_DRIVER": str(1000 * major + 10 * minor),
             "SIMULATED_DRY": "1" if self.dry else "",
+            "SIMULATED_HOST_BYTES": str(self.host_gib << 30),
             "SIMULATED_FOLDER": str(folder),
             "SIMULATED_COUNTS": str(counts or ""),
             "LD_PRELOAD": ":".join(str(_BUILD / "simulator" / name) for name in libraries),
@@ -64,6 +69,9 @@ def main() -> None:
     add("--card", type=_cards, default=["h100"], help=f"{', '.join(CARDS)}; or several, in turn")
     add("--gpus", type=int, metavar="N", help="default: one of each --card")
     add("--dry", action="store_true", help="compute no values, and take none of the host's memory")
+    add(
+        "--host-memory", type=int, default=0, metavar="GIB", help="with --dry: what the host claims"
+    )
     add("--driver", type=_version, default="12.8", metavar="CUDA", help="default: 12.8")
     add("--counts", type=Path, metavar="FOLDER", help="where each process writes what it queues")
     # `dev` gives this once it has built. Without it, the words are only checked.
@@ -73,6 +81,8 @@ def main() -> None:
     gpus = len(options.card) if options.gpus is None else options.gpus
     if not len(options.card) <= gpus <= _MOST_GPUS:
         parser.error(f"--gpus must be from {len(options.card)} to {_MOST_GPUS}")
+    if options.host_memory < 0 or (options.host_memory and not options.dry):
+        parser.error("--host-memory must be above 0, and needs --dry")
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         parser.error("a command is required")
@@ -80,7 +90,9 @@ def main() -> None:
         return
     if not shutil.which(command[0]):
         parser.error(f"there is no command {command[0]}")
-    machine = Machine(tuple((options.card * gpus)[:gpus]), options.dry, options.driver)
+    machine = Machine(
+        tuple((options.card * gpus)[:gpus]), options.dry, options.driver, options.host_memory
+    )
     folder = options.state / machine.name
     # A service that is already up in the usual home would have other cards, or none.
     environment = {"BALLAST_HOME": str(folder / "home")} | dict(os.environ)

@@ -7,6 +7,7 @@
 #include "worker/trainer/engine/stragglers.h"
 #include "worker/trainer/policy/batch_order.h"
 #include "worker/trainer/policy/divergence.h"
+#include "worker/trainer/policy/room_watch.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {
@@ -47,6 +48,10 @@ TEST(ShardLayout, RanksOwnEveryElementOnceInWholeBlocks) {
                                   .shape = {1 + static_cast<int64_t>(random() % 2000)},
                                   .unit = i / 5,
                                   .trainable = random() % 2 == 0});
+      if (Parameter& last = model.parameters.back(); !last.trainable && random() % 2 == 0) {
+        last.quantization = Quantization::kDoubleNf4;
+        last.shape.push_back(30);
+      }
     }
     const int ranks = 1 + static_cast<int>(random() % 9);
     std::vector<int64_t> covered(model.parameters.size(), 0);
@@ -55,6 +60,7 @@ TEST(ShardLayout, RanksOwnEveryElementOnceInWholeBlocks) {
         for (const Piece& piece : bucket.PiecesOf(rank)) {
           ASSERT_EQ(piece.begin, covered[piece.parameter]) << "trial " << trial;
           ASSERT_EQ((piece.begin % kBlock) + (piece.offset % kBlock), 0);
+          ASSERT_EQ((piece.begin % bucket.alignment()) + (piece.offset % bucket.alignment()), 0);
           ASSERT_LE(piece.offset + piece.count, bucket.shard_elements);
           covered[piece.parameter] += piece.count;
         }
@@ -76,6 +82,18 @@ TEST(ShardLayout, MatricesLieEndToEndThoughBiasesComeBetweenThem) {
   for (const BucketLayout::Member& member : bucket.members)
     offsets[member.parameter] = member.offset;
   EXPECT_THAT(offsets, ElementsAre(0, 3072, 2048, 3328, 2560, 3584));
+}
+
+TEST(RoomWatch, RoomMustLastAndLaterAttemptsWaitLonger) {
+  const auto at = [](int seconds) { return absl::FromUnixSeconds(seconds); };
+  RoomWatch watch(100, /*attempt=*/2);
+  EXPECT_FALSE(watch.Look(100, at(0)));
+  EXPECT_FALSE(watch.Look(99, at(9)));
+  EXPECT_FALSE(watch.Look(100, at(11)));
+  EXPECT_FALSE(watch.Look(100, at(20)));
+  EXPECT_TRUE(watch.Look(100, at(21)));
+  watch.BeginAgain();
+  EXPECT_FALSE(watch.Look(100, at(22)));
 }
 
 // The messages from 100 steps with these loads.

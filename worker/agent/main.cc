@@ -182,7 +182,7 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
                    [&](PeerChannel& peer, const v1::PeerRequest& request, const Meter& meter) {
                      return ServePeer(peer, request, snapshots, storage, meter);
                    });
-  const int gpus = std::max(1, node.gpus_size());
+  const int shares = std::max(1, node.gpus_size());
   absl::Status status =
       Agent(flags.name, {.link = link,
                          .launcher = launcher,
@@ -192,8 +192,8 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
                          .background = background,
                          .address = node.address(),
                          .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
-                         .gpu_host_memory_bytes = OffloadBytes(node.memory_bytes()) / gpus,
-                         .gpu_host_cores = DefaultCpuSlots() / gpus,
+                         .gpu_host_memory_bytes = OffloadBytes(node.memory_bytes()) / shares,
+                         .gpu_host_cores = DefaultCpuSlots() / shares,
                          .oom_kill_counter = OomKillCounter(),
                          .allows_commands = flags.allow_commands,
                          .stop_grace = *stop_grace,

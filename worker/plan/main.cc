@@ -6,6 +6,7 @@
 #include "common/base/proto_json.h"
 #include "common/base/version.h"
 #include "common/ipc/line_channel.h"
+#include "worker/plan/check.h"
 #include "worker/plan/planner.h"
 #include "worker/plan/resume_from.h"
 
@@ -37,7 +38,7 @@ absl::Status Answer(LineChannel& channel) {
   }
   if (request.check_only()) {
     const v1::Plan plan = report.plan();
-    ASSIGN_OR_RETURN(*report.mutable_check(), CheckPlan(request.spec(), plan));
+    ASSIGN_OR_RETURN(*report.mutable_check(), CheckPlan(request, plan));
   }
   // It can be as long as a row, and only `ballast check` shows it.
   if (report.has_plan()) report.mutable_plan()->clear_sample();

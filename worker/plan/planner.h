@@ -18,7 +18,4 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request,
                                   const std::optional<v1::Manifest>& resumed,
                                   const ProgressSink& progress);
 
-// What the job would do on this machine.
-absl::StatusOr<v1::CheckResult> CheckPlan(const v1::JobSpec& spec, const v1::Plan& plan);
-
 }  // namespace ballast

@@ -8,11 +8,12 @@ add_library(ballast_trainer_logic STATIC
   engine/stragglers.cc
   format/safetensors.cc
   ${families}
-  model/builder.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
+  model/bitsandbytes.cc model/builder.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
   model/template_tokens.cc model/weight_files.cc
   kernels/code_book.cc optim/schedule.cc
-  policy/batch_order.cc policy/divergence.cc policy/replay.cc policy/saving.cc policy/scaler.cc
-  memory/estimate.cc
+  policy/batch_order.cc policy/divergence.cc policy/replay.cc policy/room_watch.cc
+  policy/saving.cc policy/scaler.cc
+  memory/estimate.cc memory/ladder.cc memory/remedies.cc
   sharding/shard_layout.cc)
 target_link_libraries(ballast_trainer_logic PUBLIC ballast_common)
 
@@ -23,7 +24,7 @@ add_subdirectory(kernels/fused)
 # What the kernels' tests share with the trainer.
 add_library(ballast_kernels OBJECT
   kernels/attention.cc kernels/fused_kernels.cc kernels/kernels.cc kernels/libtorch_kernels.cc
-  kernels/quantizer.cc kernels/self_check.cc)
+  kernels/nf4_quantizer.cc kernels/quantizer.cc kernels/self_check.cc)
 if(BALLAST_CUDA)
   target_sources(ballast_kernels PRIVATE device/cuda.cc device/cuda_copies.cc device/cuda_trial.cc)
 else()
@@ -38,9 +39,9 @@ add_library(ballast_trainer OBJECT
   warm_parent.cc
   checkpoint/export.cc checkpoint/scattered.cc checkpoint/shards.cc checkpoint/snapshots.cc checkpoint/writer.cc
   data/micro_batch.cc
-  device/cpu_allocator.cc device/device.cc device/wait_clock.cc
-  engine/agent_link.cc engine/agreement.cc engine/loop.cc engine/passes.cc engine/rank.cc
-  engine/restore.cc engine/saver.cc engine/stepper.cc engine/verdict.cc
+  device/cpu_allocator.cc device/device.cc device/transfers.cc device/wait_clock.cc
+  engine/agent_link.cc engine/agreement.cc engine/block_inputs.cc engine/loop.cc engine/passes.cc
+  engine/rank.cc engine/restore.cc engine/saver.cc engine/stepper.cc engine/verdict.cc
   model/initial_weights.cc model/layers.cc model/native_network.cc model/projection.cc
   optim/adamw.cc
   sharding/bucket.cc sharding/collectives.cc sharding/gloo_backend.cc sharding/rendezvous.cc)

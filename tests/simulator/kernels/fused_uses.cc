@@ -79,6 +79,13 @@ class Footprint {
     }
   }
 
+  void Add(const fused::Dequantize& k) {
+    Reads(k.groups, rows_ * k.group_bytes);
+    Reads(k.levels, int64_t{nf4::kLevels} * 4);
+    Reads(k.book, int64_t{nf4::kScaleCodes} * 4);
+    Writes(k.out, rows_ * nf4::kGroupValues * size_);
+  }
+
  private:
   void Note(const void* begin, int64_t bytes, bool writes, int times) {
     if (begin == nullptr) return;

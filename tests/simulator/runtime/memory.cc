@@ -125,6 +125,14 @@ int64_t FreeBytes(int device) {
 
 void* Allocate(int device, size_t bytes) {
   if (device != kPinned && !Reserve(device, static_cast<int64_t>(bytes))) return nullptr;
+  // From there, dry_host.cc keeps it from filling the host.
+  if (device == kPinned && TheMachine().dry) {
+    void* begin = nullptr;
+    return posix_memalign(&begin, kAlignment, (bytes + kAlignment - 1) & -kAlignment) == 0 &&
+                   Pin(begin, bytes)
+               ? begin
+               : nullptr;
+  }
   // What lies before and after it stays unreadable.
   void* mapped = mmap(nullptr, bytes + (2 * kAlignment), PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -12,6 +12,7 @@
 #include "common/storage/job_folder.h"
 #include "worker/trainer/checkpoint/reader.h"
 #include "worker/trainer/format/scalar_type.h"
+#include "worker/trainer/model/bitsandbytes.h"
 #include "worker/trainer/model/families/registry.h"
 #include "worker/trainer/model/initial_weights.h"
 #include "worker/trainer/model/lora.h"
@@ -141,6 +142,7 @@ std::string ConfigFor(const std::string& original, DType type, bool unties, bool
   if (unties) config["tie_word_embeddings"] = false;
   if (unties && config.contains("text_config"))
     config["text_config"]["tie_word_embeddings"] = false;
+  config.erase("quantization_config");
   if (!has_code) config.erase("auto_map");  // The files that it names are not exported.
   return config.dump(2) + "\n";
 }
@@ -151,8 +153,29 @@ absl::Status CopyInto(const Path& folder, const Path& file) {
   return PublishFile(folder / file.filename(), content);
 }
 
-absl::Status WriteFolder(const ExportRequest& request, const Path& folder,
-                         const OpenTransformers& open_module) {
+// Returns what to tell the user, if there was a choice.
+absl::StatusOr<std::string> ChooseBase(const std::string& wanted, const v1::ModelSource& source,
+                                       Model& model) {
+  if (!model.IsQuantized()) {
+    if (wanted == "quantized") return Invalid("--merge-base: the job's base was not quantised.");
+    return "";
+  }
+  if (wanted != "original") {
+    return "The adapter was merged into the 4-bit base that it was trained on, dequantised, so the "
+           "loss is that of training.\n";
+  }
+  if (StoredQuantization(source).value_or(Quantization::kNone) != Quantization::kNone) {
+    return Invalid("--merge-base: ", source.folder(), " holds only the quantised weights.");
+  }
+  for (Parameter& parameter : model.parameters) parameter.quantization = Quantization::kNone;
+  return "The adapter was merged into the original weights. It was trained on their 4-bit values, "
+         "so "
+         "the loss differs from training's.\n";
+}
+
+// Returns what to tell the user.
+absl::StatusOr<std::string> WriteFolder(const ExportRequest& request, const Path& folder,
+                                        const OpenTransformers& open_module) {
   ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(request.checkpoint));
   const v1::ModelSpec& spec = checkpoint.manifest().spec().model();
   v1::Plan plan = checkpoint.manifest().plan();
@@ -163,6 +186,8 @@ absl::Status WriteFolder(const ExportRequest& request, const Path& folder,
 
   const bool whole = !model.lora || request.merge;
   if (model.module && whole && !open_module) return absl::UnimplementedError("");
+  ASSIGN_OR_RETURN(const std::string said,
+                   request.merge ? ChooseBase(request.base, plan.model(), model) : "");
   RETURN_IF_ERROR(checkpoint.Verify(0, 1));
   WeightFiles base;
   if (whole && NeedsItsFiles(model, spec)) {
@@ -193,14 +218,14 @@ absl::Status WriteFolder(const ExportRequest& request, const Path& folder,
   } else if (Exists(original)) {
     RETURN_IF_ERROR(CopyInto(folder, original));
   }
-  if (plan.tokenizer_folder().empty()) return absl::OkStatus();
+  if (plan.tokenizer_folder().empty()) return said;
   std::error_code error;
   for (const fs::directory_entry& file : fs::directory_iterator(plan.tokenizer_folder(), error)) {
     if (file.is_regular_file()) RETURN_IF_ERROR(CopyInto(folder, file.path()));
   }
   if (error)
     return Invalid("The job's tokenizer, ", plan.tokenizer_folder(), ": ", error.message());
-  return absl::OkStatus();
+  return said;
 }
 
 }  // namespace
@@ -214,8 +239,9 @@ absl::Status Export(const ExportRequest& request, const OpenTransformers& open_m
   }
   const Path draft = absl::StrCat(folder.native(), ".draft-", getpid());
   const absl::Cleanup tidy = [&] { fs::remove_all(draft, error); };
-  RETURN_IF_ERROR(WriteFolder(request, draft, open_module));
+  ASSIGN_OR_RETURN(const std::string said, WriteFolder(request, draft, open_module));
   if (rename(draft.c_str(), folder.c_str()) != 0) return Errno(folder.native());
+  std::cout << said << std::flush;
   return SyncFolder(folder.parent_path());
 }
 
@@ -223,7 +249,8 @@ int RunExport(const std::vector<std::string>& words, const OpenTransformers& ope
   absl::Status status = Export({.checkpoint = words.at(1),
                                 .folder = words.at(2),
                                 .precision = words.at(3),
-                                .merge = words.at(4) == "merged"},
+                                .merge = words.at(4) != "plain",
+                                .base = words.at(4) == "merged" ? "" : words.at(4)},
                                open_module);
   if (absl::IsUnimplemented(status) && !open_module) {
     const Path program = TransformersProgram();

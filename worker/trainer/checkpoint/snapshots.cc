@@ -24,12 +24,17 @@ void MustSucceed(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(std::string(status.message()));
 }
 
+void CopyUnlessThere(const at::Tensor& to, const at::Tensor& from) {
+  if (to.const_data_ptr() != from.const_data_ptr()) to.copy_(from);
+}
+
 }  // namespace
 
-Snapshots::Snapshots(const std::vector<StateTensor>& state, const Device& device)
+Snapshots::Snapshots(const std::vector<StateTensor>& state, const Device& device, bool in_place)
     : contents_(state),
       header_(SafetensorsHeader(contents_.infos)),
       device_(device),
+      in_place_(in_place),
       slots_{SnapshotSlot(kFirstSlotFd), SnapshotSlot(kFirstSlotFd + 1)} {}
 
 absl::Status Snapshots::Open() {
@@ -39,9 +44,39 @@ absl::Status Snapshots::Open() {
     SnapshotSlot& slot = slots_[index];
     RETURN_IF_ERROR(slot.Allocate(bytes));
     RETURN_IF_ERROR(slot.Map());
-    copies_[index] = device_.MakeHostCopy(contents_.tensors, slot.shard().subspan(header_.size()));
+    copies_[index] = Device::MakeHostCopy(contents_.tensors, slot.shard().subspan(header_.size()));
   }
   return absl::OkStatus();
+}
+
+void Snapshots::MoveStateIn() {
+  if (!in_place_) return;
+  // A view is a part of something padded, for which the slot has no room.
+  for (size_t i = 0; const at::Tensor& place : PlacesIn(0)) {
+    if (const at::Tensor& tensor = contents_.tensors[i++]; !tensor.is_view())
+      tensor.set_data(place);
+  }
+}
+
+std::vector<at::Tensor> Snapshots::PlacesIn(int slot) const {
+  std::vector<at::Tensor> places;
+  char* next = slots_[slot].shard().data() + header_.size();
+  for (const at::Tensor& tensor : contents_.tensors) {
+    // It holds the mapping, which the state may need after this object is gone.
+    places.push_back(at::from_blob(
+        next, tensor.sizes(), [held = slots_[slot]](void*) {}, at::dtype(tensor.scalar_type())));
+    next += tensor.nbytes();
+  }
+  return places;
+}
+
+void Snapshots::SealInPlace(const v1::Snapshot& record) {
+  if (!in_place_) return;
+  MustSucceed(slots_[0].Unseal());
+  std::ranges::copy(header_, slots_[0].shard().begin());
+  for (size_t i = 0; const at::Tensor& place : PlacesIn(0))
+    CopyUnlessThere(place, contents_.tensors[i++]);
+  MustSucceed(slots_[0].Seal(record));
 }
 
 absl::Status Snapshots::Restore(const v1::Snapshot& snapshot) {
@@ -51,12 +86,13 @@ absl::Status Snapshots::Restore(const v1::Snapshot& snapshot) {
         !std::string_view(shard.data(), shard.size()).starts_with(header_)) {
       continue;
     }
-    char* next = shard.data() + header_.size();
-    for (const at::Tensor& tensor : contents_.tensors) {
-      tensor.copy_(at::from_blob(next, tensor.sizes(), at::dtype(tensor.scalar_type())));
-      next += tensor.nbytes();
+    if (in_place_ && index != 0) RETURN_IF_ERROR(slots_[0].Unseal());
+    for (size_t i = 0; const at::Tensor& place : PlacesIn(index)) {
+      CopyUnlessThere(contents_.tensors[i++], place);
       NoteMove();
     }
+    // Ranks may have found it in either slot, so all must take it again before they update.
+    if (in_place_) return absl::OkStatus();
     newest_ = index;
     newest_step_ = snapshot.state().step();
     return absl::OkStatus();
@@ -71,9 +107,10 @@ bool Snapshots::Affordable() const {
 }
 
 void Snapshots::Take(const v1::Snapshot& record) {
+  if (in_place_ && pinned_) return;
   if (std::exchange(newest_step_, record.state().step()) == record.state().step()) return;
   taken_ = SteadyNow();
-  newest_ = 1 - pinned_.value_or(newest_);
+  newest_ = in_place_ ? 1 : 1 - pinned_.value_or(newest_);
   const SnapshotSlot& slot = slots_[newest_];
   MustSucceed(slot.Unseal());
   copying_ = true;
@@ -90,7 +127,12 @@ void Snapshots::Take(const v1::Snapshot& record) {
 }
 
 absl::Duration Snapshots::Await() {
-  if (!std::exchange(copying_, false)) return absl::ZeroDuration();
+  const absl::Duration waited = std::exchange(copying_, false) ? AwaitCopy() : absl::ZeroDuration();
+  if (in_place_) MustSucceed(slots_[0].Unseal());
+  return waited;
+}
+
+absl::Duration Snapshots::AwaitCopy() {
   const absl::Time began = SteadyNow();
   // Mapping a large slot can outlast a step's deadline, and no later copy will pay for it again.
   if (readying_) EnterPhase(v1::Attempt::SAVING);

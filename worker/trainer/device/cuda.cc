@@ -19,6 +19,13 @@ int64_t ReservedBytes(c10::DeviceIndex index) {
   return c10::cuda::CUDACachingAllocator::getDeviceStats(index).reserved_bytes.front().current;
 }
 
+std::pair<int64_t, int64_t> FreeAndTotalBytes() {
+  size_t free = 0;
+  size_t total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  return {free, total};
+}
+
 std::mutex refusal_mutex;
 v1::RankFailure::Memory refusal;
 
@@ -44,16 +51,22 @@ absl::StatusOr<v1::Gpu> OpenCuda(c10::DeviceIndex index) {
   return gpu;
 }
 
-int64_t LimitCudaTensors(c10::DeviceIndex index, int64_t limit_bytes) {
-  size_t free = 0;
-  size_t total = 0;
-  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-  const int64_t room =
-      std::max<int64_t>(0, static_cast<int64_t>(free) - kReserveBytes) + ReservedBytes(index);
-  const int64_t allowed = limit_bytes > 0 ? std::min(limit_bytes, room) : room;
+int64_t CudaRoomBytes(c10::DeviceIndex index) {
+  return std::max<int64_t>(0, FreeAndTotalBytes().first - kReserveBytes) + ReservedBytes(index);
+}
+
+void LimitCudaTensors(c10::DeviceIndex index, int64_t limit_bytes) {
   c10::cuda::CUDACachingAllocator::setMemoryFraction(
-      static_cast<double>(allowed) / static_cast<double>(total), index);
-  return allowed;
+      static_cast<double>(limit_bytes) / static_cast<double>(FreeAndTotalBytes().second), index);
+}
+
+at::Tensor MakePinned(int64_t elements, at::ScalarType type) {
+  void* memory = nullptr;
+  const cudaError_t result =
+      cudaHostAlloc(&memory, elements * c10::elementSize(type), cudaHostAllocDefault);
+  if (result == cudaErrorMemoryAllocation) throw std::bad_alloc();
+  C10_CUDA_CHECK(result);
+  return at::from_blob(memory, {elements}, [](void* each) { cudaFreeHost(each); }, type);
 }
 
 int64_t PeakCudaTensorBytes(c10::DeviceIndex index) {

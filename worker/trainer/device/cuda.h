@@ -25,9 +25,11 @@ absl::StatusOr<v1::Gpu> OpenCuda(c10::DeviceIndex index);
 
 // These need a device that OpenCuda has opened.
 //
-// Holds its tensors to what is free now, less a reserve, and to `limit_bytes` unless that is 0.
-// Returns what they may take.
-int64_t LimitCudaTensors(c10::DeviceIndex index, int64_t limit_bytes);
+// What its tensors could take: what they have, and what is free now, less a reserve.
+int64_t CudaRoomBytes(c10::DeviceIndex index);
+void LimitCudaTensors(c10::DeviceIndex index, int64_t limit_bytes);
+// Flat, and on the host. LibTorch's own would be rounded up to a power of two.
+at::Tensor MakePinned(int64_t elements, at::ScalarType type);
 int64_t PeakCudaTensorBytes(c10::DeviceIndex index);
 // The last allocation that the caching allocator refused; all zero if there was none.
 v1::RankFailure::Memory RefusedCudaAllocation();

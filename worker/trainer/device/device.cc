@@ -60,11 +60,24 @@ absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
   }
   device.memory_bytes_ = gpu.memory_bytes();
   device.compute_capability_ = gpu.compute_capability();
+  device.host_memory_bytes_ = start.gpu_host_memory_bytes();
+  device.host_cores_ = start.gpu_host_cores();
   return device;
 }
 
 void Device::LimitMemory(const v1::JobSpec& spec) {
-  if (!device_.is_cpu()) free_bytes_ = LimitCudaTensors(device_.index(), MemoryLimitBytes(spec));
+  if (device_.is_cpu()) return;
+  const int64_t limit = MemoryLimitBytes(spec);
+  free_bytes_ = std::min(RoomBytes(), limit > 0 ? limit : INT64_MAX);
+  LimitCudaTensors(device_.index(), free_bytes_);
+}
+
+int64_t Device::RoomBytes() const {
+  return device_.is_cpu() ? INT64_MAX : CudaRoomBytes(device_.index());
+}
+
+void Device::UseHostCores() const {
+  if (!device_.is_cpu()) at::set_num_threads(std::max(at::get_num_threads(), host_cores_));
 }
 
 int64_t Device::PeakTensorBytes() const {
@@ -82,8 +95,9 @@ at::Tensor Device::Read(const at::Tensor& values) const {
 }
 
 std::unique_ptr<HostCopy> Device::MakeHostCopy(const std::vector<at::Tensor>& tensors,
-                                               std::span<char> out) const {
-  return device_.is_cpu() ? std::make_unique<CpuCopy>(tensors, out) : MakeCudaCopy(tensors, out);
+                                               std::span<char> out) {
+  const bool on_host = tensors.empty() || tensors.front().is_cpu();
+  return on_host ? std::make_unique<CpuCopy>(tensors, out) : MakeCudaCopy(tensors, out);
 }
 
 void Device::Seed(uint64_t seed) const {

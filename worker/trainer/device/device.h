@@ -23,6 +23,10 @@ class Device {
   int64_t memory_bytes() const { return memory_bytes_; }
   // What its tensors may take, as things stood at LimitMemory.
   int64_t free_bytes() const { return free_bytes_; }
+  // What other processes leave them now.
+  int64_t RoomBytes() const;
+  // A GPU's share of its host's memory.
+  int64_t host_memory_bytes() const { return host_memory_bytes_; }
   // 0 for a CPU.
   int compute_capability() const { return compute_capability_; }
   // What an fp16 step is redone in when no scale can help.
@@ -35,6 +39,8 @@ class Device {
   // Holds a GPU's tensors to the spec's limit, and to what the context, NCCL and other processes
   // leave. Call it once NCCL has connected.
   void LimitMemory(const v1::JobSpec& spec);
+  // Has a GPU's rank work on the host with its share of the cores.
+  void UseHostCores() const;
   int64_t PeakTensorBytes() const;
   // The numbers behind an out-of-memory error, where the allocator gave them.
   std::optional<v1::RankFailure::Memory> RefusedAllocation() const;
@@ -43,8 +49,9 @@ class Device {
 
   // A few values, once the work queued so far is done. It waits for no HostCopy.
   at::Tensor Read(const at::Tensor& values) const;
-  std::unique_ptr<HostCopy> MakeHostCopy(const std::vector<at::Tensor>& tensors,
-                                         std::span<char> out) const;
+  // The tensors are all on the device, or all on the host.
+  static std::unique_ptr<HostCopy> MakeHostCopy(const std::vector<at::Tensor>& tensors,
+                                                std::span<char> out);
 
  private:
   explicit Device(at::Device device) : device_(device) {}
@@ -52,6 +59,8 @@ class Device {
   at::Device device_;
   int64_t memory_bytes_ = 0;
   int64_t free_bytes_ = INT64_MAX;
+  int64_t host_memory_bytes_ = 0;
+  int host_cores_ = 0;
   int compute_capability_ = 0;
 };
 

@@ -22,7 +22,11 @@ std::string TryGpu(int /*index*/) { return kNoCuda; }
 
 absl::StatusOr<v1::Gpu> OpenCuda(c10::DeviceIndex index) { return DescribeGpu(index); }
 
-int64_t LimitCudaTensors(c10::DeviceIndex /*index*/, int64_t /*limit_bytes*/) { return 0; }
+int64_t CudaRoomBytes(c10::DeviceIndex /*index*/) { return 0; }
+
+void LimitCudaTensors(c10::DeviceIndex /*index*/, int64_t /*limit_bytes*/) {}
+
+at::Tensor MakePinned(int64_t /*elements*/, at::ScalarType /*type*/) { return {}; }
 
 int64_t PeakCudaTensorBytes(c10::DeviceIndex /*index*/) { return 0; }
 

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "common/base/units.h"
+#include "common/job/memory_advice.h"
 #include "worker/trainer/format/scalar_type.h"
 #include "worker/trainer/kernels/self_check.h"
-#include "worker/trainer/memory/estimate.h"
+#include "worker/trainer/memory/remedies.h"
 
 namespace ballast {
 namespace {
@@ -12,6 +14,22 @@ namespace {
 int64_t Least(int64_t mine, Collectives& ranks) {
   return static_cast<int64_t>(
       std::ranges::min(ranks.Exchange({static_cast<double>(mine)})).front());
+}
+
+v1::Layout FirstLayout(const Workload& work, const Budget& budget, const Budget& left,
+                       AgentLink& agent) {
+  v1::Layout layout = ChooseLayout(work, left);
+  if (left.device_bytes == budget.device_bytes) return layout;
+  const v1::Layout roomy = ChooseLayout(work, budget);
+  const std::string changes = LayoutChanges(roomy, layout);
+  if (changes.empty()) return layout;
+  *layout.mutable_crowded()->mutable_before() = roomy;
+  layout.mutable_crowded()->set_room_bytes(left.device_bytes);
+  agent.Announce(
+      v1::Event::WARNING, 0,
+      absl::StrCat("Another process leaves a rank only ", FormatBytes(left.device_bytes),
+                   " of its GPU, so until that changes the job runs with ", changes, "."));
+  return layout;
 }
 
 }  // namespace
@@ -34,14 +52,28 @@ v1::Assignment AgreeOnDevices(v1::Assignment job, Device& device, Collectives& r
   return job;
 }
 
-v1::Layout AgreeOnLayout(const Model& model, const v1::Assignment& job, const Device& device,
-                         Collectives& ranks) {
-  if (job.layout().micro_batch_size() > 0) return job.layout();
-  const int64_t budget = MemoryBudget(job.spec(), !device.get().is_cpu(), device.memory_bytes());
-  v1::Layout layout = ChooseLayout({model, job.spec(), job.plan(), device.compute_capability()},
-                                   Least(std::min(budget, device.free_bytes()), ranks));
-  layout.set_snapshots_off(job.layout().snapshots_off());
-  return layout;
+Budget AgreeOnBudget(const v1::JobSpec& spec, const Device& device, Collectives& ranks) {
+  return {.device_bytes =
+              Least(MemoryBudget(spec, !device.get().is_cpu(), device.memory_bytes()), ranks),
+          .host_bytes = Least(device.host_memory_bytes(), ranks)};
+}
+
+v1::Sizing AgreeOnSizing(const Workload& work, const v1::Layout& layout, const Budget& budget,
+                         const Device& device, Collectives& ranks, AgentLink& agent) {
+  Budget left = budget;
+  left.device_bytes =
+      Least(std::min(std::max<int64_t>(device.free_bytes(), 1), budget.device_bytes), ranks);
+  v1::Layout chosen = layout;
+  if (layout.micro_batch_size() == 0) {
+    chosen = FirstLayout(work, budget, left, agent);
+    chosen.set_snapshots_off(layout.snapshots_off());
+  }
+  v1::Sizing sizing = SizeUp(work, chosen, budget);
+  int64_t least = sizing.present().bytes();
+  for (const v1::Sizing::Estimate& each : sizing.fallbacks()) least = std::min(least, each.bytes());
+  // They take a while to find, and most jobs are nowhere near needing them.
+  if (2 * least > left.device_bytes) *sizing.mutable_remedies() = FindRemedies(work, left);
+  return sizing;
 }
 
 }  // namespace ballast

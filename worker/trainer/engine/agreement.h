@@ -1,9 +1,9 @@
-// What the ranks of an attempt must do alike, whatever devices they have. Both are collective.
+// What the ranks of an attempt must do alike, whatever devices they have. All are collective.
 #pragma once
 
 #include "worker/trainer/device/device.h"
 #include "worker/trainer/engine/agent_link.h"
-#include "worker/trainer/model/model.h"
+#include "worker/trainer/memory/ladder.h"
 #include "worker/trainer/sharding/collectives.h"
 
 namespace ballast {
@@ -12,8 +12,11 @@ namespace ballast {
 v1::Assignment AgreeOnDevices(v1::Assignment job, Device& device, Collectives& ranks,
                               AgentLink& agent);
 
-// The job's, or if it has none yet, one that fits on every rank.
-v1::Layout AgreeOnLayout(const Model& model, const v1::Assignment& job, const Device& device,
-                         Collectives& ranks);
+// The least of any rank, if no other process used its device.
+Budget AgreeOnBudget(const v1::JobSpec& spec, const Device& device, Collectives& ranks);
+
+// Of the job's layout; or if it has none yet, of one that fits in what every rank has now.
+v1::Sizing AgreeOnSizing(const Workload& work, const v1::Layout& layout, const Budget& budget,
+                         const Device& device, Collectives& ranks, AgentLink& agent);
 
 }  // namespace ballast

@@ -111,11 +111,21 @@ bool Loop::Synchronize(const Stragglers::Load& load) {
   int requests = 0;
   int tally = 0;
   std::vector<Stragglers::Load> loads;
-  for (const auto& theirs : ranks.Exchange({1.0 * agent.TakeRequests(), 1.0 * saver.VoteAt(step),
-                                            load.busy_seconds, load.tokens})) {
+  saver.NoteState(now);
+  bool has_room = room && room->Look(device.RoomBytes(), SteadyNow());
+  for (const auto& theirs :
+       ranks.Exchange({1.0 * agent.TakeRequests(), 1.0 * saver.VoteAt(step), load.busy_seconds,
+                       load.tokens, has_room ? 1.0 : 0.0})) {
     requests |= static_cast<int>(theirs[0]);
     tally |= static_cast<int>(theirs[1]);
     loads.push_back({.busy_seconds = theirs[2], .tokens = theirs[3]});
+    has_room = has_room && theirs[4] != 0;
+  }
+  if (room && has_room) {
+    room->BeginAgain();
+    v1::RankReport report;
+    report.set_room_again(true);
+    agent.Announce(report);
   }
   if (const auto message = stragglers.Note(loads))
     agent.Announce(v1::Event::STRAGGLER, step, *message);

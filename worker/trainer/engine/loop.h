@@ -5,6 +5,7 @@
 #include "worker/trainer/engine/saver.h"
 #include "worker/trainer/engine/stepper.h"
 #include "worker/trainer/engine/stragglers.h"
+#include "worker/trainer/policy/room_watch.h"
 
 namespace ballast {
 
@@ -21,6 +22,8 @@ struct Loop {
   AgentLink& agent;
   // The present state, as a snapshot of it would be recorded.
   v1::Snapshot now;
+  // While another process keeps the job from its own layout.
+  std::optional<RoomWatch> room;
   Stragglers stragglers = {};
 
   // True at the run's end, false when asked to stop. Either way the last step is saved.

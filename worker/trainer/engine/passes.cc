@@ -35,7 +35,7 @@ absl::StatusOr<Batch> Batch::Locate(const TokenFile& file, const std::vector<int
 
 Passes::Passes(const Model& model, TransformersModel* module, Buckets& buckets,
                const v1::Layout& layout, Collectives& ranks, const Device& device,
-               const Kernels& kernels)
+               const Kernels& kernels, const Transfers& transfers)
     : model_(model),
       buckets_(buckets),
       ranks_(ranks),
@@ -46,6 +46,7 @@ Passes::Passes(const Model& model, TransformersModel* module, Buckets& buckets,
               ? module->MakeNetwork(WeightsOf(model, buckets), layout, device, kernels)
               : std::make_unique<NativeNetwork>(model, WeightsOf(model, buckets), device, kernels)),
       recompute_(layout.recompute_activations()),
+      inputs_(model.units(), layout.offload() == "all", transfers),
       used_(model.units()),
       sums_(at::empty({model.units() + 1}, at::device(device.get()).dtype(at::kDouble))) {
   for (int unit = 0; unit < model.units(); ++unit) {
@@ -68,6 +69,7 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
              .is_last = index + 1 == passes};
     const int64_t first = std::min(share.begin + (index * options.micro_batch), share.end);
     const int64_t count = std::min(options.micro_batch, share.end - first);
+    if (recompute_ || !training) pass_.settings.mlp_chunk = count * kMlpChunk;
     return LoadMicroBatch(*batch.file, std::span(batch.rows).subspan(first, count), device_.get());
   };
   // The auxiliary loss is that of the whole batch, so every pass needs all the others' routes.
@@ -174,9 +176,9 @@ void Passes::FinishBackward() {
   FinishReduce();
 }
 
-void Passes::SeedDropout(int unit) {
-  device_.Seed(
-      StableHash(absl::StrCat(ranks_.rank(), "/", pass_.index, "/", unit), pass_.dropout_seed));
+void Passes::SeedDropout(int unit, int64_t part) {
+  const std::string place = absl::StrCat(ranks_.rank(), "/", pass_.index, "/", unit);
+  device_.Seed(StableHash(place, pass_.dropout_seed) + part);
 }
 
 void Passes::NoteOutput(int unit, const at::Tensor& output) {
@@ -222,11 +224,11 @@ void Passes::StartReduce(int unit) {
 void Passes::FinishReduce() {
   Bucket* bucket = std::exchange(reducing_, nullptr);
   if (bucket == nullptr) return;
-  bucket->FinishReduce();
+  const at::Tensor gradient = bucket->FinishReduce();
   if (!pass_.is_last) return;
   // By block, then in fp64: one long fp32 sum would lose digits, and differently at each rank
   // count.
-  sums_[model_.units()].add_(kernels_.BlockSquares(bucket->gradient()).sum(at::kDouble));
+  sums_[model_.units()].add_(kernels_.BlockSquares(gradient).sum(at::kDouble));
 }
 
 }  // namespace ballast

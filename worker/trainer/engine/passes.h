@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "worker/trainer/device/device.h"
+#include "worker/trainer/engine/block_inputs.h"
 #include "worker/trainer/model/network.h"
 #include "worker/trainer/sharding/bucket.h"
 
@@ -44,7 +45,8 @@ class Passes final : UnitHooks {
  public:
   // `module` is null for a native model.
   Passes(const Model& model, TransformersModel* module, Buckets& buckets, const v1::Layout& layout,
-         Collectives& ranks, const Device& device, const Kernels& kernels);
+         Collectives& ranks, const Device& device, const Kernels& kernels,
+         const Transfers& transfers);
 
   // Collective. With a loss scale, leaves the batch's gradients in the buckets'
   // shards. A rank with no rows takes part in every collective all the same.
@@ -66,7 +68,9 @@ class Passes final : UnitHooks {
 
   void ForwardTo(int unit) override;
   void BackwardTo(int unit) override;
-  void SeedDropout(int unit) override;
+  void SeedDropout(int unit, int64_t part) override;
+  void KeepInput(int unit, const at::Tensor& input) override { inputs_.Keep(unit, input); }
+  at::Tensor TakeInput(int unit) override { return inputs_.Take(unit); }
   void NoteOutput(int unit, const at::Tensor& output) override;
 
   void Forward(const MicroBatch& batch);
@@ -89,6 +93,7 @@ class Passes final : UnitHooks {
   const Kernels& kernels_;
   std::unique_ptr<Network> network_;
   bool recompute_;
+  BlockInputs inputs_;
   // By unit.
   std::vector<std::vector<Bucket*>> used_;
   Pass pass_;

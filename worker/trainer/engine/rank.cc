@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/units.h"
 #include "common/job/out_of_memory.h"
+#include "common/job/records.h"
 #include "common/job/spec.h"
 #include "common/storage/fence.h"
 #include "worker/trainer/base/activity.h"
@@ -12,20 +13,43 @@
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/engine/loop.h"
 #include "worker/trainer/engine/restore.h"
-#include "worker/trainer/memory/estimate.h"
 #include "worker/trainer/model/families/registry.h"
 #include "worker/trainer/optim/schedule.h"
 
 namespace ballast {
 namespace {
 
+// Collective. Where offload leaves too little of the host, a job goes without.
+bool WantsSlots(const v1::RankCommand::Start& start, const v1::Sizing::Estimate& present,
+                const Budget& budget, bool in_place, Collectives& ranks, AgentLink& agent) {
+  const v1::Assignment& job = start.assignment();
+  // On several nodes, some agent may have had no room.
+  if (std::ranges::min(ranks.Exchange({start.snapshots() ? 1.0 : 0.0})).front() == 0) return false;
+  const int64_t both = SnapshotBytesPerRank(job.plan().checkpoint_bytes(), ranks.size());
+  const int64_t more = in_place ? both / 2 : both;
+  if (present.host_bytes() == 0 || job.has_snapshot() ||
+      budget.HasHostRoomFor(present.host_bytes() + more)) {
+    return true;
+  }
+  agent.Announce(
+      v1::Event::WARNING, 0,
+      NoSnapshots(absl::StrCat("a rank needs ", FormatBytes(more), " for them, and offloads ",
+                               FormatBytes(present.host_bytes()), " of the ",
+                               FormatBytes(budget.host_bytes), " that it may take of the host"),
+                  job.spec().checkpoint()));
+  return false;
+}
+
 // Collective. Null unless every rank has its slots.
 std::unique_ptr<Snapshots> OpenSnapshots(const v1::JobSpec& spec, const Stepper& stepper,
-                                         const Device& device, Collectives& ranks,
+                                         const Device& device, bool in_place, Collectives& ranks,
                                          AgentLink& agent) {
-  auto snapshots = std::make_unique<Snapshots>(stepper.state(), device);
+  auto snapshots = std::make_unique<Snapshots>(stepper.state(), device, in_place);
   const absl::Status status = ranks.Agree(snapshots->Open());
-  if (status.ok()) return snapshots;
+  if (status.ok()) {
+    snapshots->MoveStateIn();
+    return snapshots;
+  }
   agent.Announce(v1::Event::WARNING, 0, NoSnapshots(status.message(), spec.checkpoint()));
   return nullptr;
 }
@@ -41,13 +65,18 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
   }
   ASSIGN_OR_RETURN(Model model, DescribeModel(job.spec().model(), job.plan().model()));
   ASSIGN_OR_RETURN(const WeightFiles files, OpenNeededFiles(job, model, ranks));
-  const v1::Layout layout = AgreeOnLayout(model, job, device, ranks);
-  // On several nodes, some agent may have had no room.
-  const bool has_slots =
-      std::ranges::min(ranks.Exchange({start.snapshots() ? 1.0 : 0.0})).front() != 0;
+  const Workload work{model, job.spec(), job.plan(), device.compute_capability()};
+  const Budget budget = AgreeOnBudget(job.spec(), device, ranks);
   v1::RankReport report;
-  *report.mutable_sizing() =
-      SizeUp({model, job.spec(), job.plan(), device.compute_capability()}, layout);
+  *report.mutable_sizing() = AgreeOnSizing(work, job.layout(), budget, device, ranks, agent);
+  const v1::Layout layout = report.sizing().present().layout();
+  if (!layout.offload().empty() || model.IsQuantized()) device.UseHostCores();
+  // A slot that the agent is sending to another node must not change meanwhile.
+  const bool in_place =
+      !layout.offload().empty() &&
+      std::ranges::max(ranks.Exchange({start.snapshots_copied() ? 1.0 : 0.0})).front() == 0;
+  const bool has_slots =
+      WantsSlots(start, report.sizing().present(), budget, in_place, ranks, agent);
   report.mutable_sizing()->set_snapshots(has_slots);
   agent.Announce(report);
   // The server must know the fallbacks before any rank can run out of memory.
@@ -57,7 +86,7 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
       model.module ? open_module(model, job.spec(), job.plan().model()) : nullptr;
   Stepper stepper(model, module.get(), job.spec(), layout, ranks, device);
   const std::unique_ptr<Snapshots> snapshots =
-      has_slots ? OpenSnapshots(job.spec(), stepper, device, ranks, agent) : nullptr;
+      has_slots ? OpenSnapshots(job.spec(), stepper, device, in_place, ranks, agent) : nullptr;
   ASSIGN_OR_RETURN(
       const v1::Snapshot first,
       LoadStartingState(job, model, {model, files, module.get(), job.spec().training().seed()},
@@ -92,8 +121,11 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
   report.mutable_started()->set_snapshots(snapshots != nullptr);
   agent.Announce(report);
   Log("Training from step ", state.step(), " to ", total_steps, " in ",
-      job.spec().training().precision(), ", with micro-batch ", layout.micro_batch_size(), " and ",
-      layout.sharding(), " sharding.");
+      job.spec().training().precision(), ", with micro-batch ", layout.micro_batch_size(), ", ",
+      layout.sharding(), " sharding and offload ", OffloadOf(layout), ".");
+  std::optional<RoomWatch> room;
+  if (layout.has_crowded())
+    room.emplace(RoomToGoBack(work, layout.crowded(), budget), job.attempt());
 
   return Loop{.assignment = job,
               .train = train,
@@ -103,7 +135,8 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
               .stepper = stepper,
               .saver = saver,
               .agent = agent,
-              .now = first}
+              .now = first,
+              .room = room}
       .Run();
 }
 

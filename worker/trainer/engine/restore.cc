@@ -38,6 +38,16 @@ absl::StatusOr<v1::TrainState> LoadCheckpoint(const v1::Assignment& job, const S
   return StateToResume(*manifest, job.spec(), job.plan());
 }
 
+absl::Status LoadPiece(const InitialWeights& initial, const Parameter& parameter,
+                       const Piece& piece, const at::Tensor& stored) {
+  if (!parameter.quantized()) {
+    return initial.Fill(parameter, piece.begin, stored.narrow(0, 0, piece.count));
+  }
+  ASSIGN_OR_RETURN(const at::Tensor groups, initial.Groups(parameter));
+  stored.copy_(groups.narrow(0, piece.begin / nf4::kGroupValues, stored.size(0)));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<WeightFiles> OpenNeededFiles(const v1::Assignment& job, Model& model,
@@ -56,18 +66,21 @@ absl::StatusOr<v1::Snapshot> LoadStartingState(const v1::Assignment& job, const 
                                                const InitialWeights& initial,
                                                const Stepper& stepper, Snapshots* snapshots,
                                                Collectives& ranks) {
+  const bool from_slots = job.has_snapshot() && job.restore_folder().empty();
+  if (snapshots != nullptr && !from_slots) snapshots->Await();
+  if (!IsRestoring(job)) stepper.ZeroMoments();
   for (const Bucket& bucket : stepper.buckets()) {
     if (IsRestoring(job) && bucket.layout().trainable) continue;
-    for (const Piece& piece : bucket.pieces()) {
-      RETURN_IF_ERROR(initial.Fill(model.parameters[piece.parameter], piece.begin,
-                                   bucket.shard().narrow(0, piece.offset, piece.count)));
+    for (size_t i = 0; const Piece& piece : bucket.pieces()) {
+      RETURN_IF_ERROR(
+          LoadPiece(initial, model.parameters[piece.parameter], piece, bucket.stored()[i++]));
       NoteMove();
     }
   }
   v1::Snapshot start = job.snapshot();
   start.set_attempt(job.attempt());
   v1::TrainState& state = *start.mutable_state();
-  if (job.has_snapshot() && !job.restore_folder().empty()) {
+  if (job.has_snapshot() && !from_slots) {
     RETURN_IF_ERROR(
         LoadScatteredState(job.restore_folder(), job.restore_shards(), stepper.state(), ranks));
   } else if (job.has_snapshot()) {

@@ -64,6 +64,13 @@ void Saver::AwaitSnapshot() {
   if (save_) *stall_seconds_ += absl::ToDoubleSeconds(waited);
 }
 
+void Saver::NoteState(const v1::Snapshot& now) {
+  if (snapshots_ != nullptr && MaySnapshot(now.state().step())) snapshots_->SealInPlace(now);
+}
+
+// A restart from a later snapshot would pass over a best step that is not yet on disk.
+bool Saver::MaySnapshot(int step) const { return step > 0 && !(save_ && save_->among_best); }
+
 bool Saver::IsDue(int step) const {
   const int covered = save_ ? save_->step : saved_step_;
   if (step <= covered || SteadyNow() < retry_time_) return false;
@@ -91,10 +98,7 @@ void Saver::Act(const v1::Snapshot& now, int tally) {
     if (snapshots_ == nullptr) Finish(absl::InfiniteDuration());
     return;
   }
-  // A restart from a later snapshot would pass over a best step that is not yet on disk.
-  if ((tally & kSnapshotTooSoon) == 0 && step > 0 && !(save_ && save_->among_best)) {
-    snapshots_->Take(now);
-  }
+  if ((tally & kSnapshotTooSoon) == 0 && MaySnapshot(step)) snapshots_->Take(now);
 }
 
 void Saver::MustSave(const v1::Snapshot& now) {

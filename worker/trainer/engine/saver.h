@@ -24,6 +24,8 @@ class Saver {
 
   // Call before the state's tensors change.
   void AwaitSnapshot();
+  // Call once they have changed, before the vote.
+  void NoteState(const v1::Snapshot& now);
   int VoteAt(int step) const;
   // Collective, between steps. If a save fails, training goes on and the next is due soon.
   void Act(const v1::Snapshot& now, int tally);
@@ -35,6 +37,7 @@ class Saver {
   const absl::Status& fault() const { return fault_; }
 
  private:
+  bool MaySnapshot(int step) const;
   bool IsDue(int step) const;
   void Begin(const v1::Snapshot& now, bool in_background);
   CheckpointWriter::Publisher MakePublisher(const Path& folder, absl::Time began,

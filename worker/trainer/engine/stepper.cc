@@ -19,10 +19,10 @@ namespace {
 using Outcome = Replays::Outcome;
 
 Buckets MakeBuckets(const Model& model, const v1::JobSpec& spec, const v1::Layout& layout,
-                    Collectives& ranks, const Kernels& kernels) {
+                    Collectives& ranks, const Kernels& kernels, const Transfers& transfers) {
   Buckets buckets;
   for (const BucketLayout& each : LayOutBuckets(model, ranks.size())) {
-    buckets.emplace_back(model, each, WhatIsKept(each, spec, layout), ranks, kernels);
+    buckets.emplace_back(model, each, WhatIsKept(each, spec, layout), ranks, kernels, transfers);
   }
   return buckets;
 }
@@ -44,9 +44,12 @@ Stepper::Stepper(const Model& model, TransformersModel* module, const v1::JobSpe
       micro_batch_(layout.micro_batch_size()),
       evaluation_micro_batch_(EvaluationMicroBatch(layout)),
       kernels_(ChooseKernels(spec.training().kernels(), device.get())),
-      buckets_(MakeBuckets(model, spec, layout, ranks, *kernels_)),
-      optimizer_(model, buckets_, spec.optimizer(), *kernels_),
-      passes_(model, module, buckets_, layout, ranks, device, *kernels_) {}
+      host_kernels_(layout.offload().empty() ? nullptr
+                                             : ChooseKernels(spec.training().kernels(), at::kCPU)),
+      transfers_(device.get()),
+      buckets_(MakeBuckets(model, spec, layout, ranks, *kernels_, transfers_)),
+      optimizer_(model, buckets_, spec.optimizer(), host_kernels_ ? *host_kernels_ : *kernels_),
+      passes_(model, module, buckets_, layout, ranks, device, *kernels_, transfers_) {}
 
 absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState& state,
                                           const std::function<void()>& before_update) {

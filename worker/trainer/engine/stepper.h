@@ -32,6 +32,7 @@ class Stepper {
 
   const Buckets& buckets() const { return buckets_; }
   const std::vector<StateTensor>& state() const { return optimizer_.state(); }
+  void ZeroMoments() const { optimizer_.ZeroMoments(); }
 
   // Trains on the batch that follows `state`, and advances `state`. On an error
   // neither it nor any weight has changed. Until `before_update`, the tensors of
@@ -63,6 +64,9 @@ class Stepper {
   int64_t evaluation_micro_batch_;
   int diverged_in_a_row_ = 0;
   std::unique_ptr<Kernels> kernels_;
+  // For an optimizer that is offloaded.
+  std::unique_ptr<Kernels> host_kernels_;
+  Transfers transfers_;
   Buckets buckets_;
   AdamW optimizer_;
   Passes passes_;

@@ -22,13 +22,9 @@ std::vector<int> WeightsOutOfRange(const Model& model, const Buckets& buckets, a
                                    Collectives& ranks) {
   std::vector<double> mine(model.parameters.size(), 0);
   for (const Bucket& bucket : buckets) {
-    const auto in_range = [&](int64_t offset, int64_t count) {
-      const auto [least, most] = at::aminmax(bucket.shard().narrow(0, offset, count));
-      return at::stack({least, most}).cpu().to(type).isfinite().all().item<bool>();
-    };
-    if (in_range(0, bucket.shard().numel())) continue;
-    for (const Piece& piece : bucket.pieces()) {
-      mine[piece.parameter] = in_range(piece.offset, piece.count) ? 0 : 1;
+    const at::Tensor in_range = bucket.Magnitudes().to(type).isfinite();
+    for (int64_t i = 0; const Piece& piece : bucket.pieces()) {
+      mine[piece.parameter] = in_range[i++].item<bool>() ? 0 : 1;
     }
   }
   const std::vector<std::vector<double>> all = ranks.Exchange(mine);

@@ -21,11 +21,16 @@ constexpr bool FlashTakes(bool in_16_bits, int64_t head_size) {
 // LibTorch's softmax widens the logits of so many tokens at a time.
 inline constexpr int64_t kSoftmaxChunk = 256;
 
-// The head holds the logits of so many tokens at a time. Each chunk reads the head's weights and
-// adds to their gradient, which a GPU hides behind the arithmetic from about 2,000 tokens on.
-constexpr int64_t HeadChunk(bool on_cpu, int64_t vocabulary) {
-  constexpr int64_t kMostLogits = 320 << 20;
-  return on_cpu ? 256 : std::clamp<int64_t>(kMostLogits / vocabulary / 256 * 256, 256, 4096);
+// The head holds the logits of so many tokens at a time. Each chunk reads the head's weights and,
+// if it is `trained`, adds to their gradient. A GPU hides both behind the arithmetic from about
+// 2,000 tokens on, and the first alone from 500.
+constexpr int64_t HeadChunk(bool on_cpu, int64_t vocabulary, bool trained) {
+  const int64_t most_logits = trained ? 320 << 20 : 80 << 20;
+  return on_cpu ? 256 : std::clamp<int64_t>(most_logits / vocabulary / 256 * 256, 256, 4096);
 }
+
+// A block that is recomputed or evaluated runs its MLP on at most so many tokens at a time, for
+// each row of the micro-batch.
+inline constexpr int64_t kMlpChunk = 4096;
 
 }  // namespace ballast

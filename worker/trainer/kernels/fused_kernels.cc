@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/base/units.h"
+#include "worker/trainer/base/activity.h"
 #include "worker/trainer/device/cuda.h"
 #include "worker/trainer/kernels/choices.h"
 
@@ -213,7 +214,21 @@ void FusedKernels::AdamW(std::span<const UpdateSlice> slices, const UpdateRates&
                      .second = moment(1),
                      .copy = Data(slice.cast)},
         slice.weights.numel() / kBlock, kBlock);
+    // On the host, a large model's update takes seconds.
+    NoteMove();
   }
+}
+
+at::Tensor FusedKernels::Dequantize(const at::Tensor& groups, at::ScalarType type) const {
+  at::Tensor out = at::empty({groups.size(0) * nf4::kGroupValues}, groups.options().dtype(type));
+  Run(fused::Dequantize{.type = NumberOf(out),
+                        .group_bytes = Width(groups),
+                        .groups = Data<uint8_t>(groups),
+                        .levels = Data<float>(nf4_levels()),
+                        .book = Data<float>(nf4_scale_book()),
+                        .out = Data(out)},
+      groups.size(0), nf4::kGroupValues);
+  return out;
 }
 
 }  // namespace ballast

@@ -25,6 +25,7 @@ class FusedKernels final : public LibTorchKernels {
                           std::optional<double> factor) const override;
   at::Tensor BlockSquares(const at::Tensor& values) const override;
   void AdamW(std::span<const UpdateSlice> slices, const UpdateRates& rates) const override;
+  at::Tensor Dequantize(const at::Tensor& groups, at::ScalarType type) const override;
 
  private:
   void MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,

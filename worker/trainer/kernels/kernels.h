@@ -47,8 +47,7 @@ struct UpdateRates {
 
 class Kernels {
  public:
-  explicit Kernels(at::Device device)
-      : device_(device), quantizers_{Quantizer(true, device), Quantizer(false, device)} {}
+  explicit Kernels(at::Device device);
   virtual ~Kernels() = default;
 
   at::Device device() const { return device_; }
@@ -98,13 +97,22 @@ class Kernels {
   // It may spoil the gradients.
   virtual void AdamW(std::span<const UpdateSlice> slices, const UpdateRates& rates) const = 0;
 
+  // All the values of a matrix of format/nf4.h's groups, flat.
+  virtual at::Tensor Dequantize(const at::Tensor& groups, at::ScalarType type) const = 0;
+  // Each block's largest magnitude, with a row for each group.
+  at::Tensor Nf4Scales(const at::Tensor& groups) const;
+
  protected:
+  const at::Tensor& nf4_levels() const { return nf4_levels_; }
+  const at::Tensor& nf4_scale_book() const { return nf4_scale_book_; }
   virtual void MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                                 const MatmulOptions& options) const = 0;
 
  private:
   at::Device device_;
   std::array<Quantizer, 2> quantizers_;
+  at::Tensor nf4_levels_;
+  at::Tensor nf4_scale_book_;
 };
 
 // By the value of training.kernels.

@@ -1,5 +1,6 @@
 #include "worker/trainer/kernels/libtorch_kernels.h"
 
+#include "worker/trainer/format/nf4.h"
 #include "worker/trainer/kernels/choices.h"
 
 namespace ballast {
@@ -145,6 +146,22 @@ void LibTorchKernels::UpdateQuantized(const UpdateSlice& slice, const UpdateRate
                                scales(moment));
     }
   }
+}
+
+at::Tensor LibTorchKernels::Dequantize(const at::Tensor& groups, at::ScalarType type) const {
+  const at::Tensor out = at::empty({groups.size(0), nf4::kGroupBlocks, nf4::kBlockValues},
+                                   groups.options().dtype(type));
+  // In runs, since each value takes 8 bytes on the way.
+  const int64_t run = device().is_cpu() ? 8 : 256;
+  for (int64_t begin = 0; begin < groups.size(0); begin += run) {
+    const at::Tensor some = groups.slice(0, begin, begin + run);
+    const at::Tensor pairs = some.slice(1, 0, nf4::kCodeBytes);
+    const at::Tensor codes = at::stack({pairs.bitwise_right_shift(4), pairs.bitwise_and(15)}, 2);
+    const at::Tensor levels = nf4_levels().index_select(0, codes.flatten().to(at::kInt));
+    const at::Tensor ours = out.slice(0, begin, begin + run);
+    ours.copy_(levels.view_as(ours).mul_(Nf4Scales(some).unsqueeze(2)));
+  }
+  return out.flatten();
 }
 
 }  // namespace ballast

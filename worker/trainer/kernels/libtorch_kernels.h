@@ -22,6 +22,7 @@ class LibTorchKernels : public Kernels {
                           std::optional<double> factor) const override;
   at::Tensor BlockSquares(const at::Tensor& values) const override;
   void AdamW(std::span<const UpdateSlice> slices, const UpdateRates& rates) const override;
+  at::Tensor Dequantize(const at::Tensor& groups, at::ScalarType type) const override;
 
  protected:
   void MultiplyIntoRows(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,

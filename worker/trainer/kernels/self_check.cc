@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/kernels/kernels.h"
+#include "worker/trainer/kernels/nf4_quantizer.h"
 
 namespace ballast {
 namespace {
@@ -32,6 +33,8 @@ class Trial {
     Keep("the gradients' norm", {kernels.BlockSquares(Random({3 * kBlock}, at::kFloat))});
     Update(/*quantized=*/false);
     Update(/*quantized=*/true);
+    const at::Tensor groups = Nf4Groups(QuantizeNf4(at::randn({kTokens * kWidth}, generator_)));
+    Keep("a 4-bit weight", {kernels.Dequantize(groups.to(kernels.device()), type)});
   }
 
   // Empty if there is none.

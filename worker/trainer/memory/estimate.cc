@@ -5,8 +5,6 @@
 #include <set>
 
 #include "common/base/units.h"
-#include "common/job/records.h"
-#include "common/job/spec.h"
 #include "worker/trainer/device/capability.h"
 #include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/kernels/code_book.h"
@@ -15,14 +13,9 @@
 namespace ballast {
 namespace {
 
-// Room for the estimate's own error.
-constexpr double kMargin = 1.15;
 constexpr double kFloat = 4;
 // LibTorch takes cuBLAS's workspaces from its allocator.
 constexpr double kCudaWorkspaceBytes = 33 << 20;
-// An allowance, not a measurement, for what a GPU holds besides tensors: the context, NCCL's
-// buffers, and the reserve that a rank leaves to both.
-constexpr int64_t kCudaOverheadBytes = int64_t{2} << 30;
 
 double Real(int64_t count) { return static_cast<double>(count); }
 
@@ -32,15 +25,7 @@ double MomentBytes(const Parameter& parameter, const v1::JobSpec& spec) {
   return 2 * Real(parameter.elements()) * (quantized ? 1 + (kFloat / kBlock) : kFloat);
 }
 
-int64_t MostRowsOnARank(const v1::JobSpec& spec, const v1::Plan& plan) {
-  const int64_t rows = std::max(plan.train().rows(), plan.validation().rows());
-  return CeilDiv(std::min<int64_t>(spec.training().batch_size(), rows), spec.resources().ranks());
-}
-
-template <typename Kind>
-bool Is(const Node& node) {
-  return std::holds_alternative<Kind>(node.op);
-}
+int64_t Whole(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
 
 int LargestBlock(const Model& model) {
   std::vector<int64_t> elements(model.units());
@@ -59,7 +44,6 @@ struct Saved {
 
 class Estimate {
  public:
-  // An fp16 step that no scale can help is `redone` in bf16; or in fp32, half the rows at a time.
   Estimate(const Workload& work, const v1::Layout& layout, bool redone = false)
       : model_(work.model),
         spec_(work.spec),
@@ -86,9 +70,15 @@ class Estimate {
     tokens_ = rows_of(plan.train()) * length_;
     targets_ = rows_of(plan.train()) * plan.train().most_targets();
     // Text is cut into rows of one length, but for the last.
-    const bool uneven = Real(plan.train().tokens()) <= Real(plan.train().rows() - 1) * length_;
-    lengths_ = uneven ? rows_of(plan.train()) : 1;
+    uneven_ = Real(plan.train().tokens()) <= Real(plan.train().rows() - 1) * length_;
+    lengths_ = uneven_ ? rows_of(plan.train()) : 1;
     validation_tokens_ = rows_of(plan.validation()) * plan.validation().longest_row();
+    const auto in_chunks = [&](const v1::TokenSet& set) {
+      const bool can = !model_.module || model_.module->saved_in_mlps() > 0;
+      return rows_of(set) * Real(std::min<int64_t>(set.longest_row(), can ? kMlpChunk : INT64_MAX));
+    };
+    mlp_tokens_ = recompute_ ? in_chunks(plan.train()) : tokens_;
+    validation_mlp_tokens_ = in_chunks(plan.validation());
   }
 
   double Peak() const {
@@ -97,8 +87,15 @@ class Estimate {
     const double hidden = Real(c.hidden) * element_;
     const auto [before_activation, after_activation] = MlpWidths();
     const double inner = after_activation * element_;
-    const double block = tokens_ * SavedPerToken();
-    const double saved = (Real(head - 1) * ((tokens_ * hidden) + (recompute_ ? 0 : block))) +
+    const bool in_chunks = mlp_tokens_ < tokens_;
+    // An MLP that runs in chunks keeps its input.
+    const double outside_mlp =
+        tokens_ * (SavedPerToken(/*in_mlp=*/false) + (in_chunks ? hidden : 0));
+    const double mlp = mlp_tokens_ * SavedPerToken(/*in_mlp=*/true);
+    const double block = outside_mlp + mlp;
+    // One input is on its way to or from the host.
+    const double inputs = layout_.offload() == "all" ? std::min(2, head - 1) : head - 1;
+    const double saved = (inputs * tokens_ * hidden) + (recompute_ ? 0 : Real(head - 1) * block) +
                          WindowMasks() +
                          (c.tied ? Unreduced(0) : Unreduced(0, /*only_shared=*/true));
 
@@ -107,33 +104,65 @@ class Estimate {
     // The unit above is still being reduced. Below the last block, one block's activations are
     // gone.
     const double above = std::max(InFlight(head), InFlight(block_) - (recompute_ ? 0 : block));
-    const double in_block =
-        (2 * Gathered(block_)) + Unreduced(block_) + above + (recompute_ ? block : 0) +
-        (tokens_ * (hidden + std::max(InActivation() * inner, InFlash() - (2 * inner)))) +
-        InMatmul(tokens_, before_activation) + InAutograd();
+    const double in_mlp =
+        (mlp_tokens_ * InActivation() * inner) + Dequantized() + (in_chunks ? tokens_ * hidden : 0);
+    const double in_attention = (tokens_ * InAttention()) - (mlp_tokens_ * 2 * inner);
+    const double in_block = (2 * Gathered(block_)) + Unreduced(block_) + above +
+                            (recompute_ ? block : 0) + (tokens_ * hidden) +
+                            std::max(in_mlp, in_attention) +
+                            InMatmul(mlp_tokens_, before_activation) + InAutograd();
     const double in_embedding =
         std::max({Gathered(0) + Gathered(block_), Unreduced(0) + InFlight(block_), InFlight(0)});
-    const double evaluating = Gathered(head) + Gathered(block_) +
-                              (validation_tokens_ * 3 * hidden) +
-                              std::max(validation_tokens_ * 3 * inner, InLoss(validation_tokens_));
+    const double evaluating =
+        Gathered(head) + Gathered(block_) + (validation_tokens_ * 3 * hidden) +
+        std::max((validation_mlp_tokens_ * 3 * inner) + Dequantized(), InLoss(validation_tokens_));
     return Lasting() + std::max({saved + std::max(in_head, in_block), in_embedding, evaluating});
   }
 
-  // The shards of weights, gradients and moments.
   double Resting() const {
-    double bytes = 0;
+    double bytes = layout_.offload().empty() ? Moments() : 0;
     for (const BucketLayout& bucket : buckets_) {
-      bytes += Real(bucket.shard_elements * SizeOf(bucket.type));
-      if (bucket.trainable)
-        bytes += kFloat * (Real(bucket.shard_elements) + (Real(bucket.full_elements) / kBlock));
-    }
-    for (const Parameter& parameter : model_.parameters) {
-      if (parameter.trainable) bytes += MomentBytes(parameter, spec_) / spec_.resources().ranks();
+      const Keeping kept = WhatIsKept(bucket, spec_, layout_);
+      if (bucket.trainable) bytes += kFloat * Real(bucket.full_elements) / kBlock;
+      if (!kept.on_host) {
+        bytes += Shards(bucket);
+      } else if (!kept.streamed) {
+        bytes += Real(bucket.shard_elements * SizeOf(kept.type));
+      }
     }
     return bytes;
   }
 
+  double OnHost() const {
+    double bytes = layout_.offload().empty() ? 0 : Moments();
+    for (const BucketLayout& bucket : buckets_) {
+      const Keeping kept = WhatIsKept(bucket, spec_, layout_);
+      if (!kept.on_host) continue;
+      bytes += Shards(bucket);
+      if (bucket.trainable) bytes += Real(bucket.shard_elements * SizeOf(kept.type));
+    }
+    if (layout_.offload() != "all") return bytes;
+    // LibTorch rounds pinned memory up to a power of two.
+    const double input =
+        std::exp2(std::ceil(std::log2(tokens_ * Real(model_.config.hidden) * element_)));
+    // Shorter micro-batches leave blocks of the smaller sizes in its cache.
+    return bytes + (Real(model_.head_unit() - 1) * input * (uneven_ ? 2 : 1));
+  }
+
  private:
+  double Moments() const {
+    double bytes = 0;
+    for (const Parameter& parameter : model_.parameters) {
+      if (parameter.trainable) bytes += MomentBytes(parameter, spec_);
+    }
+    return bytes / spec_.resources().ranks();
+  }
+
+  // Of its weights and their gradient.
+  static double Shards(const BucketLayout& bucket) {
+    return Real(bucket.Bytes(bucket.shard_elements)) * (bucket.trainable ? 2 : 1);
+  }
+
   // With the whole buffers that are kept, of which the shards are parts.
   double Lasting() const {
     double bytes = Resting() + (on_cpu_ ? 0 : kCudaWorkspaceBytes);
@@ -141,8 +170,9 @@ class Estimate {
       const Keeping kept = WhatIsKept(bucket, spec_, layout_);
       const int64_t others = bucket.full_elements - bucket.shard_elements;
       if (kept.weights) {
+        const bool holds_shard = kept.type == bucket.type || kept.on_host;
         bytes +=
-            Real((kept.type == bucket.type ? others : bucket.full_elements) * SizeOf(kept.type));
+            Real(bucket.Length(holds_shard ? others : bucket.full_elements) * SizeOf(kept.type));
       }
       if (kept.gradient) bytes += kFloat * Real(others);
     }
@@ -150,12 +180,23 @@ class Estimate {
   }
 
   double Gathered(int stage) const {
-    double elements = 0;
+    double bytes = 0;
     for (const BucketLayout& bucket : buckets_) {
-      const bool kept = !redone_ && WhatIsKept(bucket, spec_, layout_).weights;
-      if (StageUses(model_, stage, bucket) && !kept) elements += Real(bucket.full_elements);
+      if (!StageUses(model_, stage, bucket)) continue;
+      if (WhatIsKept(bucket, spec_, layout_).weights && (!redone_ || bucket.quantized())) continue;
+      bytes += Real(bucket.Length(bucket.full_elements)) * (bucket.quantized() ? 1 : element_);
     }
-    return elements * element_;
+    return bytes;
+  }
+
+  // A native family has one matrix at a time, and transformers' module is lent the whole block's.
+  double Dequantized() const {
+    int64_t elements = 0;
+    for (const Parameter& each : model_.parameters) {
+      if (each.unit != block_ || !each.quantized()) continue;
+      elements = model_.module ? elements + each.elements() : std::max(elements, each.elements());
+    }
+    return Real(elements) * element_;
   }
 
   double Unreduced(int unit, bool only_shared = false) const {
@@ -203,7 +244,7 @@ class Estimate {
     }
     std::pair<int64_t, int64_t> widest;
     for (const Node& node : Block()) {
-      if (!Is<op::Gate>(node) && !Is<op::Activate>(node)) continue;
+      if (!node.Is<op::Gate>() && !node.Is<op::Activate>()) continue;
       widest = std::max(widest, {Block()[node.inputs[0]].width, node.width});
     }
     return {Real(widest.first), Real(widest.second)};
@@ -212,7 +253,7 @@ class Estimate {
   // The tensors of its width that the activation's backward pass makes.
   double InActivation() const {
     const bool by_autograd = std::ranges::any_of(
-        Block(), [](const Node& node) { return Is<op::Gate>(node) && !node.recomputes(); });
+        Block(), [](const Node& node) { return node.Is<op::Gate>() && !node.recomputes(); });
     if (model_.module) return 3;
     return by_autograd ? 4 : (fused_ ? 1 : 3);
   }
@@ -221,9 +262,9 @@ class Estimate {
     return has_flash_ && FlashTakes(element_ < kFloat, attention.heads.size);
   }
 
-  // For each token, in flash attention's backward pass, by when the MLP's activations are gone.
-  double InFlash() const {
-    double bytes = 0;
+  // For each token, in attention's backward pass, by when the MLP's activations are gone.
+  double InAttention() const {
+    double bytes = model_.module ? 3 * model_.module->widest_outside_mlps() * element_ : 0;
     for (const Node& node : Block()) {
       const auto* attention = std::get_if<op::Attention>(&node.op);
       if (attention == nullptr || !UsesFlash(*attention)) continue;
@@ -238,7 +279,8 @@ class Estimate {
   }
 
   double InLoss(double targets) const {
-    const double rows = std::min(targets, Real(HeadChunk(on_cpu_, model_.config.vocabulary)));
+    const double rows =
+        std::min(targets, Real(HeadChunk(on_cpu_, model_.config.vocabulary, model_.TrainsHead())));
     const double logits = rows * Real(model_.config.vocabulary);
     // LibTorch's softmax makes its result in fp32, from an fp32 copy.
     const double softmax = fused_ ? 0
@@ -262,14 +304,17 @@ class Estimate {
            (on_cpu_ ? kFloat : element_);
   }
 
-  // What the tape keeps of one block for each token, besides its input.
-  double SavedPerToken() const {
+  // What the tape keeps of one block for each token, besides its input: in its MLP, or elsewhere.
+  double SavedPerToken(bool in_mlp) const {
     if (const auto& module = model_.module) {
-      return (module->saved_per_token() + (module->saved_per_pair() * length_)) * element_;
+      const double all = module->saved_per_token() + (module->saved_per_pair() * length_);
+      return (in_mlp ? module->saved_in_mlps() : all - module->saved_in_mlps()) * element_;
     }
     std::set<Value> kept;
     double bytes = 0;
-    for (Value index = 1; index < std::ssize(Block()); ++index) {
+    for (Value index = 1, mlp_end = 0; index < std::ssize(Block()); ++index) {
+      if (model_.graph[block_].BeginsMlp(index)) mlp_end = index + 3;
+      if ((index < mlp_end) != in_mlp) continue;
       const Saved saved = SavedBy(Block()[index]);
       if (saved.input) kept.insert(Block()[index].inputs[0]);
       if (saved.result) kept.insert(index);
@@ -289,11 +334,12 @@ class Estimate {
     if (const auto* norm = std::get_if<op::GroupRmsNorm>(&node.op)) {
       return {.other_bytes = Real(norm->groups * norm->size) * element_};
     }
-    if (Is<op::Dropout>(node)) return {.other_bytes = width};
-    if (node.recomputes() || Is<op::LayerNorm>(node)) return {.input = true};
+    if (node.Is<op::Dropout>()) return {.other_bytes = width};
+    if (node.recomputes() || node.Is<op::LayerNorm>()) return {.input = true};
     // Autograd keeps these.
-    if (Is<op::Activate>(node)) return {.input = true, .result = true};
-    if (Is<op::Gate>(node)) return {.input = true, .result = true, .other_bytes = width * element_};
+    if (node.Is<op::Activate>()) return {.input = true, .result = true};
+    if (node.Is<op::Gate>())
+      return {.input = true, .result = true, .other_bytes = width * element_};
     return {};
   }
 
@@ -340,15 +386,27 @@ class Estimate {
   int block_;
   double tokens_ = 0;
   double targets_ = 0;
+  // Those that an MLP runs on at a time.
+  double mlp_tokens_ = 0;
+  double validation_mlp_tokens_ = 0;
   // How many lengths the rows of a micro-batch may have.
   double lengths_ = 0;
+  bool uneven_ = false;
   double validation_tokens_ = 0;
 };
 
 }  // namespace
 
-int64_t EstimatePeakBytes(const Workload& work, const v1::Layout& layout) {
-  return static_cast<int64_t>(std::min(Estimate(work, layout).Peak(), 0x1p62));
+int64_t EstimatePeakBytes(const Workload& work, const v1::Layout& layout, bool redone) {
+  return Whole(Estimate(work, layout, redone).Peak());
+}
+
+int64_t RestingBytes(const Workload& work, const v1::Layout& layout) {
+  return Whole(Estimate(work, layout).Resting());
+}
+
+int64_t EstimateHostBytes(const Workload& work, const v1::Layout& layout) {
+  return layout.offload().empty() ? 0 : Whole(Estimate(work, layout).OnHost());
 }
 
 int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec) {
@@ -358,84 +416,6 @@ int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec) {
     bytes += (kFloat * Real(parameter.elements())) + MomentBytes(parameter, spec);
   }
   return static_cast<int64_t>(bytes);
-}
-
-int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes) {
-  // A CPU slot leaves half to the machine's other work.
-  const int64_t usable =
-      on_cuda ? std::max(device_bytes - kCudaOverheadBytes, device_bytes / 2) : device_bytes / 2;
-  const int64_t limit = MemoryLimitBytes(spec);
-  if (limit == 0) return usable;
-  return on_cuda && usable > 0 ? std::min(limit, usable) : limit;
-}
-
-v1::Layout ChooseLayout(const Workload& work, int64_t budget_bytes) {
-  const v1::TrainingSpec& training = work.spec.training();
-  v1::Layout layout;
-  layout.set_device(work.compute_capability == 0 ? "cpu" : "cuda");
-  layout.set_recompute_activations(training.recompute_activations());
-  const bool may_widen = training.precision() == "fp16";
-  const auto fits = [&](int micro_batch) {
-    layout.set_micro_batch_size(micro_batch);
-    const auto fits_if = [&](bool redone) {
-      return Estimate(work, layout, redone).Peak() * kMargin <= Real(budget_bytes);
-    };
-    return fits_if(false) && (!may_widen || fits_if(true));
-  };
-
-  const bool given = training.has_micro_batch_size();
-  int fitting = given ? training.micro_batch_size() : 1;
-  int too_large = given ? fitting : static_cast<int>(MostRowsOnARank(work.spec, work.plan));
-  // The largest is tried by itself: one pass keeps no whole gradients, so it may fit where two do
-  // not.
-  layout.set_sharding(training.sharding() == "auto" ? "optimizer" : training.sharding());
-  if (training.sharding() == "auto" && !fits(too_large) && !fits(fitting))
-    layout.set_sharding("full");
-  if (fits(too_large)) return layout;
-  while (too_large - fitting > 1) {
-    const int middle = (fitting + too_large) / 2;
-    (fits(middle) ? fitting : too_large) = middle;
-  }
-  layout.set_micro_batch_size(fitting);
-  return layout;
-}
-
-v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout) {
-  const v1::JobSpec& spec = work.spec;
-  const v1::Plan& plan = work.plan;
-  const auto rows_on_a_rank = [&](const v1::TokenSet& set, int64_t micro_batch) {
-    const int64_t batch = std::min<int64_t>(spec.training().batch_size(), set.rows());
-    return static_cast<int32_t>(std::min(micro_batch, CeilDiv(batch, spec.resources().ranks())));
-  };
-  // Evaluation has a micro-batch of its own to shrink.
-  v1::Plan without_validation = plan;
-  without_validation.clear_validation();
-  const Workload training{work.model, spec, without_validation, work.compute_capability};
-  const auto estimate = [&](const v1::Layout& each) {
-    v1::Sizing::Estimate made;
-    *made.mutable_layout() = each;
-    made.set_bytes(EstimatePeakBytes(training, each));
-    return made;
-  };
-  v1::Sizing sizing;
-  *sizing.mutable_present() = estimate(layout);
-  sizing.set_resting_bytes(static_cast<int64_t>(Estimate(training, layout).Resting()));
-  sizing.set_evaluation_rows(rows_on_a_rank(plan.validation(), EvaluationMicroBatch(layout)));
-  for (const bool shard : {false, true}) {
-    for (const bool recompute : {false, true}) {
-      if ((shard && layout.sharding() == "full") || (recompute && layout.recompute_activations()))
-        continue;
-      v1::Layout smaller = layout;
-      if (shard) smaller.set_sharding("full");
-      if (recompute) smaller.set_recompute_activations(true);
-      if (shard || recompute) *sizing.add_fallbacks() = estimate(smaller);
-      for (int32_t rows = rows_on_a_rank(plan.train(), layout.micro_batch_size()); rows > 1;) {
-        smaller.set_micro_batch_size(rows = (rows + 1) / 2);
-        *sizing.add_fallbacks() = estimate(smaller);
-      }
-    }
-  }
-  return sizing;
 }
 
 }  // namespace ballast

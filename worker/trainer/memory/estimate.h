@@ -1,6 +1,5 @@
-// Predicts a rank's peak tensor memory, and chooses a layout from it. The terms
-// follow what engine/passes.cc and model/layers.cc keep alive; a test holds
-// the sum to the allocator's count.
+// Predicts a rank's peak tensor memory. The terms follow what engine/passes.cc and model/layers.cc
+// keep alive; a test holds the sum to the allocator's count.
 #pragma once
 
 #include <cstdint>
@@ -18,23 +17,15 @@ struct Workload {
   int compute_capability;
 };
 
-// For a micro-batch of the plan's longest rows.
-int64_t EstimatePeakBytes(const Workload& work, const v1::Layout& layout);
+// For a micro-batch of the plan's longest rows. An fp16 step that no scale can help is `redone` in
+// bf16; or in fp32, half the rows at a time.
+int64_t EstimatePeakBytes(const Workload& work, const v1::Layout& layout, bool redone = false);
+// The part of that which is the shards of weights, gradients and moments.
+int64_t RestingBytes(const Workload& work, const v1::Layout& layout);
+// What the layout offloads. Snapshots come on top.
+int64_t EstimateHostBytes(const Workload& work, const v1::Layout& layout);
 
 // Of all shards together.
 int64_t CheckpointBytes(const Model& model, const v1::JobSpec& spec);
-
-// What a rank's tensors may plan to take of a GPU, or of a CPU slot's share of
-// memory, with `device_bytes`; 0 if that is unknown and the spec sets no limit.
-int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes);
-
-// What the spec fixes, and for the rest the fastest that fits in the budget:
-// `optimizer` sharding if it can, then the largest micro-batch. If nothing fits,
-// the smallest.
-v1::Layout ChooseLayout(const Workload& work, int64_t budget_bytes);
-
-// The ladder that the server climbs down if `layout` runs out of memory: a smaller
-// micro-batch, then recomputed activations, then full sharding.
-v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout);
 
 }  // namespace ballast

@@ -117,6 +117,11 @@ struct Node {
   // The last node that reads it, or -1.
   int last_use = -1;
 
+  template <typename... Kinds>
+  bool Is() const {
+    return (std::holds_alternative<Kinds>(op) || ...);
+  }
+
   // Whether its backward pass yields its result again, so that a later layer need not keep that.
   bool recomputes() const {
     const auto* gate = std::get_if<op::Gate>(&op);
@@ -132,6 +137,16 @@ struct Unit {
   // In the order in which they run. The first is the output of the unit before.
   std::vector<Node> nodes;
   Value output = 0;
+
+  // Whether that node and the next two are an MLP, whose inner values nothing else reads.
+  bool BeginsMlp(Value first) const {
+    const auto feeds_only_next = [&](Value index) {
+      return nodes[index].last_use == index + 1 && index != output;
+    };
+    return first + 2 < std::ssize(nodes) && nodes[first].Is<op::Linear>() &&
+           nodes[first + 1].Is<op::Gate, op::Activate>() && nodes[first + 2].Is<op::Linear>() &&
+           feeds_only_next(first) && feeds_only_next(first + 1);
+  }
 };
 
 }  // namespace ballast

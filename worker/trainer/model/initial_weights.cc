@@ -4,8 +4,20 @@
 
 #include "common/storage/checksum.h"
 #include "worker/trainer/format/scalar_type.h"
+#include "worker/trainer/kernels/nf4_quantizer.h"
 
 namespace ballast {
+namespace {
+
+// Flat; undefined if there is none.
+absl::StatusOr<at::Tensor> ReadWhole(const WeightFiles::Location& location) {
+  if (location.file == nullptr) return at::Tensor();
+  at::Tensor all = at::empty({Elements(location.entry->shape)}, ToScalarType(location.entry->type));
+  RETURN_IF_ERROR(location.file->Read(*location.entry, 0, all.numel(), all.data_ptr()));
+  return all;
+}
+
+}  // namespace
 
 absl::StatusOr<at::Tensor> InitialWeights::Chunk(const Parameter& parameter, int64_t chunk) const {
   const int64_t begin = chunk * kChunkElements;
@@ -52,8 +64,38 @@ absl::StatusOr<at::Tensor> InitialWeights::Chunk(const Parameter& parameter, int
   return at::empty({count}).normal_(0, deviation, generator);
 }
 
+absl::StatusOr<at::Tensor> InitialWeights::Groups(const Parameter& parameter) const {
+  if (const WeightFiles::Nf4Location* stored = files_.FindNf4(parameter.name)) {
+    Nf4Parts parts;
+    ASSIGN_OR_RETURN(const at::Tensor codes, ReadWhole(stored->codes));
+    parts.codes = codes.view(at::kByte);
+    ASSIGN_OR_RETURN(parts.scales, ReadWhole(stored->scales));
+    ASSIGN_OR_RETURN(parts.nested_scales, ReadWhole(stored->nested_scales));
+    parts.offset = stored->offset;
+    return Nf4Groups(parts);
+  }
+  const at::Tensor values = at::empty(parameter.shape, ToScalarType(parameter.type));
+  RETURN_IF_ERROR(FillUnquantized(parameter, 0, values.view(-1)));
+  return Nf4Groups(QuantizeNf4((parameter.transposed ? values.t() : values).flatten()));
+}
+
 absl::Status InitialWeights::Fill(const Parameter& parameter, int64_t begin,
                                   const at::Tensor& out) const {
+  if (!parameter.quantized() && files_.FindNf4(parameter.name) == nullptr) {
+    return FillUnquantized(parameter, begin, out);
+  }
+  ASSIGN_OR_RETURN(const at::Tensor groups, Groups(parameter));
+  const Weight weight{.value = groups,
+                      .gradient = {},
+                      .parameter = &parameter,
+                      .type = parameter.quantized() ? at::kFloat : ToScalarType(parameter.type)};
+  out.copy_(
+      weight.Values(*ChooseKernels("fused", at::kCPU)).flatten().narrow(0, begin, out.numel()));
+  return absl::OkStatus();
+}
+
+absl::Status InitialWeights::FillUnquantized(const Parameter& parameter, int64_t begin,
+                                             const at::Tensor& out) const {
   for (int64_t done = 0; done < out.numel();) {
     ASSIGN_OR_RETURN(const at::Tensor chunk, Chunk(parameter, (begin + done) / kChunkElements));
     const int64_t skip = (begin + done) % kChunkElements;

@@ -15,10 +15,15 @@ class InitialWeights {
       : model_(model), files_(files), module_(module), seed_(seed) {}
 
   // Fills the one-dimensional `out`, of any type and on any device, with the
-  // flattened parameter from element `begin`.
+  // flattened parameter from element `begin`: as training sees it, so dequantised if it is
+  // quantised.
   absl::Status Fill(const Parameter& parameter, int64_t begin, const at::Tensor& out) const;
+  // The whole of one that is quantised, on the host.
+  absl::StatusOr<at::Tensor> Groups(const Parameter& parameter) const;
 
  private:
+  absl::Status FillUnquantized(const Parameter& parameter, int64_t begin,
+                               const at::Tensor& out) const;
   // Elements from chunk * kChunkElements.
   absl::StatusOr<at::Tensor> Chunk(const Parameter& parameter, int64_t chunk) const;
 

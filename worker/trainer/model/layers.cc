@@ -1,5 +1,7 @@
 #include "worker/trainer/model/layers.h"
 
+#include <algorithm>
+
 #include "worker/trainer/kernels/choices.h"
 #include "worker/trainer/model/projection.h"
 
@@ -28,7 +30,10 @@ class UnitRunner : LayerContext {
       for (const Value each : inputs) {
         if (unit_.nodes[each].last_use == index_ && each != unit_.output) values[each].reset();
       }
-      values[index_] = std::visit([&](const auto& op) { return (*this)(op, x); }, node().op);
+      at::Tensor y = unit_.BeginsMlp(index_) && x.size(0) > pass.mlp_chunk
+                         ? RunMlpInChunks(x)
+                         : std::visit([&](const auto& op) { return (*this)(op, x); }, node().op);
+      values[index_] = std::move(y);
     }
     return values[unit_.output];
   }
@@ -54,6 +59,51 @@ class UnitRunner : LayerContext {
     return y.detach();
   }
 
+  // Moves on to the MLP's last node. Only its input is kept, and each chunk runs again for its own
+  // backward pass.
+  at::Tensor RunMlpInChunks(const at::Tensor& x) {
+    const Value input = node().inputs[0];
+    Unit mlp{.name = {}, .nodes = {{.op = op::Input{}, .inputs = {}, .last_use = 1}}, .output = 3};
+    for (Value index = 1; index <= mlp.output; ++index) {
+      Node& copy = mlp.nodes.emplace_back(unit_.nodes[index_ + index - 1]);
+      copy.inputs = {index - 1};
+      copy.last_use = index + 1;
+    }
+    index_ += 2;
+    const auto each_chunk = [context = LayerContext(*this), x](const at::Tensor& out,
+                                                               const auto& run) {
+      const int64_t size = context.pass.mlp_chunk;
+      for (int64_t begin = 0; begin < x.size(0); begin += size) {
+        const auto ours = [&](const at::Tensor& all) { return all.slice(0, begin, begin + size); };
+        context.seed_dropout(1 + begin);
+        ours(out).copy_(run(context, ours(x), ours));
+      }
+    };
+    at::Tensor y = at::zeros({x.size(0), node().width}, x.options());
+    // With a tape this is a recomputation, which has no use for the block's own result.
+    const auto ignores_its_input = [](const Node& later) {
+      return later.Is<op::Add, op::Dropout, op::Scale>();
+    };
+    if (tape_ == nullptr ||
+        !std::all_of(unit_.nodes.begin() + index_ + 1, unit_.nodes.end(), ignores_its_input)) {
+      each_chunk(y, [&](const LayerContext& context, const at::Tensor& some, const auto&) {
+        return RunUnit(context, mlp, some, nullptr);
+      });
+    }
+    seed_dropout(1 + x.size(0));
+    if (tape_ == nullptr) return y;
+    tape_->Add(index_, input, [=](const Adjoint& result, Adjoint& adjoint) {
+      at::Tensor of_x = at::empty_like(x);
+      each_chunk(of_x, [&](const LayerContext& context, const at::Tensor& some, const auto& ours) {
+        Tape tape;
+        RunUnit(context, mlp, some, &tape);
+        return tape.Unwind(mlp, ours(result.gradient));
+      });
+      adjoint.Accumulate(std::move(of_x));
+    });
+    return y;
+  }
+
   at::Tensor operator()(const op::Input&, const at::Tensor& x) const { return x; }
 
   at::Tensor operator()(const op::Embedding& op, const at::Tensor&) const {
@@ -68,12 +118,12 @@ class UnitRunner : LayerContext {
       if (!table.NoteWrite()) table.gradient.zero_();
       table.gradient.index_add_(dimension, ids, dimension == 0 ? rows : rows.t());
     };
-    if (weight->trainable) {
+    if (weight->trainable()) {
       Record([=](const Adjoint& result, Adjoint&) { scatter(*weight, 0, result.gradient); });
     }
     if (Weight* down = FindWeight(weights, op.module + kEmbeddingA)) {
       Weight* up = weights.at(op.module + kEmbeddingB);
-      const double scale = down->scale;
+      const double scale = down->scale();
       const at::Tensor narrow = down->value.t().index_select(0, ids);
       kernels.Multiply(x, narrow, up->value.t(), {.adds = true, .factor = scale});
       // This unit's weights are not gathered again for its backward pass.
@@ -129,7 +179,7 @@ class UnitRunner : LayerContext {
                                                                         Adjoint& input) {
       auto [of_x, of_weight, of_bias] = at::native_layer_norm_backward(
           result.gradient, x, x.size(1), mean, inverse, weight->value, bias->value,
-          {true, weight->trainable, bias->trainable});
+          {true, weight->trainable(), bias->trainable()});
       weight->AddToGradient(of_weight);
       bias->AddToGradient(of_bias);
       input.Accumulate(std::move(of_x));
@@ -252,7 +302,8 @@ class UnitRunner : LayerContext {
   at::Tensor operator()(const op::Loss&, at::Tensor& hidden) const {
     const at::Tensor x = TakeWritable(hidden);
     Weight* rows = FindWeight(weights, absl::StrCat(kHead, kTokenRows));
-    const int64_t chunk = HeadChunk(x.is_cpu(), model.config.vocabulary);
+    const int64_t chunk =
+        HeadChunk(x.is_cpu(), model.config.vocabulary, weights.at(kHeadWeight)->trainable());
     at::Tensor sum = at::zeros({}, x.options().dtype(at::kFloat));
     for (int64_t begin = 0; begin < x.size(0); begin += chunk) {
       const at::Tensor some = x.slice(0, begin, begin + chunk);

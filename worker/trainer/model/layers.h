@@ -1,6 +1,7 @@
 // The forward and backward pass of each kind of node.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct PassInput {
   // What the backward pass multiplies the sum of the losses by. None for a forward pass alone,
   // without dropout.
   std::optional<double> loss_factor;
+  // As in PassSettings.
+  int64_t mlp_chunk = INT64_MAX;
 };
 
 struct LayerContext {
@@ -35,6 +38,8 @@ struct LayerContext {
   const at::Tensor& trained_tokens;
   bool has_cuda_flash;
   const PassInput& pass;
+  // For that part of the unit.
+  std::function<void(int64_t part)> seed_dropout;
 };
 
 // Runs the unit's nodes on `x`, which it leaves as it is. `tape` is null if no backward pass

@@ -16,6 +16,13 @@ int Model::FirstTrainedUnit() const {
              : 1;
 }
 
+bool Model::TrainsHead() const {
+  const Parameter* own = Find(head_weight());
+  return (own != nullptr ? *own : embedding()).trainable;
+}
+
+bool Model::IsQuantized() const { return std::ranges::any_of(parameters, &Parameter::quantized); }
+
 int64_t Model::CountParameters(bool trainable_only) const {
   int64_t count = 0;
   for (const Parameter& parameter : parameters) {

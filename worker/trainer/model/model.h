@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ballast/v1/plan.pb.h"
+#include "worker/trainer/format/nf4.h"
 #include "worker/trainer/format/safetensors.h"
 #include "worker/trainer/model/graph.h"
 #include "worker/trainer/model/rope.h"
@@ -61,7 +62,10 @@ struct Parameter {
   // For an adapter: the weight that it changes, and what its change is multiplied by.
   std::string adapts = {};
   double scale = 1;
+  // For a frozen linear layer, ranks keep it so instead of in its `type`.
+  Quantization quantization = Quantization::kNone;
 
+  bool quantized() const { return quantization != Quantization::kNone; }
   int64_t elements() const { return Elements(shape); }
   bool decays() const { return role != Role::kNorm && role != Role::kBias; }
   bool is_adapter() const { return role >= Role::kLoraA; }
@@ -106,6 +110,8 @@ struct Model {
   const Parameter* Find(std::string_view name) const;
   // A frozen embedding has no backward pass.
   int FirstTrainedUnit() const;
+  bool TrainsHead() const;
+  bool IsQuantized() const;
   int64_t CountParameters(bool trainable_only) const;
 };
 

@@ -23,7 +23,6 @@ NativeNetwork::NativeNetwork(const Model& model, Weights weights, const Device& 
       device_(device),
       kernels_(kernels),
       has_dropout_(HasDropout(model)),
-      inputs_(model.units()),
       tapes_(model.units()) {
   for (const Rope& rope : model.ropes) {
     frequencies_.emplace_back(at::tensor(rope.frequencies, at::kFloat).to(device.get()),
@@ -36,8 +35,11 @@ NativeNetwork::NativeNetwork(const Model& model, Weights weights, const Device& 
   }
 }
 
-PassInput NativeNetwork::Prepare(MicroBatch batch, std::optional<double> loss_factor) const {
-  PassInput input{.batch = std::move(batch), .angles = {}, .loss_factor = loss_factor};
+PassInput NativeNetwork::Prepare(MicroBatch batch, const PassSettings& settings) const {
+  PassInput input{.batch = std::move(batch),
+                  .angles = {},
+                  .loss_factor = settings.loss_factor,
+                  .mlp_chunk = settings.mlp_chunk};
   for (size_t i = 0; const Rope& rope : model_.ropes) {
     const auto& [usual, for_long_rows] = frequencies_[i++];
     const at::Tensor positions = input.batch.positions.to(at::kFloat);
@@ -58,15 +60,15 @@ PassInput NativeNetwork::Prepare(MicroBatch batch, std::optional<double> loss_fa
 
 void NativeNetwork::Forward(const MicroBatch& batch, const PassSettings& settings,
                             UnitHooks& hooks) {
-  pass_ = Prepare(batch, settings.loss_factor);
+  pass_ = Prepare(batch, settings);
   const bool training = settings.loss_factor.has_value();
+  recomputes_ = training && settings.recomputes;
   const int first_trained = model_.FirstTrainedUnit();
   at::Tensor x;
   for (int unit = 0; unit < model_.units(); ++unit) {
     hooks.ForwardTo(unit);
-    const bool recomputes =
-        training && settings.recomputes && unit > 0 && unit < model_.head_unit();
-    if (recomputes) inputs_[unit] = x;
+    const bool recomputes = Recomputes(unit);
+    if (recomputes) hooks.KeepInput(unit, x);
     x = Run(unit, x, training && !recomputes && unit >= first_trained ? &tapes_[unit] : nullptr,
             hooks);
     hooks.NoteOutput(unit, x);
@@ -79,20 +81,24 @@ void NativeNetwork::Backward(const Routing& /*routing*/, UnitHooks& hooks) {
   at::Tensor gradient;
   for (int unit = model_.head_unit(); unit >= first_trained; --unit) {
     hooks.BackwardTo(unit);
-    if (inputs_[unit].defined()) Run(unit, std::exchange(inputs_[unit], {}), &tapes_[unit], hooks);
+    if (Recomputes(unit)) Run(unit, hooks.TakeInput(unit), &tapes_[unit], hooks);
     gradient = tapes_[unit].Unwind(model_.graph[unit], std::move(gradient));
   }
   pass_ = {};
 }
 
 at::Tensor NativeNetwork::Run(int unit, const at::Tensor& x, Tape* tape, UnitHooks& hooks) const {
-  if (has_dropout_) hooks.SeedDropout(unit);
+  const auto seed_dropout = [this, unit, &hooks](int64_t part) {
+    if (has_dropout_) hooks.SeedDropout(unit, part);
+  };
+  seed_dropout(0);
   return RunUnit({.model = model_,
                   .weights = weights_,
                   .kernels = kernels_,
                   .trained_tokens = trained_tokens_,
                   .has_cuda_flash = IsAmpereOrLater(device_.compute_capability()),
-                  .pass = pass_},
+                  .pass = pass_,
+                  .seed_dropout = seed_dropout},
                  model_.graph[unit], x, tape);
 }
 

@@ -14,7 +14,8 @@ class NativeNetwork final : public Network {
   void Backward(const Routing& routing, UnitHooks& hooks) override;
 
  private:
-  PassInput Prepare(MicroBatch batch, std::optional<double> loss_factor) const;
+  PassInput Prepare(MicroBatch batch, const PassSettings& settings) const;
+  bool Recomputes(int unit) const { return recomputes_ && unit > 0 && unit < model_.head_unit(); }
   // Leaves `x`, the output of the unit before, as it is.
   at::Tensor Run(int unit, const at::Tensor& x, Tape* tape, UnitHooks& hooks) const;
 
@@ -27,10 +28,9 @@ class NativeNetwork final : public Network {
   at::Tensor trained_tokens_;
   bool has_dropout_;
 
-  // From Forward to Backward. By unit, one that is recomputed keeps its input, and the others their
-  // tape.
+  // From Forward to Backward. A unit that is recomputed has no tape until then.
   PassInput pass_;
-  std::vector<at::Tensor> inputs_;
+  bool recomputes_ = false;
   std::vector<Tape> tapes_;
 };
 

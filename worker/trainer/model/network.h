@@ -20,6 +20,8 @@ struct PassSettings {
   // What the backward pass multiplies the sum of the losses by. None for a forward pass alone.
   std::optional<double> loss_factor = {};
   bool recomputes = false;
+  // The most tokens that an MLP runs on at a time.
+  int64_t mlp_chunk = INT64_MAX;
 };
 
 // What the engine does as a pass reaches each unit. A pass goes up through the units and then down.
@@ -32,8 +34,12 @@ class UnitHooks {
   // From the head on, its gradients may be written too.
   virtual void ForwardTo(int unit) = 0;
   virtual void BackwardTo(int unit) = 0;
-  // So that a recomputation, a replay and a resume all drop the same values.
-  virtual void SeedDropout(int unit) = 0;
+  // So that a recomputation, a replay and a resume all drop the same values. A unit begins with
+  // part 0, and each chunk of an MLP is another.
+  virtual void SeedDropout(int unit, int64_t part) = 0;
+  // For a block that is recomputed. Meanwhile its input rests where the layout has it.
+  virtual void KeepInput(int unit, const at::Tensor& input) = 0;
+  virtual at::Tensor TakeInput(int unit) = 0;
   // The head's is the sum of the losses.
   virtual void NoteOutput(int unit, const at::Tensor& output) = 0;
 };

@@ -15,7 +15,7 @@ Projection::Projection(const Model& model, const Weights& weights, const Kernels
     layer.down = FindWeight(weights, module + kLoraA);
     layer.up = FindWeight(weights, module + kLoraB);
     layer.begin = columns;
-    layer.width = layer.weight->value.size(transposed_ ? 1 : 0);
+    layer.width = layer.weight->parameter->shape[transposed_ ? 1 : 0];
     columns += layer.width;
   }
 }
@@ -41,25 +41,38 @@ std::vector<at::Tensor> Projection::Joined(Weight* Layer::* which,
   return {each[0].as_strided(shape, each[0].strides())};
 }
 
+void Projection::EachMatrix(absl::FunctionRef<void(size_t, const at::Tensor&)> use) const {
+  const auto is_quantized = [](const Layer& each) { return each.weight->parameter->quantized(); };
+  size_t index = 0;
+  if (std::ranges::none_of(layers_, is_quantized)) {
+    for (const at::Tensor& matrix : Joined(&Layer::weight, &Weight::value)) use(index++, matrix);
+    return;
+  }
+  for (const Layer& layer : layers_) {
+    const at::Tensor matrix = layer.weight->Values(kernels_);
+    use(index++, transposed_ ? matrix.t() : matrix);
+  }
+}
+
 bool Projection::NoteWrite(Weight* Layer::* which) const {
   bool adds = false;
   for (const Layer& layer : layers_) {
-    if (layer.*which != nullptr && (layer.*which)->trainable) adds = (layer.*which)->NoteWrite();
+    if (layer.*which != nullptr && (layer.*which)->trainable()) adds = (layer.*which)->NoteWrite();
   }
   return adds;
 }
 
 bool Projection::NeedsInput() const {
   return std::ranges::any_of(layers_, [](const Layer& layer) {
-    return layer.weight->trainable || (layer.down != nullptr && !layer.dropped.defined());
+    return layer.weight->trainable() || (layer.down != nullptr && !layer.dropped.defined());
   });
 }
 
 at::Tensor Projection::Forward(const at::Tensor& x, bool drops) {
   at::Tensor y = at::empty({x.size(0), layers_.back().begin + layers_.back().width}, x.options());
-  for (size_t i = 0; const at::Tensor& matrix : Joined(&Layer::weight, &Weight::value)) {
-    kernels_.Multiply(Columns(y, i++, matrix), x, matrix.t(), {});
-  }
+  EachMatrix([&](size_t index, const at::Tensor& matrix) {
+    kernels_.Multiply(Columns(y, index, matrix), x, matrix.t(), {});
+  });
   for (size_t i = 0; const at::Tensor& bias : Joined(&Layer::bias, &Weight::value)) {
     Columns(y, i++, bias).add_(bias);
   }
@@ -70,21 +83,22 @@ at::Tensor Projection::Forward(const at::Tensor& x, bool drops) {
     }
     layer.narrow = kernels_.Matmul(layer.Seen(x), layer.down->value.t());
     kernels_.Multiply(layer.Columns(y), layer.narrow, layer.up->value.t(),
-                      {.adds = true, .factor = layer.down->scale});
+                      {.adds = true, .factor = layer.down->scale()});
   }
   return y;
 }
 
 at::Tensor Projection::Backward(const at::Tensor& gradient) {
-  const std::vector<at::Tensor> matrices = Joined(&Layer::weight, &Weight::value);
-  at::Tensor sum = at::empty({gradient.size(0), matrices[0].size(1)}, gradient.options());
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    kernels_.Multiply(sum, Columns(gradient, i, matrices[i]), matrices[i], {.adds = i > 0});
-  }
+  const int64_t inputs = layers_[0].weight->parameter->shape[transposed_ ? 0 : 1];
+  at::Tensor sum = at::empty({gradient.size(0), inputs}, gradient.options());
+  EachMatrix([&](size_t index, const at::Tensor& matrix) {
+    kernels_.Multiply(sum, Columns(gradient, index, matrix), matrix, {.adds = index > 0});
+  });
   for (Layer& layer : layers_) {
     if (layer.down == nullptr) continue;
     const Lora& lora = *model_.lora;
-    layer.of_narrow = kernels_.Matmul(layer.Columns(gradient), layer.up->value, layer.down->scale);
+    layer.of_narrow =
+        kernels_.Matmul(layer.Columns(gradient), layer.up->value, layer.down->scale());
     if (layer.mask.defined()) {
       sum.add_(at::native_dropout_backward(kernels_.Matmul(layer.of_narrow, layer.down->value),
                                            layer.mask, 1 / (1 - lora.dropout)));
@@ -112,7 +126,7 @@ void Projection::WriteGradients(const at::Tensor& gradient, const at::Tensor& x)
   for (const Layer& layer : layers_) {
     if (layer.down == nullptr) continue;
     kernels_.Multiply(layer.up->gradient, layer.Columns(gradient).t(), layer.narrow,
-                      {.adds = layer.up->NoteWrite(), .factor = layer.down->scale});
+                      {.adds = layer.up->NoteWrite(), .factor = layer.down->scale()});
     kernels_.Multiply(layer.down->gradient, layer.of_narrow.t(), layer.Seen(x),
                       {.adds = layer.down->NoteWrite()});
   }

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "worker/trainer/kernels/kernels.h"
 #include "worker/trainer/model/model.h"
 #include "worker/trainer/model/tape.h"
@@ -47,6 +48,8 @@ class Projection {
   // The values or gradients of the layers' weights, as [out, in], or of their biases: one tensor
   // for all if they lie end to end, or else one for each.
   std::vector<at::Tensor> Joined(Weight* Layer::* which, at::Tensor Weight::* part) const;
+  // The weights' values, as Joined has them; but if they are quantised, only one exists at a time.
+  void EachMatrix(absl::FunctionRef<void(size_t index, const at::Tensor& matrix)> use) const;
   // Those of `all` that belong to Joined's tensor number `index`.
   at::Tensor Columns(const at::Tensor& all, size_t index, const at::Tensor& joined) const {
     return all.narrow(1, layers_[index].begin, joined.size(0));

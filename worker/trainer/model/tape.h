@@ -8,26 +8,38 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "worker/trainer/base/torch.h"
-#include "worker/trainer/model/graph.h"
+#include "worker/trainer/kernels/kernels.h"
+#include "worker/trainer/model/model.h"
 
 namespace ballast {
 
 // A whole parameter. Its tensors come and go between the passes, so a step reads them when it runs.
 struct Weight {
-  // In the compute type.
+  // In the compute type; or if it is quantised, its groups.
   at::Tensor value;
   // In fp32. It holds garbage until it is `written`, which spares zeroing it.
   at::Tensor gradient;
-  bool trainable = false;
+  const Parameter* parameter = nullptr;
+  // The compute type.
+  at::ScalarType type = at::kFloat;
   bool written = false;
+
+  bool trainable() const { return parameter->trainable; }
   // As in Parameter.
-  double scale = 1;
+  double scale() const { return parameter->scale; }
+
+  // In the compute type. Those of a quantised one are made anew for each use.
+  at::Tensor Values(const Kernels& kernels) const {
+    if (!value.defined() || value.scalar_type() != at::kByte) return value;
+    const Shape& shape = parameter->shape;
+    const at::Tensor flat = kernels.Dequantize(value, type).narrow(0, 0, parameter->elements());
+    return parameter->transposed ? flat.view({shape[1], shape[0]}).t() : flat.view(shape);
+  }
 
   // For one who is about to write the gradient: whether to add to it.
   bool NoteWrite() { return std::exchange(written, true); }
   void AddToGradient(const at::Tensor& more) {
-    if (trainable) NoteWrite() ? gradient.add_(more) : gradient.copy_(more);
+    if (trainable()) NoteWrite() ? gradient.add_(more) : gradient.copy_(more);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/base/proto_json.h"
+#include "worker/trainer/model/bitsandbytes.h"
 #include "worker/trainer/model/lora.h"
 #include "worker/trainer/model/settings.h"
 #include "worker/trainer/model/template_tokens.h"
@@ -154,7 +155,29 @@ absl::StatusOr<WeightFiles> WeightFiles::Open(const v1::ModelSource& source, Mod
   absl::Status status = files.Match(source.folder(), source.files(), false, model);
   status.Update(files.Match(source.adapter_folder(), source.adapter_files(), true, model));
   if (!status.ok()) return AsInvalid(status);
+  if (files.nf4_locations_.empty()) return files;
+  // The files say better than their config which layers were left alone.
+  for (Parameter& each : model.parameters) {
+    const Nf4Location* found = files.FindNf4(each.name);
+    each.quantization = Quantization::kNone;
+    if (found == nullptr || each.trainable || each.role != Parameter::Role::kLinear) continue;
+    each.quantization =
+        found->nested_scales.file != nullptr ? Quantization::kDoubleNf4 : Quantization::kNf4;
+  }
   return files;
+}
+
+absl::Status WeightFiles::Claim(const Location& location, Parameter& parameter,
+                                std::map<std::string, Location>& unclaimed) {
+  ASSIGN_OR_RETURN(const std::optional<Nf4Location> nf4, ClaimNf4(location, parameter, unclaimed));
+  if (nf4) {
+    nf4_locations_[parameter.name] = *nf4;
+    return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(CheckFits(location, parameter));
+  if (!parameter.trainable) parameter.type = location.entry->type;
+  locations_[parameter.name] = location;
+  return absl::OkStatus();
 }
 
 absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool adapter,
@@ -183,8 +206,8 @@ absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool
       if (!parameter.trainable) parameter.type = DTypeOfPrecision(stored.stored_type());
       const auto found =
           unclaimed.find(stored.stored_as().empty() ? stored.name() : stored.stored_as());
-      if (!stored.converted() && found != unclaimed.end())
-        locations_[parameter.name] = found->second;
+      if (stored.converted() || found == unclaimed.end()) continue;
+      RETURN_IF_ERROR(Claim(found->second, parameter, unclaimed));
     }
     return absl::OkStatus();
   }
@@ -200,9 +223,7 @@ absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool
     if (!found) found = unclaimed.extract(name.substr(name.find('.') + 1));
     if (!found && is_tied) found = unclaimed.extract(head);
     if (!found) return Invalid(folder.native(), " lacks the tensor ", name, ".");
-    RETURN_IF_ERROR(CheckFits(found.mapped(), parameter));
-    if (!parameter.trainable) parameter.type = found.mapped().entry->type;
-    locations_[parameter.name] = found.mapped();
+    RETURN_IF_ERROR(Claim(found.mapped(), parameter, unclaimed));
 
     if (const auto twin = is_tied ? unclaimed.extract(head) : decltype(found)()) {
       ASSIGN_OR_RETURN(const bool same, SameBytes(found.mapped(), twin.mapped()));
@@ -229,6 +250,11 @@ absl::Status WeightFiles::Match(const Path& folder, const Records& records, bool
 const WeightFiles::Location* WeightFiles::Find(const std::string& parameter) const {
   const auto found = locations_.find(parameter);
   return found == locations_.end() ? nullptr : &found->second;
+}
+
+const WeightFiles::Nf4Location* WeightFiles::FindNf4(const std::string& parameter) const {
+  const auto found = nf4_locations_.find(parameter);
+  return found == nf4_locations_.end() ? nullptr : &found->second;
 }
 
 }  // namespace ballast

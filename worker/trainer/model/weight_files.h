@@ -35,21 +35,34 @@ class WeightFiles {
     const SafetensorsReader::Entry* entry = nullptr;
   };
 
-  // Refuses missing, misshapen and unexpected tensors by name, and gives each
-  // frozen parameter of `model` its file's type.
+  // The parts of a matrix that bitsandbytes has quantised.
+  struct Nf4Location {
+    Location codes;
+    Location scales;
+    // With double quantisation.
+    Location nested_scales;
+    float offset = 0;
+  };
+
+  // Refuses missing, misshapen and unexpected tensors by name, and gives each frozen parameter of
+  // `model` its file's type; and if the files are quantised, its quantisation there.
   static absl::StatusOr<WeightFiles> Open(const v1::ModelSource& source, Model& model);
 
-  // Null for a parameter that starts from random values.
+  // Null for a parameter that no file holds in that way.
   const Location* Find(const std::string& parameter) const;
+  const Nf4Location* FindNf4(const std::string& parameter) const;
 
  private:
   using Records = google::protobuf::RepeatedPtrField<v1::FileRecord>;
   absl::Status Match(const Path& folder, const Records& records, bool adapter, Model& model);
+  absl::Status Claim(const Location& location, Parameter& parameter,
+                     std::map<std::string, Location>& unclaimed);
 
   // A deque, so that locations stay valid as it grows and moves.
   std::unique_ptr<std::deque<SafetensorsReader>> files_ =
       std::make_unique<std::deque<SafetensorsReader>>();
   std::map<std::string, Location> locations_;
+  std::map<std::string, Nf4Location> nf4_locations_;
 };
 
 }  // namespace ballast

@@ -75,7 +75,8 @@ class TransformersNetwork final : public Network {
     CallPython([&] {
       network_.attr("forward")(
           std::tuple(batch.ids, batch.positions, batch.places, batch.targets, batch.rows.lengths),
-          std::tuple(settings.type, settings.drops, settings.loss_factor, settings.recomputes));
+          std::tuple(settings.type, settings.drops, settings.loss_factor, settings.recomputes,
+                     settings.mlp_chunk));
     });
   }
 
@@ -193,12 +194,19 @@ void DefineEngine(const py::module_& module) {
       .def("forward_to", [](Engine& e, int unit) { CallEngine([&] { e.hooks->ForwardTo(unit); }); })
       .def("backward_to",
            [](Engine& e, int unit) { CallEngine([&] { e.hooks->BackwardTo(unit); }); })
-      .def("seed_dropout", [](Engine& e, int unit) { e.hooks->SeedDropout(unit); })
+      .def("seed_dropout",
+           [](Engine& e, int unit, int64_t part) { e.hooks->SeedDropout(unit, part); })
+      .def("keep_input",
+           [](Engine& e, int unit, const at::Tensor& input) {
+             CallEngine([&] { e.hooks->KeepInput(unit, input); });
+           })
+      .def("take_input",
+           [](Engine& e, int unit) { return CallEngine([&] { return e.hooks->TakeInput(unit); }); })
       .def("note_output",
            [](Engine& e, int unit, const at::Tensor& output) {
              CallEngine([&] { e.hooks->NoteOutput(unit, output); });
            })
-      .def("value", [](Engine& e, size_t index) { return e.weights.at(index)->value; })
+      .def("value", [](Engine& e, size_t index) { return e.weights.at(index)->Values(e.kernels); })
       .def("gradient",
            [](Engine& e, size_t index) {
              Weight& weight = *e.weights.at(index);
@@ -212,8 +220,8 @@ void DefineEngine(const py::module_& module) {
               std::optional<double> factor) {
              return CallEngine([&] { return e.kernels.CrossEntropy(logits, targets, factor); });
            })
-      .def("head_chunk", [](Engine& e, int64_t vocabulary) {
-        return HeadChunk(e.kernels.device().is_cpu(), vocabulary);
+      .def("head_chunk", [](Engine& e, int64_t vocabulary, bool trained) {
+        return HeadChunk(e.kernels.device().is_cpu(), vocabulary, trained);
       });
 }
 

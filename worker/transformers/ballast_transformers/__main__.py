@@ -1,4 +1,4 @@
-"""ballast-transformers describe | ranks | export CHECKPOINT FOLDER PRECISION merged|plain"""
+"""ballast-transformers describe | ranks | export CHECKPOINT FOLDER PRECISION plain|merged|quantized|original"""
 
 import gc
 import importlib

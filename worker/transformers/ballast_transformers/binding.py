@@ -54,6 +54,8 @@ class Binding:
         self.unit = 0
         self.recomputes = False
         self._descending = False
+        # Of the block that is about to be run for later recomputation.
+        self._input: tuple[int, torch.Tensor] | None = None
         self._undo: list[Callable[[], None]] = []
         # By a storage's address: how to have its values again.
         self._sources: dict[int, _Source] = {}
@@ -104,7 +106,7 @@ class Binding:
         else:
             self.unit = unit
             self.engine.forward_to(unit)
-        self.engine.seed_dropout(unit)
+        self.engine.seed_dropout(unit, 0)
         self._lend(self._of_unit[unit])
         self._undo.append(partial(self._take_back, self._of_unit[unit]))
         for each in self._of_unit[unit]:
@@ -117,6 +119,8 @@ class Binding:
             return
         if unit > self.unit:
             raise RuntimeError(f"its backward pass needs unit {unit} after unit {self.unit}")
+        # Not sooner: a recomputation keeps a frozen parameter itself, and not its values.
+        self._leave()
         self.unit = unit
         self.engine.backward_to(unit)
 
@@ -142,17 +146,18 @@ class Binding:
         for each in parameters:
             self.tensors[each.name].data = self._absent.expand(each.shape)
 
+    def is_within(self, unit: int) -> bool:
+        return self.unit == unit and bool(self._undo)
+
     def _run_block(self, unit: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any) -> Any:
             self.enter(unit)
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                if self._descending:
-                    self._leave()
+            return forward(*args, **kwargs)
 
         if self.recomputes and torch.is_grad_enabled():
+            self._input = (unit, args[0]) if args else None
             result = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+            self._input = None
         else:
             result = run(*args)
         first = result[0] if isinstance(result, tuple | list) else result
@@ -161,6 +166,10 @@ class Binding:
         return result
 
     def _pack(self, tensor: torch.Tensor) -> Any:
+        if self._input and tensor is self._input[1]:
+            unit, self._input = self._input[0], None
+            self.engine.keep_input(unit, tensor.detach())
+            return unit
         strided = tensor.layout == torch.strided
         if not strided or (source := self._sources.get(tensor.untyped_storage()._cdata)) is None:
             return tensor.detach()
@@ -169,6 +178,8 @@ class Binding:
     def _unpack(self, packed: Any) -> torch.Tensor:
         if isinstance(packed, torch.Tensor):
             return packed
+        if isinstance(packed, int):
+            return self.engine.take_input(packed)
         source, unit, view = packed
         self.reach(unit)
         return source().as_strided(*view)

@@ -30,11 +30,6 @@ class Blueprint:
         self.where = self.folder / "config.json"
         self.runs_own_code = bool(spec["model"].get("trust_remote_code"))
         settings = json.loads(source["config_json"])
-        if settings.get("quantization_config"):
-            raise RefusalError(
-                f"{self.where}: quantization_config is set, and quantised weights cannot be "
-                "trained. Use the original."
-            )
         try:
             code = settings.get("auto_map") or {}
             own = code.get("AutoModelForCausalLM") or code.get("AutoModel", "")

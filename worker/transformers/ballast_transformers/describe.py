@@ -131,7 +131,14 @@ def _place(module: Any, names: list[str], units: list[str]) -> Json:
     homes = {next((n for n, unit in blocks if name.startswith(f"{unit}.")), 0) for name in names}
     unit = homes.pop() if len(homes) == 1 else 0
     transposed = kind == "LINEAR" and isinstance(layer, Conv1D)
-    return {"kind": kind, "unit": unit, "shared": unit == 0, "transposed": transposed}
+    quantizable = kind == "LINEAR" and (transposed or type(layer) is torch.nn.Linear)
+    return {
+        "kind": kind,
+        "unit": unit,
+        "shared": unit == 0,
+        "transposed": transposed,
+        "quantizable": quantizable,
+    }
 
 
 def _declared_type(blueprint: Blueprint) -> str:

@@ -1,5 +1,6 @@
 """What the C++ engine gives. worker/trainer/python/extension.cc is the other side."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -45,18 +46,24 @@ class PassSettings(NamedTuple):
     drops: bool = False
     loss_factor: float | None = None
     recomputes: bool = False
+    mlp_chunk: int = sys.maxsize
 
 
 class Engine(Protocol):
-    """The first four are UnitHooks' in worker/trainer/model/network.h."""
+    """The first six are UnitHooks' in worker/trainer/model/network.h."""
 
     def forward_to(self, unit: int) -> None: ...
     def backward_to(self, unit: int) -> None: ...
-    def seed_dropout(self, unit: int) -> None: ...
+    def seed_dropout(self, unit: int, part: int) -> None: ...
+    def keep_input(self, unit: int, hidden: torch.Tensor) -> None: ...
+    def take_input(self, unit: int) -> torch.Tensor: ...
     def note_output(self, unit: int, output: torch.Tensor) -> None: ...
 
     def value(self, index: int) -> torch.Tensor | None:
-        """The whole parameter, in the compute type, while it is gathered."""
+        """The whole parameter, in the compute type, while it is gathered.
+
+        One that is quantised is dequantised at each call.
+        """
 
     def gradient(self, index: int) -> tuple[torch.Tensor, bool]:
         """Its fp32 gradient, which the caller must write, and whether to add to what is there."""
@@ -68,5 +75,5 @@ class Engine(Protocol):
     ) -> torch.Tensor:
         """Each row's loss. Given a factor, the logits become that times their gradient."""
 
-    def head_chunk(self, vocabulary: int) -> int:
+    def head_chunk(self, vocabulary: int, trained: bool) -> int:
         """How many tokens' logits may exist at once."""

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from .bitsandbytes import dequantized, is_quantized
 from .building import names_of
 from .engine import Json, RefusalError
 
@@ -35,7 +36,8 @@ class Files:
         self._module = module
         self._folder = Path(source["folder"])
         opened: list[Any] = [safe_open(path, "pt") for path in weight_files(source)]
-        self._files = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+        stored = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+        self._files = dequantized(stored)
         # By the module's name for a tensor: its keys in the files, and how they become it.
         self._keys: dict[str, list[str]] = {}
         self._converters: dict[str, tuple[str, Any]] = {}
@@ -96,7 +98,10 @@ class Files:
         """The fields of a ModuleDescription.Parameter that say where it is."""
         if (name := self.find(names)) is None:
             raise RefusalError(f"{self._folder} lacks the tensor {names[0]}.")
-        if list(self._shapes[name]) != list(shape):
+        key = self._keys[name][0]
+        # The engine checks those, of which some are stored transposed.
+        in_4_bits = name not in self._converters and is_quantized(self._files[key])
+        if not in_4_bits and list(self._shapes[name]) != list(shape):
             raise RefusalError(
                 f"{self._folder}: {name} has the shape {list(self._shapes[name])}, but the config "
                 f"calls for {list(shape)}."
@@ -107,7 +112,6 @@ class Files:
                     f"{self._folder}: the config ties {twin} to {name}, but they differ. Set "
                     "tie_word_embeddings to false in config.json."
                 )
-        key = self._keys[name][0]
         if (stored := self._files[key].get_slice(key).get_dtype()) not in _PRECISIONS:
             raise RefusalError(
                 f"{self._folder}: {key} is stored as {stored}; weights must be F32, F16 or BF16."

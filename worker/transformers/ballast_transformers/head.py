@@ -56,7 +56,7 @@ class Head:
         `last` is what the model has made of the stand-in.
         """
         engine, gradient, losses = self._binding.engine, hidden.detach().clone(), []
-        size = engine.head_chunk(self._layer.weight.shape[0])
+        size = engine.head_chunk(self._layer.weight.shape[0], self._layer.weight.requires_grad)
         for rows, wanted in zip(gradient.split(size), targets.split(size), strict=True):
             x = rows.detach().requires_grad_(factor is not None)
             first = self._forward(x.unsqueeze(0))

@@ -21,11 +21,11 @@ class _Matmul(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        context: Any, x: torch.Tensor, _weight: torch.Tensor, facts: tuple[Binding, Parameter, bool]
+        context: Any, x: torch.Tensor, weight: torch.Tensor, facts: tuple[Binding, Parameter, bool]
     ) -> torch.Tensor:
         binding, parameter, transposed = context.facts = facts
         context.unit, context.shape = binding.unit, x.shape
-        matrix = binding.value(parameter) if transposed else binding.value(parameter).t()
+        matrix = weight if transposed else weight.t()
         rows = x.contiguous().view(-1, x.shape[-1])
         result = x.new_empty((*x.shape[:-1], matrix.shape[1]))
         binding.engine.multiply(result.view(-1, matrix.shape[1]), rows, matrix, False)

@@ -13,8 +13,11 @@ from . import layers
 from .binding import Binding
 from .building import names_of
 from .engine import Json, Parameter
+from .mlps import find_mlps
 
 _LENGTHS = (128, 256)
+# For each block, the elements of each tensor.
+_Sizes = dict[str, list[float]]
 
 
 class _IdleEngine:
@@ -76,7 +79,7 @@ class Probe:
             return calls, self._run(8)
 
     def measure(self, blocks: Sequence[str], longest: int) -> Json:
-        """The last three fields of ModuleDescription. One block stands for all of its kind."""
+        """The fields of ModuleDescription about what is saved. One block stands for all of its kind."""
         kinds: dict[Any, list[str]] = {}
         for name in blocks:
             shapes = tuple(
@@ -88,39 +91,64 @@ class Probe:
             max(1, length * min(longest, _LENGTHS[-1]) // _LENGTHS[-1]) for length in _LENGTHS
         )
         firsts = [names[0] for names in kinds.values()]
-        per_token = []
-        for length in (short, long):
-            saved = self._saved(firsts, length)
+
+        def mean(saved: _Sizes, length: int) -> float:
             total = sum(len(names) * sum(saved[names[0]]) for names in kinds.values())
-            per_token.append(total / len(blocks) / length)
-        per_pair = max(0, per_token[1] - per_token[0]) / (long - short)
-        widest = max(itertools.chain([0], *saved.values())) / long
+            return total / len(blocks) / length
+
+        def widest(saved: _Sizes) -> float:
+            return max(itertools.chain([0], *saved.values())) / long
+
+        if_short = mean(self._saved(firsts, short)[0], short)
+        saved, outside_mlps = self._saved(firsts, long)
+        per_pair = max(0, mean(saved, long) - if_short) / (long - short)
         return {
-            "saved_per_token": max(0, per_token[1] - per_pair * long),
+            "saved_per_token": max(0, mean(saved, long) - per_pair * long),
             "saved_per_pair": per_pair,
-            "widest_saved": widest,
+            "widest_saved": widest(saved),
+            "saved_in_mlps": mean(saved, long) - mean(outside_mlps, long),
+            "widest_outside_mlps": widest(outside_mlps),
         }
 
-    def _saved(self, blocks: Sequence[str], length: int) -> dict[str, list[float]]:
-        """For each block, the size of all that autograd keeps, in elements."""
-        sizes: dict[str, list[float]] = {}
+    def _saved(self, blocks: Sequence[str], length: int) -> tuple[_Sizes, _Sizes]:
+        """All that autograd keeps, and the part of that outside the MLPs."""
+        sizes: _Sizes = {}
+        outside_mlps: _Sizes = {}
         kept: dict[int, Any] = {}
+        in_mlps: set[int] = set()
+        before_mlp: set[int] = set()
 
         def pack(tensor: torch.Tensor) -> None:
             if (storage := tensor.untyped_storage())._cdata not in self._weights:
                 kept[storage._cdata] = storage
 
+        def enter_mlp(*_: Any) -> None:
+            before_mlp.update(kept)
+
+        def leave_mlp(_mlp: Any, args: Any, _result: Any) -> None:
+            if len(args) == 1:
+                in_mlps.update(kept.keys() - before_mlp)
+
+        def enter(*_: Any) -> None:
+            for each in (kept, in_mlps, before_mlp):
+                each.clear()
+
         def leave(name: str, *_: Any) -> None:
-            sizes[name] = [each.nbytes() / self._element_bytes for each in kept.values()]
+            elements = {key: each.nbytes() / self._element_bytes for key, each in kept.items()}
+            sizes[name] = list(elements.values())
+            outside_mlps[name] = [size for key, size in elements.items() if key not in in_mlps]
             if len(sizes) == len(blocks):
                 raise _EnoughError
 
         with contextlib.ExitStack() as stack, contextlib.suppress(_EnoughError):
             for name in blocks:
                 block = self._module.get_submodule(name)
-                stack.enter_context(block.register_forward_pre_hook(lambda *_: kept.clear()))
+                stack.enter_context(block.register_forward_pre_hook(enter))
+                for mlp in find_mlps(block):
+                    stack.enter_context(mlp.register_forward_pre_hook(enter_mlp))
+                    stack.enter_context(mlp.register_forward_hook(leave_mlp))
                 stack.enter_context(block.register_forward_hook(partial(leave, name)))
             stack.enter_context(self._binding.forward_pass())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None))
             self._run(length)
-        return sizes
+        return sizes, outside_mlps

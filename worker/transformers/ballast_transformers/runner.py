@@ -8,6 +8,7 @@ from . import attention
 from .binding import Binding
 from .engine import MicroBatch, PassSettings
 from .head import Head
+from .mlps import Mlps
 from .routers import Routers
 
 
@@ -15,7 +16,7 @@ class Runner:
     def __init__(self, binding: Binding, *, packs: bool, balances: bool) -> None:
         """Unless it `packs` rows end to end, it pads them on the right."""
         self.binding, self._packs, self._balances = binding, packs, balances
-        self._head = Head(binding)
+        self._head, self._mlps = Head(binding), Mlps(binding)
         self._outputs: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.routers: Routers | None = None
         self._training: bool | None = None
@@ -36,6 +37,7 @@ class Runner:
             self._training = settings.drops
         # The blocks of one that does not support it may change what they are given.
         binding.recomputes = settings.recomputes and module.supports_gradient_checkpointing
+        self._mlps.chunk = settings.mlp_chunk
         factor = settings.loss_factor
         inputs, tokens = self._lay_out(batch)
         versions = [each._version for _, each in self._state]

@@ -16,6 +16,7 @@ struct BlockTeam {
   float* partial;
 
   BALLAST_KERNEL bool leads() const { return threadIdx.x == 0; }
+  BALLAST_KERNEL void Sync() const { __syncthreads(); }
 
   template <typename Function>
   BALLAST_KERNEL void Each(int count, const Function& function) const {

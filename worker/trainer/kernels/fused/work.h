@@ -4,6 +4,7 @@
 //   team.Each(n, f)   calls f(i) for every i below n, in any order
 //   team.Sum(n, f)    likewise, and gives every lane the sum of the results; it is a barrier
 //   team.Max(n, f)    likewise, the largest
+//   team.Sync()       a barrier alone
 //   team.leads()      true in one lane
 //   team.scratch      kScratchValues floats
 //
@@ -14,6 +15,7 @@
 #include <variant>
 
 #include "worker/trainer/kernels/fused/layer_rows.h"
+#include "worker/trainer/kernels/fused/nf4_rows.h"
 #include "worker/trainer/kernels/fused/update_rows.h"
 
 namespace ballast::fused {
@@ -21,7 +23,7 @@ namespace ballast::fused {
 inline constexpr int kScratchValues = 2 * kBlockValues;
 
 using Work = std::variant<RmsNorm, RmsNormBackward, Rotate, SwiGlu, SwiGluBackward, CrossEntropy,
-                          BlockSquares, AdamW>;
+                          BlockSquares, AdamW, Dequantize>;
 
 // Queues rows 0 to `rows` on a CUDA stream, and returns a cudaError_t. Only the CUDA build has it.
 int LaunchRows(const Work& work, int64_t rows, void* stream);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "worker/trainer/model/bitsandbytes.h"
 #include "worker/trainer/model/families/decoder.h"
 #include "worker/trainer/model/lora.h"
 
@@ -10,9 +11,6 @@ namespace ballast {
 namespace {
 
 void RefuseWhatChangesTheMaths(const Settings& json, const Family& family) {
-  if (json.IsOn("quantization_config")) {
-    json.Refuse("quantization_config", "quantised weights cannot be trained. Use the original.");
-  }
   for (const char* key : {"add_cross_attention", "is_encoder_decoder", "pruned_heads",
                           "per_layer_config", "rope_interleaved"}) {
     if (json.IsOn(key)) json.Refuse(key, "that is not supported.");
@@ -105,6 +103,7 @@ absl::StatusOr<Model> DescribeModel(const v1::ModelSpec& spec, const v1::ModelSo
     RETURN_IF_ERROR(Within(source.adapter_folder() + "/adapter_config.json",
                            AddPeftAdapters(source.adapter_config_json(), model)));
   }
+  RETURN_IF_ERROR(ChooseQuantized(spec, source, model));
   return model;
 }
 
