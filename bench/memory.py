@@ -55,13 +55,13 @@ CASES = {
 
 
 def _bus(counts: Counts, rows: int) -> list[str]:
-    """The bytes each way, and the micro-batch from which the card computes for longer than either."""
+    """The bytes each way, and the micro-batch whose arithmetic outlasts both ways in turn."""
     ways = [
         [each for each in counts.work if each["name"].startswith(way)]
         for way in ("copy to device", "copy to host")
     ]
     sizes = [sum(each["bytes"] for each in way) for way in ways]
-    seconds = max(sum(each["seconds"] for each in way) for way in ways)
+    seconds = sum(each["seconds"] for way in ways for each in way)
     ratio = seconds / counts.on_card("seconds")
     return [*(f"{size / 1e9:.1f}" for size in sizes), str(math.ceil(rows * ratio))]
 

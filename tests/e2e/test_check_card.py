@@ -28,8 +28,8 @@ QLORA = ["--set=model.lora.rank=16", "--set=model.quantize=nf4"]
     ("flags", "offload"),
     [
         (["--card=h200", "--set=resources.ranks=2"], "none"),
-        (["--card=NVIDIA A100-40GB"], "optimizer"),
-        (["--card=RTX 4090"], "all"),
+        (["--card=NVIDIA GeForce RTX 4090"], "optimizer"),
+        (["--card=t4"], "all"),
         (["--card=12GiB", *QLORA], "none"),
         (["--card=6GB", *QLORA], "all"),
     ],

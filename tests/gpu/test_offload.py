@@ -51,13 +51,16 @@ def test_an_overflow_is_named_and_a_step_is_widened_from_the_hosts_masters(
     gpus, gpu_spec, tmp_path
 ):
     model = reference.save_model(tmp_path / "m", hidden_size=64)
-    token = ROWS[0]["input_ids"][0]
+    token = 250
+    rows = [{"input_ids": [token, 1, 2]}, *ROWS[1:]]
     reference.edit_weights(model, lambda all_: all_["model.embed_tokens.weight"][token].mul_(1e7))
     training = {"steps": 2, "precision": "fp16", "offload": "all"}
-    job = gpus.train(gpu_spec(model, ROWS, training=training, loss_scale={"initial": 2**22}))
-    assert "the weight model.embed_tokens.weight" in job.events("STEP_WIDENED")[0]
-    assert "first in the gradient of" in job.events("OVERFLOWED")[-1]
-    reference.assert_follows(job, reference.train(reference.load_model(model), ROWS, 4, 2), 3e-2)
+    job = gpus.train(gpu_spec(model, rows, training=training, loss_scale={"initial": 2**22}))
+    assert "redone in bf16" in job.events("STEP_WIDENED")[0]
+    first, second = job.events("OVERFLOWED")
+    assert "the weight model.embed_tokens.weight" in first
+    assert "first in the gradient of" in second
+    reference.assert_follows(job, reference.train(reference.load_model(model), rows, 4, 2), 3e-2)
 
 
 def is_sealed(pid):

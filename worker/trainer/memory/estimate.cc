@@ -27,6 +27,13 @@ double MomentBytes(const Parameter& parameter, const v1::JobSpec& spec) {
 
 int64_t Whole(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
 
+// Of the usual large card of that generation: the A100, the RTX 3090 and 4090, and the H100.
+double Multiprocessors(int capability) {
+  if (capability == 80) return 108;
+  if (capability == 86) return 82;
+  return capability == 89 ? 128 : 132;
+}
+
 int LargestBlock(const Model& model) {
   std::vector<int64_t> elements(model.units());
   for (const Parameter& parameter : model.parameters)
@@ -58,6 +65,7 @@ class Estimate {
                      : Real(SizeOf(DTypeOfPrecision(spec_.training().precision())))),
         widens_(on_cpu_ && element_ < kFloat),
         has_flash_(IsAmpereOrLater(work.compute_capability)),
+        multiprocessors_(Multiprocessors(work.compute_capability)),
         length_(work.plan.train().longest_row()),
         block_(LargestBlock(model_)) {
     const v1::JobSpec& spec = work.spec;
@@ -101,12 +109,16 @@ class Estimate {
 
     const double in_head = Gathered(head) + Gathered(block_) + Unreduced(head) +
                            ((tokens_ + (2 * targets_)) * hidden) + InLoss(targets_);
+    // The head's weights arrive during the last block's forward pass.
+    const double below_head = Gathered(head) + Gathered(block_) + (2 * tokens_ * hidden) +
+                              (recompute_ ? mlp : 0) + std::max(mlp_tokens_ * inner, Dequantized());
     // The unit above is still being reduced. Below the last block, one block's activations are
     // gone.
     const double above = std::max(InFlight(head), InFlight(block_) - (recompute_ ? 0 : block));
     const double in_mlp =
         (mlp_tokens_ * InActivation() * inner) + Dequantized() + (in_chunks ? tokens_ * hidden : 0);
-    const double in_attention = (tokens_ * InAttention()) - (mlp_tokens_ * 2 * inner);
+    const double in_attention =
+        (tokens_ * (InAttention() - (in_chunks ? hidden : 0))) - (mlp_tokens_ * 2 * inner);
     const double in_block = (2 * Gathered(block_)) + Unreduced(block_) + above +
                             (recompute_ ? block : 0) + (tokens_ * hidden) +
                             std::max(in_mlp, in_attention) +
@@ -116,7 +128,7 @@ class Estimate {
     const double evaluating =
         Gathered(head) + Gathered(block_) + (validation_tokens_ * 3 * hidden) +
         std::max((validation_mlp_tokens_ * 3 * inner) + Dequantized(), InLoss(validation_tokens_));
-    return Lasting() + std::max({saved + std::max(in_head, in_block), in_embedding, evaluating});
+    return Lasting() + std::max({saved + std::max({below_head, in_head, in_block}), in_embedding, evaluating});
   }
 
   double Resting() const {
@@ -268,11 +280,10 @@ class Estimate {
     for (const Node& node : Block()) {
       const auto* attention = std::get_if<op::Attention>(&node.op);
       if (attention == nullptr || !UsesFlash(*attention)) continue;
-      // To be repeatable it sums the queries' gradient in enough parts to fill an H100.
-      constexpr double kMultiprocessors = 132;
+      // To be repeatable it sums the queries' gradient in enough parts to fill the card.
       const double rows_and_heads = tokens_ / length_ * Real(attention->heads.queries);
       const double parts =
-          spec_.training().deterministic() ? std::ceil(kMultiprocessors / rows_and_heads) : 1;
+          spec_.training().deterministic() ? std::ceil(multiprocessors_ / rows_and_heads) : 1;
       bytes = std::max(bytes, Real(node.width) * ((parts * kFloat) + (4 * element_)));
     }
     return bytes;
@@ -381,6 +392,7 @@ class Estimate {
   // The CPU's attention, and LibTorch's matmuls there, take 16-bit values as fp32.
   bool widens_;
   bool has_flash_;
+  double multiprocessors_;
   double length_;
   // It stands for all.
   int block_;

@@ -133,18 +133,20 @@ v1::Layout ChooseLayout(const Workload& work, const Budget& budget) {
                                                              work.plan.validation().rows()));
 
   // The estimate is for the longest rows, which may never meet in one micro-batch.
-  if (training.micro_batch_size() > 1 || budget.device_bytes == 0) {
-    v1::Layout given;
+  const bool is_given = training.micro_batch_size() > 1 || budget.device_bytes == 0;
+  v1::Layout given;
+  if (is_given) {
     for (const v1::Layout& each : std::ranges::subrange(layouts.begin(), others)) {
       given = WithMicroBatch(each, std::max(1, training.micro_batch_size()));
       if (Fits(work, given, budget)) return given;
     }
-    if (budget.device_bytes == 0 || RestingBytes(work, given) <= budget.device_bytes) return given;
+    if (RestingBytes(work, given) <= budget.device_bytes) return given;
   }
   for (v1::Layout& each : layouts) {
     if (const auto found = LargestThatFits(work, each, most, budget)) return *found;
     each.set_micro_batch_size(1);
   }
+  if (is_given) return given;
   std::erase_if(layouts, [&](const v1::Layout& each) { return !HostAllows(work, each, budget); });
   return std::ranges::min(layouts, {},
                           [&](const v1::Layout& each) { return EstimatePeakBytes(work, each); });

@@ -25,7 +25,8 @@ int64_t MemoryBudget(const v1::JobSpec& spec, bool on_cuda, int64_t device_bytes
 v1::Sizing::Estimate EstimateOf(const Workload& work, const v1::Layout& layout);
 
 // The first that fits with some room to spare, with its largest micro-batch; or else the smallest.
-// A micro-batch above 1 that the spec sets is tried as it is, unless not even the state fits.
+// A micro-batch above 1 that the spec sets is tried as it is, unless not even the state fits and
+// another layout does.
 v1::Layout ChooseLayout(const Workload& work, const Budget& budget);
 
 // With the fallbacks that the server chooses from if `layout` runs out of memory.

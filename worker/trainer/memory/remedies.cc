@@ -16,6 +16,7 @@ constexpr int32_t kShortestRow = 128;
 void AddLora(v1::JobSpec& spec) {
   spec.mutable_model()->mutable_lora()->set_rank(16);
   spec.mutable_model()->mutable_lora()->set_alpha(16);
+  spec.mutable_model()->mutable_lora()->add_targets("all-linear");
 }
 
 void CutRows(v1::TokenSet& set, int32_t length) {
