@@ -14,7 +14,7 @@ from bench._service import Record
 
 @dataclass(frozen=True)
 class Task:
-    """The peer writes result.json in `out`; and if it `saves`, base/ and dequantized.safetensors."""
+    """In `out` go result.json; and if it `saves`, base/ and dequantized.safetensors."""
 
     base: str
     adapter: str

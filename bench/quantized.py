@@ -35,7 +35,7 @@ def _save_adapter(model: str, folder: Path) -> None:
         r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     base = transformers.AutoModelForCausalLM.from_pretrained(model)
-    peft.get_peft_model(base, config).save_pretrained(folder)
+    peft.get_peft_model(base, config).save_pretrained(str(folder))
 
 
 def main() -> None:

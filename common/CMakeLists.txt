@@ -24,10 +24,7 @@ if(NOT BALLAST_CUDA)
   # CLI11_COMPILE: its definitions are compiled once, in rpc/command_line.cc.
   target_compile_definitions(ballast_rpc PUBLIC BALLAST_VERSION="${PROJECT_VERSION}" CLI11_COMPILE)
   # The server, the agent and the CLI reuse this.
-  target_precompile_headers(ballast_rpc PRIVATE
-    <filesystem> <absl/status/statusor.h> <absl/strings/str_format.h>
-    <google/protobuf/generated_message_reflection.h> <google/protobuf/map_field.h>
-    <google/protobuf/message.h> <grpcpp/grpcpp.h>)
+  target_precompile_headers(ballast_rpc PRIVATE <cmake/precompiled/services.h>)
 
   find_package(OpenSSL REQUIRED)
   find_library(AWS_CORE_LIBRARY aws-cpp-sdk-core REQUIRED)

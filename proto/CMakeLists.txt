@@ -25,11 +25,7 @@ endfunction()
 
 add_protos(ballast_messages ballast/v1 spec records state plan manifest rank)
 # All that links neither gRPC nor LibTorch reuses this.
-target_precompile_headers(ballast_messages PRIVATE
-  <algorithm> <filesystem> <functional> <absl/container/flat_hash_map.h> <absl/status/statusor.h>
-  <absl/strings/str_format.h> <absl/strings/str_join.h> <absl/strings/str_split.h>
-  <google/protobuf/generated_message_reflection.h> <google/protobuf/generated_message_tctable_impl.h>
-  <google/protobuf/map_field.h> <google/protobuf/message.h> <google/protobuf/wire_format.h>)
+target_precompile_headers(ballast_messages PRIVATE <cmake/precompiled/messages.h>)
 if(NOT BALLAST_CUDA)
   add_protos(health_messages grpc/health/v1 health)
   add_protos(service_messages ballast/v1 coordinator agent keeper peer script storage store)

@@ -14,8 +14,7 @@ target_link_libraries(ballast-unit-tests PRIVATE
   ballast_agent_logic ballast_job_file ballast_server_logic ballast_trainer_logic GTest::gmock_main)
 target_compile_options(ballast-unit-tests PRIVATE -O0)
 target_precompile_headers(ballast-unit-tests PRIVATE
-  <gmock/gmock.h> <absl/status/statusor.h> <google/protobuf/text_format.h>
-  <google/protobuf/map_field.h>)
+  <gmock/gmock.h> <google/protobuf/text_format.h> <cmake/precompiled/services.h>)
 
 # For LD_PRELOAD: faults of the machine that a test cannot otherwise bring about.
 add_library(faults MODULE e2e/faults.cc)

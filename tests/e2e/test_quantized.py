@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
+from ballast_transformers.bitsandbytes import dequantized
 from bench import _qlora_peer
 from tests.e2e import reference
 from tests.e2e.service import merged
@@ -122,6 +124,15 @@ def test_single_quantisation_other_storage_and_skipped_layers_are_read(
     assert not any("k_proj" in name for name in peer.dequantized)
     job = ballast.train(qlora_spec(peer, "quantized", training={"engine": engine}))
     reference.assert_follows(job, peer.history)
+
+
+@pytest.mark.parametrize("case", ["llama", "single"])
+def test_what_transformers_converts_or_exports_whole_is_dequantised_alike(peers, case):
+    file = safe_open(peers[case].quantized / "model.safetensors", "pt")
+    shown = dequantized(dict.fromkeys(file.keys(), file))
+    assert shown.keys() == load_file(peers[case].original / "model.safetensors").keys()
+    for name, wanted in peers[case].dequantized.items():
+        assert shown[name].get_tensor(name).equal(wanted), name
 
 
 def test_a_merge_says_its_base_and_by_default_keeps_trainings_loss(

@@ -1,4 +1,4 @@
-"""State that rests on the host changes nothing but the memory, and the ladder finds it by itself."""
+"""State that rests on the host changes nothing but the memory, and the ladder finds it."""
 
 import os
 import re
@@ -118,27 +118,30 @@ def heavy(tmp_path_factory):
 SHORT = reference.random_rows([4] * 4)
 
 
+# The context, NCCL and the reserve, and then too little for that state.
+LEFT = (520 + 300 + 768 + 110) * MIB
+
+
 def test_a_job_offloads_while_another_process_holds_the_card_and_then_comes_back(
     gpus, gpu_spec, heavy
 ):
-    spec = gpu_spec(
-        heavy,
-        SHORT,
-        training={"steps": 10**6, "kernels": "libtorch"},
-        optimizer={"learning_rate": 1e-5},
-    )
-    # The context, NCCL and the reserve.
-    with gpus.hogged((520 + 300 + 768 + 110) * MIB):
+    training = {"steps": 10**6, "kernels": "libtorch"}
+    spec = gpu_spec(heavy, SHORT, training=training, optimizer={"learning_rate": 1e-6})
+    with gpus.hogged(LEFT):
         job = gpus.submit(spec)
         job.attempt(1, step=2)
-    job.attempt(2, step=1)
-    until(lambda: 2 in job.column("attempt"), "a step with the whole card")
+    until(lambda: 2 in job.column("attempt"), "a step with the whole card", 0.2)
+    gpus("pause", job.id)
+    with gpus.hogged(LEFT):
+        job.resume()
+        until(lambda: 4 in job.column("attempt"), "a step after the fallback", 0.2)
     gpus("cancel", job.id)
-    assert job.causes()[0] == "RESIZED"
-    assert job.attempts("offload") == ["optimizer", "none"]
+    assert job.causes()[:3] == ["RESIZED", "PAUSED", "OUT_OF_MEMORY"]
+    assert job.attempts("offload") == ["optimizer", "none", "none", "optimizer"]
     assert "Another process leaves a rank only" in job.events("WARNING")[0]
+    assert "the job goes back once that is free" in job.attempts("action")[2]
     assert job.attempts("lost_steps")[0] == 0
-    history = reference.train(reference.load_model(heavy), SHORT, 4, len(job.steps()), 1e-5)
+    history = reference.train(reference.load_model(heavy), SHORT, 4, len(job.steps()), 1e-6)
     reference.assert_follows(job, history, 1e-3)
 
 

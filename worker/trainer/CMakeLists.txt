@@ -32,7 +32,8 @@ else()
 endif()
 target_link_libraries(ballast_kernels PUBLIC ballast_fused ballast_trainer_logic LibTorch::LibTorch)
 # A plain file name would be made absolute, and no other clone could reuse the result.
-target_precompile_headers(ballast_kernels PRIVATE <worker/trainer/base/torch.h>)
+target_precompile_headers(ballast_kernels PRIVATE
+  <worker/trainer/base/torch.h> <cmake/precompiled/messages.h>)
 
 # Linked twice: into a program, and into an extension of Python.
 add_library(ballast_trainer OBJECT

@@ -128,7 +128,8 @@ class Estimate {
     const double evaluating =
         Gathered(head) + Gathered(block_) + (validation_tokens_ * 3 * hidden) +
         std::max((validation_mlp_tokens_ * 3 * inner) + Dequantized(), InLoss(validation_tokens_));
-    return Lasting() + std::max({saved + std::max({below_head, in_head, in_block}), in_embedding, evaluating});
+    return Lasting() +
+           std::max({saved + std::max({below_head, in_head, in_block}), in_embedding, evaluating});
   }
 
   double Resting() const {

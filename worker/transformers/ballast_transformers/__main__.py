@@ -1,4 +1,4 @@
-"""ballast-transformers describe | ranks | export CHECKPOINT FOLDER PRECISION plain|merged|quantized|original"""
+"""ballast-transformers describe | ranks | export CHECKPOINT FOLDER PRECISION KIND"""
 
 import gc
 import importlib

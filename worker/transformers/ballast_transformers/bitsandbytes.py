@@ -1,6 +1,6 @@
 """Shows a checkpoint that bitsandbytes has quantised as if it held the dequantised tensors.
 
-That is for conversions and for other towers. The engine reads the rest itself, and keeps it in 4 bits.
+That is for conversions and for other towers. The engine reads the rest itself.
 """
 
 import json

@@ -79,7 +79,7 @@ class Probe:
             return calls, self._run(8)
 
     def measure(self, blocks: Sequence[str], longest: int) -> Json:
-        """The fields of ModuleDescription about what is saved. One block stands for all of its kind."""
+        """ModuleDescription's fields of what is saved. One block stands for all of its kind."""
         kinds: dict[Any, list[str]] = {}
         for name in blocks:
             shapes = tuple(
