@@ -7,6 +7,11 @@
 
 namespace ballast {
 
+// Whether another process must be holding memory, since a rank has clearly less than its budget.
+inline bool IsCrowded(int64_t room_bytes, int64_t budget_bytes) {
+  return room_bytes > 0 && room_bytes < budget_bytes / 50 * 49;
+}
+
 // As "micro-batch 8 -> 4 and recomputed activations".
 std::string LayoutChanges(const v1::Layout& from, const v1::Layout& to);
 

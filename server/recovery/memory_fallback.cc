@@ -86,8 +86,7 @@ MemoryFallback NextFallback(const v1::RankExit& exit, const v1::Sizing& sizing) 
   const v1::RankFailure::Memory& memory = exit.failure().memory();
   MemoryFallback next = exit.phase() == v1::Attempt::EVALUATING ? ForEvaluation(memory, sizing)
                                                                 : ForTraining(memory, sizing);
-  // By more than the allocator's rounding of its limit.
-  next.crowded = memory.limit_bytes() > 0 && memory.limit_bytes() < sizing.budget_bytes() / 50 * 49;
+  next.crowded = IsCrowded(memory.limit_bytes(), sizing.budget_bytes());
   if (!next.layout) return next;
   if (!next.crowded) {
     next.layout->clear_crowded();

@@ -87,7 +87,7 @@ def test_wide_blocks_fit_at_once_as_check_foresees(simulated, tmp_path, case):
     changes, tokens, offload = LARGE[case]
     rows = reference.write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1] * tokens}])
     base = {
-        "model": {"path": save_model(tmp_path / "m", "8B", num_hidden_layers=3, vocab_size=32000)},
+        "model": {"path": save_model(tmp_path / "m", "8B", num_hidden_layers=2, vocab_size=32000)},
         "data": {"train": rows, "sequence_length": tokens},
         "training": {"steps": 1, "precision": "bf16"},
         "checkpoint": {"snapshots": False},
@@ -132,12 +132,9 @@ def test_check_and_show_say_when_a_job_has_no_snapshots_and_what_a_crash_costs(
     cost = "Training waits for each checkpoint, and a crash costs up to 10m of training."
     assert f"No snapshots. {cost}" in service("show", service.train(spec).id).stdout
     assert service.check(spec)["warnings"] == []
-    [warning] = [
-        w
-        for w in service.check(wide_spec(num_hidden_layers=4000) | {"checkpoint": {}})["warnings"]
-        if "snapshots" in w
-    ]
-    assert warning.startswith("There is no room for snapshots: they need 4.1 TiB")
+    huge = wide_spec(num_hidden_layers=40, intermediate_size=1_000_000) | {"checkpoint": {}}
+    [warning] = [w for w in service.check(huge)["warnings"] if "snapshots" in w]
+    assert warning.startswith("There is no room for snapshots: they need 4.0 TiB")
     assert warning.endswith(cost)
     off = service.write(merged(spec, {"checkpoint": {"snapshots": False, "every_steps": 50}}))
     assert "off. Training waits for each checkpoint, and a crash costs up to 50 steps." in (

@@ -23,9 +23,8 @@ class Machine:
 
     @property
     def name(self) -> str:
-        return "-".join(
-            [*self.cards, self.driver, *(["dry", str(self.host_gib)] if self.dry else [])]
-        )
+        host = [str(self.host_gib)] if self.host_gib else []
+        return "-".join([*self.cards, self.driver, *(["dry"] if self.dry else []), *host])
 
     def environment(self, folder: Path, counts: Path | None = None) -> dict[str, str]:
         """Variables to add. The processes that are given one `folder` share the cards."""

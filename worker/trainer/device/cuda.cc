@@ -66,7 +66,7 @@ at::Tensor MakePinned(int64_t elements, at::ScalarType type) {
       cudaHostAlloc(&memory, elements * c10::elementSize(type), cudaHostAllocDefault);
   if (result == cudaErrorMemoryAllocation) throw std::bad_alloc();
   C10_CUDA_CHECK(result);
-  return at::from_blob(memory, {elements}, [](void* each) { cudaFreeHost(each); }, type);
+  return at::from_blob(memory, {elements}, type);
 }
 
 int64_t PeakCudaTensorBytes(c10::DeviceIndex index) {

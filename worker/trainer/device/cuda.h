@@ -28,7 +28,8 @@ absl::StatusOr<v1::Gpu> OpenCuda(c10::DeviceIndex index);
 // What its tensors could take: what they have, and what is free now, less a reserve.
 int64_t CudaRoomBytes(c10::DeviceIndex index);
 void LimitCudaTensors(c10::DeviceIndex index, int64_t limit_bytes);
-// Flat, and on the host. LibTorch's own would be rounded up to a power of two.
+// Flat, and on the host. LibTorch's own would be rounded up to a power of two. It lasts as long as
+// the process: freeing it waits for the device, which may be waiting for a rank that has died.
 at::Tensor MakePinned(int64_t elements, at::ScalarType type);
 int64_t PeakCudaTensorBytes(c10::DeviceIndex index);
 // The last allocation that the caching allocator refused; all zero if there was none.

@@ -1,5 +1,7 @@
 #include "worker/trainer/device/device.h"
 
+#include <c10/core/AutogradState.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -48,6 +50,9 @@ absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
     return device;
   }
 
+  // A GPU's own autograd thread would free a layer's tensors some time after the layer has
+  // returned.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   if (spec.training().deterministic()) {
     // cuBLAS reads this when it starts, and is repeatable only with a fixed workspace.
     setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);

@@ -19,7 +19,7 @@ int64_t Least(int64_t mine, Collectives& ranks) {
 v1::Layout FirstLayout(const Workload& work, const Budget& budget, const Budget& left,
                        AgentLink& agent) {
   v1::Layout layout = ChooseLayout(work, left);
-  if (left.device_bytes == budget.device_bytes) return layout;
+  if (!IsCrowded(left.device_bytes, budget.device_bytes)) return layout;
   const v1::Layout roomy = ChooseLayout(work, budget);
   const std::string changes = LayoutChanges(roomy, layout);
   if (changes.empty()) return layout;

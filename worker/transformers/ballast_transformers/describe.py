@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .adapters import takes_adapter
 from .building import TYPES, Blueprint, names_of, path_of
@@ -44,6 +46,7 @@ def _describe(blueprint: Blueprint, spec: Json, source: Json) -> Json:
     files = Files(module, source)
     files.refuse_unknown()
 
+    unquantized = HfQuantizer.get_modules_to_not_convert(module, None, module._keep_in_fp32_modules)
     trains_all = not spec["model"].keys() & {"lora", "adapter"}
     probe = Probe(module, dtype, trains_all)
     scope = _text_scope(blueprint, module)
@@ -65,7 +68,8 @@ def _describe(blueprint: Blueprint, spec: Json, source: Json) -> Json:
         stored = {"converted": True, "stored_type": _declared_type(blueprint)}
         if weight_files(source):
             stored = files.describe(names, shape)
-        parameters.append({"name": name, "shape": shape} | _place(module, names, units) | stored)
+        place = _place(module, names, units, unquantized)
+        parameters.append({"name": name, "shape": shape} | place | stored)
     if any(
         isinstance(part, torch.nn.modules.batchnorm._BatchNorm)
         for name, part in module.named_modules()
@@ -113,7 +117,7 @@ def _blocks(module: Any) -> list[str]:
     return [name for name in found if not embedding.startswith(f"{name}.")]
 
 
-def _place(module: Any, names: list[str], units: list[str]) -> Json:
+def _place(module: Any, names: list[str], units: list[str], unquantized: list[str]) -> Json:
     """A parameter's kind and unit."""
     owner, _, leaf = names[0].rpartition(".")
     layer, kind = module.get_submodule(owner), "KIND_UNSPECIFIED"
@@ -132,6 +136,7 @@ def _place(module: Any, names: list[str], units: list[str]) -> Json:
     unit = homes.pop() if len(homes) == 1 else 0
     transposed = kind == "LINEAR" and isinstance(layer, Conv1D)
     quantizable = kind == "LINEAR" and (transposed or type(layer) is torch.nn.Linear)
+    quantizable = quantizable and should_convert_module(owner, unquantized)
     return {
         "kind": kind,
         "unit": unit,
