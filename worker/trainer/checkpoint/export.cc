@@ -186,7 +186,7 @@ absl::StatusOr<std::string> WriteFolder(const ExportRequest& request, const Path
 
   const bool whole = !model.lora || request.merge;
   if (model.module && whole && !open_module) return absl::UnimplementedError("");
-  ASSIGN_OR_RETURN(const std::string said,
+  ASSIGN_OR_RETURN(std::string said,
                    request.merge ? ChooseBase(request.base, plan.model(), model) : "");
   RETURN_IF_ERROR(checkpoint.Verify(0, 1));
   WeightFiles base;

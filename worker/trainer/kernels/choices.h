@@ -21,6 +21,9 @@ constexpr bool FlashTakes(bool in_16_bits, int64_t head_size) {
 // LibTorch's softmax widens the logits of so many tokens at a time.
 inline constexpr int64_t kSoftmaxChunk = 256;
 
+// And its dequantisation takes so many groups, since each value needs 9 bytes on the way.
+constexpr int64_t DequantizedRun(bool on_cpu) { return on_cpu ? 8 : 256; }
+
 // The head holds the logits of so many tokens at a time. Each chunk reads the head's weights and,
 // if it is `trained`, adds to their gradient. A GPU hides both behind the arithmetic from about
 // 2,000 tokens on, and the first alone from 500.

@@ -151,8 +151,7 @@ void LibTorchKernels::UpdateQuantized(const UpdateSlice& slice, const UpdateRate
 at::Tensor LibTorchKernels::Dequantize(const at::Tensor& groups, at::ScalarType type) const {
   const at::Tensor out = at::empty({groups.size(0), nf4::kGroupBlocks, nf4::kBlockValues},
                                    groups.options().dtype(type));
-  // In runs, since each value takes 8 bytes on the way.
-  const int64_t run = device().is_cpu() ? 8 : 256;
+  const int64_t run = DequantizedRun(device().is_cpu());
   for (int64_t begin = 0; begin < groups.size(0); begin += run) {
     const at::Tensor some = groups.slice(0, begin, begin + run);
     const at::Tensor pairs = some.slice(1, 0, nf4::kCodeBytes);

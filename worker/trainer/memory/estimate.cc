@@ -128,8 +128,8 @@ class Estimate {
     const double evaluating =
         Gathered(head) + Gathered(block_) + (validation_tokens_ * 3 * hidden) +
         std::max((validation_mlp_tokens_ * 3 * inner) + Dequantized(), InLoss(validation_tokens_));
-    return Lasting() +
-           std::max({saved + std::max({below_head, in_head, in_block}), in_embedding, evaluating});
+    return Lasting() + std::max({saved + std::max({below_head, in_head, in_block}), in_embedding,
+                                 evaluating, InProof()});
   }
 
   double Resting() const {
@@ -192,24 +192,43 @@ class Estimate {
     return bytes;
   }
 
-  double Gathered(int stage) const {
+  double Gathered(int stage) const { return Gathered(stage, element_, !redone_); }
+
+  double Gathered(int stage, double element, bool in_usual_type) const {
     double bytes = 0;
     for (const BucketLayout& bucket : buckets_) {
       if (!StageUses(model_, stage, bucket)) continue;
-      if (WhatIsKept(bucket, spec_, layout_).weights && (!redone_ || bucket.quantized())) continue;
-      bytes += Real(bucket.Length(bucket.full_elements)) * (bucket.quantized() ? 1 : element_);
+      if (WhatIsKept(bucket, spec_, layout_).weights && (in_usual_type || bucket.quantized()))
+        continue;
+      bytes += Real(bucket.Length(bucket.full_elements)) * (bucket.quantized() ? 1 : element);
     }
     return bytes;
   }
 
+  double Dequantized() const { return Dequantized(element_); }
+
   // A native family has one matrix at a time, and transformers' module is lent the whole block's.
-  double Dequantized() const {
-    int64_t elements = 0;
+  double Dequantized(double element) const {
+    int64_t all = 0;
+    int64_t largest = 0;
     for (const Parameter& each : model_.parameters) {
       if (each.unit != block_ || !each.quantized()) continue;
-      elements = model_.module ? elements + each.elements() : std::max(elements, each.elements());
+      all += each.elements();
+      largest = std::max(largest, each.elements());
     }
-    return Real(elements) * element_;
+    const int64_t run = fused_ ? 0 : std::min(largest, DequantizedRun(on_cpu_) * nf4::kGroupValues);
+    return (Real(model_.module ? all + largest : largest) * element) + (Real(run) * 9);
+  }
+
+  // Before its first step, transformers' module runs a few tokens in fp32.
+  double InProof() const {
+    if (!model_.module || !layout_.rows().empty()) return 0;
+    const int head = model_.head_unit();
+    const bool usual = spec_.training().precision() == "fp32";
+    const double block = Gathered(block_, kFloat, usual);
+    return block +
+           std::max(Gathered(head, kFloat, usual) + std::max(Unreduced(head), Dequantized(kFloat)),
+                    block + Dequantized(kFloat) + Unreduced(block_) + InFlight(head));
   }
 
   double Unreduced(int unit, bool only_shared = false) const {
