@@ -36,6 +36,9 @@ if(BALLAST_SANITIZER)
   add_compile_options(-fsanitize=${BALLAST_SANITIZER} -O0 -gline-tables-only -fno-omit-frame-pointer
     "SHELL:-include ${PROJECT_SOURCE_DIR}/cmake/hide_sanitizer.h")
   add_link_options(-fsanitize=${BALLAST_SANITIZER})
+  # Unoptimised, nearly all the time goes on headers, which files that are compiled together share.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 endif()
 include_directories(${PROJECT_SOURCE_DIR})
 

@@ -92,7 +92,15 @@ def test_an_older_copy_of_the_database_adopts_what_was_done_since(
     for path in team.home.glob("ballast.db*"):
         shutil.copy(path, copy)
     team.serve()
-    attempt.thaw() if state == "running" else team.join("n", 2)
+    if state == "running":
+        # Otherwise the job could end before its agent has found the server again.
+        later = max(attempt.saves(), default=0) + 8
+        attempt.thaw()
+        attempt.freeze_when(lambda saves: max(saves, default=0) >= later)
+        job.attempt(1, step=later)
+        attempt.thaw()
+    else:
+        team.join("n", 2)
     job.attempt(1, step=30)
     team("pause", job.id)
     job.resume()

@@ -1,4 +1,6 @@
 file(GLOB families CONFIGURE_DEPENDS model/families/*.cc)
+# Each has a Describe of its own.
+set_source_files_properties(${families} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # What needs no LibTorch: quick to compile, to start and to test.
 add_library(ballast_trainer_logic STATIC
