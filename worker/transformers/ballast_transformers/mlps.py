@@ -46,10 +46,8 @@ class Mlps:
             binding.engine.seed_dropout(unit, part)
             return forward(rows)
 
-        if torch.is_grad_enabled():
-            again = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-        else:
-            again = partial(run)
+        # Without gradients it only calls `run`.
+        again = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         # With as many dimensions as the model gave it.
         rows = x.reshape(*[1] * (x.dim() - 2), -1, x.shape[-1])
         chunks = enumerate(rows.split(self.chunk, -2), start=1)
