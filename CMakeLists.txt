@@ -75,6 +75,8 @@ elseif(NOT BALLAST_CUDA)
 
   set(prepare_folder "'${PROJECT_SOURCE_DIR}/worker/prepare'")
   configure_file(cmake/ballast-prepare.in bin/ballast-prepare @ONLY)
+  set(integrations_folder "'${PROJECT_SOURCE_DIR}/integrations'")
+  configure_file(cmake/ballast-integration.in bin/ballast-integration @ONLY)
   add_custom_target(programs
     DEPENDS ballast ballast-server ballast-agent ballast-plan ballast-rescue ballast-trainer)
 endif()

@@ -153,7 +153,11 @@ class Job(Run):
         self._seen: dict[tuple[int, int], Step] = {}
         self._stalled_before = service.metrics()[_STALL]
         self._spec = {
-            "resources": {"ranks": workload.ranks, "device": workload.device},
+            "resources": {
+                "ranks": workload.ranks,
+                "device": workload.device,
+                "threads_per_rank": 1,
+            },
             "model": {"path": workload.model, "init": "random"},
             "data": {
                 "train": workload.data,

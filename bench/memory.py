@@ -66,7 +66,7 @@ def _bus(counts: Counts, rows: int) -> list[str]:
     return [*(f"{size / 1e9:.1f}" for size in sizes), str(math.ceil(rows * ratio))]
 
 
-def _measure(folder: Path, case: Case) -> tuple[list[str], bool]:
+def _measure(folder: Path, case: Case, engine: str) -> tuple[list[str], bool]:
     machine = Machine(("rtx4090",), dry=True, host_gib=case.host_gib)
     spec = {
         "model": {"path": save_model(folder / "model", case.model)},
@@ -74,7 +74,7 @@ def _measure(folder: Path, case: Case) -> tuple[list[str], bool]:
             "train": write_rows(folder / "rows.jsonl", [{"input_ids": [1] * case.tokens}] * 8),
             "sequence_length": case.tokens,
         },
-        "training": {"steps": 1},
+        "training": {"steps": 1, "engine": engine},
     }
     with Service(folder, **machine.environment(folder, folder / "counts")) as service:
         expected = int(service.check(spec, case.settings)["memory_per_rank_bytes"])
@@ -105,13 +105,15 @@ def main() -> int:
     parser = argparse.ArgumentParser("./dev bench memory", description=__doc__)
     parser.add_argument("--simulated", action="store_true", required=True)
     parser.add_argument("cases", nargs="*", help=f"default: {', '.join(CASES)}")
-    names = parser.parse_args().cases or list(CASES)
+    parser.add_argument("--engine", choices=["native", "transformers"], default="native")
+    options = parser.parse_args()
+    names = options.cases or list(CASES)
     if unknown := set(names) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     rows, all_met = [], True
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
-            cells, met = _measure(Path(scratch), CASES[name])
+            cells, met = _measure(Path(scratch), CASES[name], options.engine)
         rows.append([name, *cells])
         all_met &= met
         say(" ".join(rows[-1]))

@@ -14,9 +14,12 @@ install(TARGETS ballast ballast-server ballast-agent ballast-plan ballast-rescue
 # The other programs run it by its real path, so $0 is beside them.
 set(prepare_folder [["${0%/*}/../libexec/ballast"]])
 configure_file(cmake/ballast-prepare.in install/ballast-prepare @ONLY)
-install(PROGRAMS ${PROJECT_BINARY_DIR}/install/ballast-prepare TYPE BIN)
-install(DIRECTORY worker/prepare/ballast_prepare worker/transformers/ballast_transformers DESTINATION libexec/ballast
-  PATTERN __pycache__ EXCLUDE)
+set(integrations_folder ${prepare_folder})
+configure_file(cmake/ballast-integration.in install/ballast-integration @ONLY)
+install(PROGRAMS ${PROJECT_BINARY_DIR}/install/ballast-prepare ${PROJECT_BINARY_DIR}/install/ballast-integration
+  TYPE BIN)
+install(DIRECTORY integrations/ballast_integrations worker/prepare/ballast_prepare
+  worker/transformers/ballast_transformers DESTINATION libexec/ballast PATTERN __pycache__ EXCLUDE)
 
 # As they lie in the checkout: the quickstart trains on the docs, and those link to the rest.
 install(FILES CHANGELOG.md README.md DESTINATION share/ballast)

@@ -2,8 +2,10 @@ add_library(ballast_common STATIC
   base/files.cc base/proto_json.cc base/suggest.cc base/units.cc base/version.cc
   checkpoint/finite.cc checkpoint/manifest.cc checkpoint/retention.cc
   checkpoint/script_checkpoint.cc checkpoint/snapshot_slot.cc
+  data/batch_order.cc data/vocabulary.cc
   ipc/descriptors.cc ipc/line_channel.cc ipc/process.cc ipc/shared_memory.cc
-  job/command_job.cc job/environment.cc job/memory_advice.cc job/plan_child.cc job/spec.cc
+  job/command_job.cc job/description.cc job/environment.cc job/memory_advice.cc job/plan_child.cc
+  job/results.cc job/room_watch.cc job/run_length.cc job/schedule.cc job/spec.cc job/spec_fields.cc
   machine/cards.cc machine/gpus.cc machine/machine.cc
   storage/checksum.cc storage/fence.cc storage/folder_store.cc storage/job_folder.cc
   storage/journal.cc storage/object_store.cc storage/rank_log.cc)
@@ -15,7 +17,8 @@ target_precompile_headers(ballast_common REUSE_FROM ballast_messages)
 
 if(NOT BALLAST_CUDA)
   find_package(yaml-cpp CONFIG REQUIRED)
-  add_library(ballast_job_file STATIC job_file/job_file.cc job_file/yaml_reader.cc job_file/yaml_text.cc)
+  add_library(ballast_job_file STATIC
+    job_file/foreign_names.cc job_file/job_file.cc job_file/sweep.cc job_file/yaml_reader.cc job_file/yaml_text.cc)
   target_link_libraries(ballast_job_file PUBLIC ballast_common service_messages PRIVATE yaml-cpp::yaml-cpp)
   target_precompile_headers(ballast_job_file REUSE_FROM ballast_messages)
 

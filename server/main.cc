@@ -37,6 +37,7 @@ struct Flags {
   std::string max_upload_size = "1TiB";
   std::string upload_expiry = "24h";
   int ready_fd = -1;
+  ReportOptions reporting;
 };
 
 std::string UserName() {
@@ -93,7 +94,12 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   RETURN_IF_ERROR(Listen(listen, flags.transport, tokens, builder, &grpc_port));
   HttpServer web(*core, tokens);
   ASSIGN_OR_RETURN(const int http_port, web.Start(http, flags.transport));
-  CoordinatorService coordinator(*core, tokens);
+  ReportOptions reporting = flags.reporting;
+  reporting.tensorboard_folder = reporting.tensorboard_folder.empty()
+                                     ? database.parent_path() / "tensorboard"
+                                     : std::filesystem::absolute(reporting.tensorboard_folder);
+  const Reporter reporter(*core, reporting);
+  CoordinatorService coordinator(*core, tokens, reporting);
   AgentService agents(*core, tokens);
   StorageService storage(*core, tokens);
   builder.RegisterService(&storage);
@@ -154,6 +160,14 @@ int Main(int argc, char** argv) {
   app.add_option("--upload-expiry", flags.upload_expiry,
                  "How long uploads that no job needs are kept")
       ->capture_default_str();
+  app.add_option("--notify-host", flags.reporting.notify_hosts,
+                 "HOST or HOST:PORT that jobs' webhooks may be on; repeatable")
+      ->envname("BALLAST_NOTIFY_HOSTS")
+      ->delimiter(',');
+  app.add_option("--tensorboard-folder", flags.reporting.tensorboard_folder,
+                 "For jobs that report to it. Default: `tensorboard` beside the database");
+  app.add_flag("--submitters-trackers", flags.reporting.trusts_submitters,
+               "Let a submitter's MLFLOW_ and WANDB_ variables go before this server's");
   app.add_option("--ready-fd", flags.ready_fd, "A socket to send the addresses on, once listening");
   return RunService(app, argc, argv, [&] { return Serve(flags, signals); });
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 # Top first. A folder may include those on later lines of its own stack and of the stacks that it
 # rests on, and none on its own line.
 _COMMON = [
-    "common/checkpoint common/job_file common/remote",
+    "common/checkpoint common/data common/job_file common/remote",
     "common/storage",
     "common/job common/machine",
     "common/ipc common/rpc",
@@ -44,9 +44,11 @@ _SERVER = [
     "server",
     "server/web",
     "server/api",
+    "server/report",
     "server/core",
     "server/metrics",
     "server/cluster",
+    "server/sweep",
     "server/job",
     "server/storage server/scheduler server/recovery",
     "server/store",
@@ -100,6 +102,7 @@ def problems(root: Path) -> list[str]:
         "worker/prepare/ballast_prepare",
         "worker/transformers/ballast_transformers",
         "client/python/ballast/train",
+        "integrations/ballast_integrations",
     )
     cycles = [cycle for package in packages for cycle in import_cycles(root / package)]
     return [*upward_includes(root, sorted(sources)), *cycles]

@@ -105,6 +105,12 @@ absl::StatusOr<v1::Job> Client::GetJob(const std::string& id) {
   return Call(&Stub::GetJob, request);
 }
 
+absl::StatusOr<v1::Sweep> Client::GetSweep(const std::string& id) {
+  v1::GetSweepRequest request;
+  request.set_id(id);
+  return Call(&Stub::GetSweep, request);
+}
+
 absl::StatusOr<v1::Job> Client::Watch(
     const std::string& id, const std::function<void(const v1::WatchJobResponse&)>& take) {
   v1::WatchJobRequest request;

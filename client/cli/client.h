@@ -51,6 +51,7 @@ class Client {
   const std::string& address() const { return address_; }
 
   absl::StatusOr<v1::Job> GetJob(const std::string& id);
+  absl::StatusOr<v1::Sweep> GetSweep(const std::string& id);
   // Until the job ends or pauses, which is what it returns. No event is given twice.
   absl::StatusOr<v1::Job> Watch(const std::string& id,
                                 const std::function<void(const v1::WatchJobResponse&)>& take);

@@ -27,7 +27,17 @@ struct Arguments {
   std::string cause;
   std::string since;
   std::optional<int> limit;
-  // steps
+  std::vector<std::string> where;
+  std::string sort;
+  std::string sweep;
+  // jobs, label
+  std::vector<std::string> labels;
+  std::vector<std::string> remove;
+  // compare
+  std::vector<std::string> ids;
+  // sweep
+  bool detach = false;
+  // steps, compare
   bool csv = false;
   // delete
   bool files_only = false;
@@ -43,11 +53,15 @@ struct Arguments {
   std::optional<int> rank;
   std::optional<int> attempt;
   bool follow = false;
+  // For `run`, which shows one rank's lines among its own.
+  bool bare_lines = false;
+  int first_attempt = 1;
   // export
   std::string folder;
   std::optional<int> step;
   bool best = false;
-  std::string dtype = "fp32";
+  std::string dtype = "auto";
+  std::string format = "safetensors";
   bool merge = false;
   std::string merge_base;
   bool trust_remote_code = false;
@@ -56,14 +70,21 @@ struct Arguments {
 using CommandFunction = absl::Status(Client& client, const Arguments& arguments);
 
 // job_commands.cc
-CommandFunction RunJob, SubmitJob, WaitForJob, WatchJob, PauseJob, ResumeJob, CancelJob;
+CommandFunction RunJob, SubmitJob, WaitForJob, WatchJob, PauseJob, ResumeJob, CancelJob, ForkJob,
+    LabelJob;
+// sweep_commands.cc
+CommandFunction RunSweep, ListSweeps, ShowSweep, WaitForSweep, WatchSweep, CancelSweep, DeleteSweep;
+// text_commands.cc
+CommandFunction PrintRows, ListEvaluations;
 // list_commands.cc
 CommandFunction ListJobs, ListSteps, ListEvents, ListCheckpoints, ListNodes, ListUsage, ListTokens;
 // admin_commands.cc
 CommandFunction DrainNode, UndrainNode, ForgetNode, BackUp, DeleteJob, CreateToken, RevokeToken;
 // A file each.
-CommandFunction ShowJob, PrintLogs, CheckJob, ExportModel;
+CommandFunction ShowJob, PrintLogs, CheckJob, ExportModel, CompareJobs, PrintPageLink;
 
+// Its sources' losses, and its samples.
+void PrintDetails(const v1::Evaluation& evaluation);
 // Oldest first.
 absl::StatusOr<std::vector<v1::Checkpoint>> FetchCheckpoints(Client& client, const std::string& id);
 

@@ -130,6 +130,9 @@ bool Complete(const CLI::App& app, std::span<const std::string> words, const Con
   const auto positionals =
       command->get_options([](const CLI::Option* option) { return option->get_positional(); });
   const auto commands = command->get_subcommands({});
+  // The last may take any number of words.
+  if (!positionals.empty() && positionals.back()->get_items_expected_max() > 1)
+    positionals_given = std::min(positionals_given, positionals.size() - 1);
   if (word.starts_with('-') || (commands.empty() && positionals_given >= positionals.size())) {
     OfferFlags(command, offer);
     return true;

@@ -20,17 +20,22 @@ using Cells = std::vector<std::string>;
 
 template <typename Record>
 std::string ValidationLoss(const Record& record) {
-  return record.has_validation_loss() ? absl::StrFormat("%.4f", record.validation_loss()) : "";
+  return FormatLoss(record.has_validation_loss(), record.validation_loss());
 }
 
 Cells Row(const v1::Job& job) {
-  return {job.id(),
-          job.name(),
-          job.user(),
-          v1::Job::State_Name(job.state()),
-          StepsOf(job, "/"),
-          absl::StrCat(job.restarts()),
-          FormatTime(job.create_time())};
+  return {
+      job.id(),
+      job.name(),
+      job.user(),
+      v1::Job::State_Name(job.state()),
+      StepsOf(job, "/"),
+      ValidationLoss(job.results()),
+      FormatLoss(job.results().has_best_validation_loss(), job.results().best_validation_loss()),
+      FormatLoss(job.results().has_loss(), job.results().loss()),
+      absl::StrCat(job.restarts()),
+      FormatTime(job.create_time()),
+      Pairs(job.spec().labels())};
 }
 
 Cells Row(const v1::Step& step) {
@@ -43,6 +48,7 @@ Cells Row(const v1::Step& step) {
           absl::StrFormat("%.3g", step.learning_rate()),
           absl::StrFormat("%.10g", step.loss_scale()),
           absl::StrCat(step.overflows()),
+          step.tokens() > 0 ? absl::StrCat(step.tokens()) : "",
           absl::StrCat(step.target_tokens()),
           absl::StrFormat("%.3f", step.seconds()),
           absl::StrCat(step.attempt()),
@@ -99,7 +105,9 @@ std::string CsvRow(const v1::Step& step, const std::map<std::string, double>& lo
       exact(step.learning_rate()), ",", exact(step.loss_scale()), ",", step.overflows(), ",",
       step.target_tokens(), ",", exact(step.seconds()), ",",
       absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", FromProto(step.end_time()), absl::UTCTimeZone()),
-      ",", step.attempt(), ",", step.has_validation_loss() ? exact(step.validation_loss()) : "");
+      ",", step.attempt(), ",", step.has_validation_loss() ? exact(step.validation_loss()) : "",
+      ",", step.tokens(), ",", step.rows_seen(), ",", step.rows(), ",",
+      exact(step.evaluation_seconds()));
   for (const auto& [name, newest] : logged)
     absl::StrAppend(&row, ",", step.logged().contains(name) ? exact(step.logged().at(name)) : "");
   return row;
@@ -152,6 +160,10 @@ absl::Status ListJobs(Client& client, const Arguments& arguments) {
   v1::ListJobsRequest request;
   request.set_name(arguments.name);
   request.set_user(arguments.user);
+  for (const std::string& label : arguments.labels) request.add_labels(AsUtf8(label));
+  for (const std::string& condition : arguments.where) request.add_where(AsUtf8(condition));
+  request.set_order_by(AsUtf8(arguments.sort));
+  request.set_sweep(AsUtf8(arguments.sweep));
   ASSIGN_OR_RETURN(const int state,
                    ValueNamed("--state", arguments.state, *v1::Job::State_descriptor()));
   ASSIGN_OR_RETURN(const int cause,
@@ -166,14 +178,16 @@ absl::Status ListJobs(Client& client, const Arguments& arguments) {
   request.set_page_size(std::min(limit, 999) + 1);
   return PrintAll(
       client, arguments, &Stub::ListJobs, request, [](const auto& page) { return page.jobs(); },
-      {"ID", "NAME", "USER", "STATE", "STEP", "RESTARTS", "CREATED"}, limit);
+      {"ID", "NAME", "USER", "STATE", "STEP", "VALIDATION", "BEST", "MEAN LOSS", "RESTARTS",
+       "CREATED", "LABELS"},
+      limit);
 }
 
 absl::Status ListSteps(Client& client, const Arguments& arguments) {
   if (arguments.csv) {
     std::string heading =
         "step,loss,grad_norm,learning_rate,loss_scale,overflows,target_tokens,seconds,end_time,"
-        "attempt,validation_loss";
+        "attempt,validation_loss,tokens,rows_seen,rows,evaluation_seconds";
     ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
     const std::map<std::string, double> logged = LoggedIn(job);
     // The prefix also keeps a spreadsheet from taking a name for a formula.
@@ -187,8 +201,8 @@ absl::Status ListSteps(Client& client, const Arguments& arguments) {
   }
   return PrintAll(client, arguments, &Stub::ListSteps, RecordsOf(arguments.id),
                   [](const auto& page) { return page.steps(); },
-                  {"STEP", "LOSS", "GRAD NORM", "RATE", "SCALE", "OVERFLOWS", "TOKENS", "SECONDS",
-                   "ATTEMPT", "VALIDATION", "LOGGED"});
+                  {"STEP", "LOSS", "GRAD NORM", "RATE", "SCALE", "OVERFLOWS", "TOKENS", "TARGETS",
+                   "SECONDS", "ATTEMPT", "VALIDATION", "LOGGED"});
 }
 
 absl::Status ListEvents(Client& client, const Arguments& arguments) {

@@ -6,6 +6,8 @@
 #include "client/cli/completion.h"
 #include "client/cli/output.h"
 #include "client/cli/supervisor.h"
+#include "common/base/proto_json.h"
+#include "common/base/suggest.h"
 #include "common/rpc/command_line.h"
 
 namespace ballast {
@@ -64,6 +66,13 @@ class CommandLine {
     if (argc > 2 && std::string_view(argv[1]) == "__complete") {
       return CompleteWords({argv + 2, argv + argc}) ? 0 : 1;
     }
+    if (argv[1][0] != '-' && app_.get_subcommand_no_throw(argv[1]) == nullptr) {
+      std::vector<std::string> names;
+      for (const CLI::App* command : app_.get_subcommands({})) names.push_back(command->get_name());
+      WriteLine(stderr, absl::StrCat("\"", argv[1], "\" is not a command of ballast. ",
+                                     Suggest(argv[1], names)));
+      return 2;
+    }
     if (const std::optional<int> done = ParseFlags(app_, argc, argv)) return *done;
     const absl::Status status = action_();
     if (!status.ok()) WriteLine(stderr, status.message());
@@ -96,6 +105,20 @@ class CommandLine {
     });
   }
 
+  // A name is looked up once, so that a second job of that name cannot change its meaning.
+  absl::Status CallOnId(Client& client, CommandFunction* for_job, CommandFunction* for_sweep) {
+    const absl::StatusOr<v1::Job> job = client.GetJob(AsUtf8(arguments_.id));
+    if (job.ok()) {
+      arguments_.id = job->id();
+      return for_job(client, arguments_);
+    }
+    if (!absl::IsNotFound(job.status()) || for_sweep == nullptr) return job.status();
+    const absl::StatusOr<v1::Sweep> sweep = client.GetSweep(AsUtf8(arguments_.id));
+    if (!sweep.ok()) return absl::IsNotFound(sweep.status()) ? job.status() : sweep.status();
+    arguments_.id = sweep->id();
+    return for_sweep(client, arguments_);
+  }
+
   CLI::App& Add(const char* name, const char* help, std::function<absl::Status()> action,
                 CLI::App* parent = nullptr) {
     return *(parent != nullptr ? parent : &app_)
@@ -104,18 +127,24 @@ class CommandLine {
   }
 
   CLI::App& Add(const char* name, const char* help, CommandFunction* function, int takes,
-                CLI::App* parent = nullptr) {
+                CLI::App* parent = nullptr, CommandFunction* for_sweep = nullptr) {
     CLI::App& command = Add(
         name, help,
-        [this, function] {
+        [=, this] {
           Client client = Connect();
-          return function(client, arguments_);
+          return (takes & kId) == 0 ? function(client, arguments_)
+                                    : CallOnId(client, function, for_sweep);
         },
         parent);
     if ((takes & kFile) != 0)
       command.add_option("FILE", arguments_.file, "The job file")->required();
     if ((takes & kId) != 0) {
-      command.add_option("ID", arguments_.id, "The job's id")->type_name("JOB")->required();
+      command
+          .add_option(
+              "ID", arguments_.id,
+              for_sweep == nullptr ? "The job's id or name" : "The id or name of a job or a sweep")
+          ->type_name("JOB")
+          ->required();
     }
     if ((takes & kSet) != 0) {
       command.add_option("--set", arguments_.overrides, "path.to.field=VALUE; repeatable")
@@ -127,36 +156,56 @@ class CommandLine {
   }
 
   void AddJobCommands() {
-    Add("run", "Submit a job and follow it. Ctrl-C pauses it", RunJob, kFile | kSet);
+    Add("run", "Submit a job and follow it. Ctrl-C pauses it", RunJob, kFile | kSet).alias("train");
     CLI::App& check =
         Add("check", "Say what a job would do, and train nothing", CheckJob, kFile | kSet | kJson);
     check.add_option("--card", arguments_.card,
                      "As if each rank had this GPU: rtx4090, h100, 24GiB...");
     check.add_option("--host-memory", arguments_.host_memory, "As if the GPUs' host had this much");
     Add("submit", "Submit a job and print its id", SubmitJob, kFile | kSet);
-    Add("wait", "Wait until a job ends or pauses", WaitForJob, kId | kJson);
-    Add("watch", "Follow a job until it ends or pauses", WatchJob, kId | kJson);
+    Add("wait", "Wait until a job ends or pauses", WaitForJob, kId | kJson, nullptr, WaitForSweep);
+    Add("watch", "Follow a job until it ends or pauses", WatchJob, kId | kJson, nullptr,
+        WatchSweep);
     Add("pause", "Save a job and free its slots", PauseJob, kId);
-    Add("resume", "Continue a stopped job from its newest checkpoint", ResumeJob, kId | kSet);
-    Add("cancel", "End a job now, and save its newest snapshot", CancelJob, kId);
-    CLI::App& deleting = Add("delete", "Delete a stopped job's files and history", DeleteJob, kId);
+    Add("resume", "Continue a stopped job from its newest checkpoint", ResumeJob, kId | kSet)
+        .add_flag("-f,--follow", arguments_.follow, "Follow it, as `watch` does");
+    CLI::App& fork =
+        Add("fork", "Submit a job that goes on from a step of another, and print its id", ForkJob,
+            kId | kSet);
+    fork.add_option("--step", arguments_.step,
+                    "The last step that the two share. Default: the newest");
+    fork.add_flag("-f,--follow", arguments_.follow, "Follow it, as `watch` does");
+    Add("sweep", "Run the trials of a job file's `sweep` section, and name the best", RunSweep,
+        kFile | kSet | kJson)
+        .add_flag("-d,--detach", arguments_.detach, "Only print the sweep's id");
+    CLI::App& label = Add("label", "Set or remove a job's labels", LabelJob, kId);
+    label.add_option("LABEL", arguments_.labels, "NAME=VALUE");
+    label.add_option("--remove", arguments_.remove, "A label's name; repeatable")
+        ->allow_extra_args(false);
+    Add("cancel", "End a job now, and save its newest snapshot", CancelJob, kId, nullptr,
+        CancelSweep);
+    CLI::App& deleting = Add("delete", "Delete a stopped job's files and history", DeleteJob, kId,
+                             nullptr, DeleteSweep);
     deleting.add_flag("--files-only", arguments_.files_only, "Free the disk and keep the history");
     deleting.add_flag("-y,--yes", arguments_.yes, "Do not ask first");
     CLI::App& exporting =
-        Add("export", "Write a folder that transformers or PEFT loads", ExportModel, kId);
-    exporting.add_option("DIR", arguments_.folder, "A new or empty folder")->required();
+        Add("export", "Write a model that transformers, PEFT or llama.cpp loads", ExportModel, kId);
+    exporting
+        .add_option("DIR", arguments_.folder, "A new or empty folder; for GGUF, also NAME.gguf")
+        ->required();
+    exporting.add_option("--format", arguments_.format, "gguf is always the whole model")
+        ->check(CLI::IsMember({"safetensors", "gguf"}))
+        ->capture_default_str();
     CLI::Option* step = exporting.add_option("--step", arguments_.step, "Default: the newest");
     exporting.add_flag("--best", arguments_.best, "The lowest validation loss")->excludes(step);
-    exporting.add_option("--dtype", arguments_.dtype, "The weights' type")
-        ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
+    exporting.add_option("--dtype", arguments_.dtype, "The weights' type; q8_0 is for GGUF")
+        ->check(CLI::IsMember({"auto", "fp32", "bf16", "fp16", "q8_0"}))
         ->capture_default_str();
-    CLI::Option* merge = exporting.add_flag("--merge", arguments_.merge,
-                                            "For LoRA: the whole model, not the adapter");
+    exporting.add_flag("--merge", arguments_.merge, "For LoRA: the whole model, not the adapter");
     exporting
         .add_option("--merge-base", arguments_.merge_base,
                     "For a 4-bit base; default: quantized, as in training")
-        ->check(CLI::IsMember({"quantized", "original"}))
-        ->needs(merge);
+        ->check(CLI::IsMember({"quantized", "original"}));
     exporting.add_flag("--trust-remote-code", arguments_.trust_remote_code,
                        "Let a model's own code run here");
   }
@@ -169,9 +218,33 @@ class CommandLine {
     jobs.add_option("--cause", arguments_.cause,
                     "Only those with an attempt that ended for this cause");
     jobs.add_option("--since", arguments_.since, "Only those created since, as 7d or 2026-01-31");
+    jobs.add_option("--label", arguments_.labels,
+                    "Only those with NAME=VALUE, or with NAME; repeatable")
+        ->allow_extra_args(false);
+    jobs.add_option("--where", arguments_.where,
+                    "Only those with such a result, as 'validation_loss<1.2'; repeatable")
+        ->allow_extra_args(false);
+    jobs.add_option("--sweep", arguments_.sweep, "Only this sweep's trials");
+    jobs.add_option("--sort", arguments_.sort,
+                    "By a result, name or labels.NAME; highest first as --sort=-token_accuracy");
     jobs.add_option("--limit", arguments_.limit, "Default: 50, or all with --json")
         ->check(CLI::PositiveNumber);
-    Add("show", "Describe a job, and why each attempt ended", ShowJob, kId | kJson);
+    Add("show", "Describe a job, and why each attempt ended", ShowJob, kId | kJson, nullptr,
+        ShowSweep);
+    CLI::App& compare =
+        Add("compare", "Put jobs' settings and results side by side", CompareJobs, kJson);
+    compare.add_option("ID", arguments_.ids, "Two or more jobs' ids or names")
+        ->type_name("JOB")
+        ->required();
+    compare.add_flag("--csv", arguments_.csv, "Print CSV")->excludes("--json");
+    Add("sweeps", "List sweeps, newest first", ListSweeps, kJson);
+    Add("evaluations", "List a job's evaluations, with what its model said", ListEvaluations,
+        kId | kJson);
+    Add("rows", "Print the text that a step trained on", PrintRows, kId | kJson)
+        .add_option("--step", arguments_.step, "Default: the newest");
+    Add("page", "Print a link that opens the web page, signed in", PrintPageLink, 0)
+        .add_option("ID", arguments_.id, "A job's id or name")
+        ->type_name("JOB");
     Add("steps", "List a job's steps", ListSteps, kId | kJson)
         .add_flag("--csv", arguments_.csv, "Print CSV")
         ->excludes("--json");
@@ -231,6 +304,9 @@ class CommandLine {
                   "for GPU jobs, up to three");
     up.add_option("--cache-size", up_.cache_size, "Prepared data that is kept for later jobs")
         ->capture_default_str();
+    up.add_option("--notify-host", up_.notify_hosts,
+                  "HOST or HOST:PORT that jobs' webhooks may be on; repeatable")
+        ->allow_extra_args(false);
     up.add_option("--idle-timeout", up_.idle_timeout, "Leave after this long with nothing to do");
     Add("down", "Save all jobs and stop the local server and agent", [this] {
       return server_.empty() ? Down(Home::Find())

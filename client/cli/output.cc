@@ -1,9 +1,12 @@
 #include "client/cli/output.h"
 
 #include <algorithm>
+#include <map>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/units.h"
 #include "common/job/abilities.h"
@@ -47,6 +50,33 @@ std::string StepsOf(const v1::Job& job, std::string_view separator) {
   if (!AbilitiesOf(job.spec()).has_fixed_inputs && job.total_steps() == 0)
     return absl::StrCat(job.step());
   return absl::StrCat(job.step(), separator, job.total_steps());
+}
+
+std::string FormatLoss(bool present, double loss) {
+  return present ? absl::StrFormat("%.4f", loss) : "";
+}
+
+std::string Marked(const google::protobuf::RepeatedPtrField<v1::SamplePiece>& pieces) {
+  std::string text;
+  for (const v1::SamplePiece& piece : pieces) {
+    absl::StrAppend(&text, piece.target() ? "«" : "", piece.text(), piece.target() ? "»" : "");
+  }
+  return text;
+}
+
+std::string Hanging(const std::string& text, std::string_view indent) {
+  return absl::StrReplaceAll(text, {{"\n", absl::StrCat("\n", indent)}});
+}
+
+std::string Pairs(const google::protobuf::Map<std::string, std::string>& values) {
+  return absl::StrJoin(std::map(values.begin(), values.end()), ", ", absl::PairFormatter("="));
+}
+
+std::string CsvCell(const std::string& text) {
+  double number = 0;
+  const bool is_formula = text.find_first_of("=+-@\t\r") == 0 && !absl::SimpleAtod(text, &number);
+  if (!is_formula && text.find_first_of(",\"\r\n") == std::string::npos) return text;
+  return absl::StrCat(is_formula ? "\"'" : "\"", absl::StrReplaceAll(text, {{"\"", "\"\""}}), "\"");
 }
 
 void Table::Add(std::vector<std::string> cells) {

@@ -26,6 +26,17 @@ std::string Grouped(int64_t number);
 // Its step, and its total if that is known; "-" for a command that reports neither.
 std::string StepsOf(const v1::Job& job, std::string_view separator);
 
+// To four decimals; empty for none.
+std::string FormatLoss(bool present, double loss);
+// The text, with its targets in «».
+std::string Marked(const google::protobuf::RepeatedPtrField<v1::SamplePiece>& pieces);
+// With `indent` before each line but the first.
+std::string Hanging(const std::string& text, std::string_view indent);
+// As "a=1, b=2", in the order of the names.
+std::string Pairs(const google::protobuf::Map<std::string, std::string>& values);
+// Quoted where it must be, and never a formula to a spreadsheet.
+std::string CsvCell(const std::string& text);
+
 // Columns as wide as their widest cell so far. Rows print in batches, so a long
 // list needs no memory.
 class Table {

@@ -11,13 +11,51 @@
 #include "common/checkpoint/snapshot_slot.h"
 #include "common/job/abilities.h"
 #include "common/job/command_job.h"
+#include "common/job/description.h"
 #include "common/job/records.h"
+#include "common/job/results.h"
+#include "common/job/spec_fields.h"
 
 namespace ballast {
 namespace {
 
 void PrintIndented(const std::string& text) {
   if (!text.empty()) Print("  ", absl::StrReplaceAll(text, {{"\n", "\n    "}}));
+}
+
+void PrintFact(std::string_view heading, const std::string& text) {
+  if (!text.empty()) Print(absl::StrFormat("%-11s", heading), Hanging(text, std::string(11, ' ')));
+}
+
+void PrintRelations(const v1::Job& job) {
+  PrintFact("Labels", Pairs(job.spec().labels()));
+  PrintFact("Sweep", job.sweep());
+  PrintFact("After", job.spec().after());
+  PrintFact(
+      "Fork of",
+      absl::StrJoin(job.lineage(), ",\na fork of ", [](std::string* out, const v1::Ancestor& each) {
+        absl::StrAppend(out, each.id(), " (", each.name(), ") at step ", each.step());
+      }));
+  PrintFact("Changed",
+            absl::StrJoin(job.changes(), "\n", [](std::string* out, const v1::Change& each) {
+              absl::StrAppend(out, "after step ", each.step(), ": ", DescribeChange(each));
+            }));
+  PrintFact("Trackers",
+            absl::StrJoin(std::map(job.tracker_runs().begin(), job.tracker_runs().end()), "\n",
+                          absl::PairFormatter(": ")));
+}
+
+absl::Status PrintNewestEvaluation(Client& client, const v1::Job& job) {
+  v1::ListRecordsRequest request;
+  request.set_job_id(job.id());
+  request.set_newest(1);
+  ASSIGN_OR_RETURN(const auto page, client.Call(&Client::Stub::ListEvaluations, request));
+  for (const v1::Evaluation& each : page.evaluations()) {
+    if (each.samples().empty() && each.source_losses().empty()) continue;
+    Print("\nAt step ", each.step(), " (`ballast evaluations` has all):");
+    PrintDetails(each);
+  }
+  return absl::OkStatus();
 }
 
 // Quoted as a shell would need it.
@@ -33,8 +71,7 @@ void PrintWork(const v1::Job& job) {
     Print("Command    ", absl::StrJoin(spec.command(), " ", AppendWord));
     Print("Workdir    ", WorkdirOf(spec, job.folder()).native());
   } else {
-    Print("Model      ", spec.model().path(), job.model_revision().empty() ? "" : " at ",
-          job.model_revision());
+    for (const auto& [heading, text] : DescribeTraining(job)) PrintFact(heading, text);
     if (!job.engine().empty()) Print("Engine     ", job.engine(), ". ", job.engine_reason());
   }
   if (!HasSteps(job)) {
@@ -42,8 +79,8 @@ void PrintWork(const v1::Job& job) {
     return;
   }
   Print("Steps      ", StepsOf(job, " of "), spec.training().has_precision() ? " in " : "",
-        spec.training().precision(), "; ", Count(job.overflows(), "overflow"), ", ",
-        job.skipped_steps(), " skipped, ", job.widened_steps(), " widened");
+        DescribePrecision(job), "; ", Count(job.overflows(), "overflow"), ", ", job.skipped_steps(),
+        " skipped, ", job.widened_steps(), " widened");
   Print("Goodput    ", absl::StrFormat("%.0f%%", 100 * job.goodput()), ", with ",
         Count(job.restarts(), "restart"));
 }
@@ -83,6 +120,7 @@ void PrintAttempt(const v1::Job& job, const v1::Attempt& attempt) {
                     attempt.sharding().empty() ? "" : ", " + attempt.sharding() + " sharding",
                     attempt.recompute_activations() ? ", recomputed activations" : "");
   }
+  if (attempt.threads() > 1) absl::StrAppend(&layout, ", ", attempt.threads(), " threads a rank");
   if (!attempt.offload().empty() && attempt.offload() != "none") {
     absl::StrAppend(&layout, ", offload ", attempt.offload());
   }
@@ -115,12 +153,16 @@ absl::Status ShowJob(Client& client, const Arguments& arguments) {
     return absl::OkStatus();
   }
   Print(job.id(), " (", job.name(), "): ", v1::Job::State_Name(job.state()));
-  PrintIndented(job.state_reason());
-  Print("\nSubmitted  ", FormatTime(job.create_time()), " by ", job.user());
+  PrintIndented(job.activity().empty() ? job.state_reason() : job.activity());
+  Print("");
+  PrintFact("Results", DescribeResults(job.results()));
+  Print("Submitted  ", FormatTime(job.create_time()), " by ", job.user());
   if (job.has_end_time()) Print("Ended      ", FormatTime(job.end_time()));
   PrintWork(job);
+  PrintRelations(job);
   Print("Folder     ", job.folder(), " (", FormatBytes(job.stored_bytes()), " of checkpoints)");
   PrintSafeStates(job);
+  RETURN_IF_ERROR(PrintNewestEvaluation(client, job));
   for (const v1::Attempt& attempt : job.attempts()) PrintAttempt(job, attempt);
   return absl::OkStatus();
 }

@@ -90,13 +90,15 @@ class Supervisor {
 
   absl::Status StartServer() {
     ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
-    RETURN_IF_ERROR(Start(
-        server_,
-        {.arguments = {SiblingProgram("ballast-server"), "--database", home_.database(),
-                       "--storage", storage_, "--listen", addresses_.grpc_address(), "--http",
-                       addresses_.http_address(), "--token-file", home_.token(), "--cache-size",
-                       options_.cache_size, "--ready-fd", absl::StrCat(kChannelFd)},
-         .descriptors = {{kChannelFd, ends.second.get()}}}));
+    Command command{.arguments = {SiblingProgram("ballast-server"), "--database", home_.database(),
+                                  "--storage", storage_, "--listen", addresses_.grpc_address(),
+                                  "--http", addresses_.http_address(), "--token-file",
+                                  home_.token(), "--cache-size", options_.cache_size,
+                                  "--submitters-trackers", "--ready-fd", absl::StrCat(kChannelFd)},
+                    .descriptors = {{kChannelFd, ends.second.get()}}};
+    for (const std::string& host : options_.notify_hosts)
+      command.arguments.push_back("--notify-host=" + host);
+    RETURN_IF_ERROR(Start(server_, command));
     ends.second = Fd();
     v1::Server ready;
     ASSIGN_OR_RETURN(const LineChannel::Got got, ends.first.Receive(ready));

@@ -17,6 +17,7 @@ struct UpOptions {
   std::string storage;
   std::string snapshot_memory;
   std::string cache_size = kDefaultCacheSize;
+  std::vector<std::string> notify_hosts;
   // Empty to stay for good.
   std::string idle_timeout;
 };

@@ -1,5 +1,6 @@
 #include "client/cli/upload.h"
 
+#include "absl/strings/str_join.h"
 #include "client/cli/code_files.h"
 #include "client/cli/transfer_progress.h"
 #include "common/base/proto_json.h"
@@ -137,14 +138,33 @@ absl::StatusOr<v1::Upload> Upload(Client& client, const Input& input) {
   return upload;
 }
 
+absl::Status CheckAreHere(v1::JobSpec spec, const v1::Inputs& wanted) {
+  // The job before it may be what makes them.
+  if (spec.has_after()) return absl::OkStatus();
+  std::vector<std::string> missing;
+  for (const InputField& field : InputFieldsOf(spec)) {
+    if (std::ranges::count(wanted.inputs(), *field.path, &Input::path) == 0) continue;
+    std::error_code error;
+    if (fs::exists(*field.path, error) || error ||
+        (field.kind == Input::FILES && !MatchFiles(*field.path).paths.empty()))
+      continue;
+    missing.push_back(absl::StrCat(
+        field.name, field.kind == Input::FILES ? ": no file matches " : ": there is no folder ",
+        *field.path, "."));
+  }
+  return missing.empty() ? absl::OkStatus() : Invalid(absl::StrJoin(missing, "\n"));
+}
+
 }  // namespace
 
-absl::StatusOr<Uploads> UploadInputs(Client& client, const v1::ListInputsRequest& request) {
-  Uploads uploads;
-  if (client.is_local()) return uploads;
+absl::Status ProvideInputs(Client& client, const v1::ListInputsRequest& request, Uploads& uploads) {
   v1::Inputs inputs;
   RETURN_IF_ERROR(client.Transfer([&](ServerStore& server, const Meter& /*meter*/) -> absl::Status {
     ASSIGN_OR_RETURN(inputs, server.Call(&ServerStore::Stub::ListInputs, request));
+    if (client.is_local()) return CheckAreHere(request.spec(), std::exchange(inputs, {}));
+    google::protobuf::erase_if(*inputs.mutable_inputs(), [&](const Input& each) {
+      return UploadOf(uploads, each.path()) != nullptr;
+    });
     std::ranges::for_each(*inputs.mutable_inputs(), Stamp);
     // What is not here is meant for the nodes.
     google::protobuf::erase_if(*inputs.mutable_inputs(),
@@ -156,7 +176,7 @@ absl::StatusOr<Uploads> UploadInputs(Client& client, const v1::ListInputsRequest
   for (const Input& input : inputs.inputs()) {
     ASSIGN_OR_RETURN(*uploads.Add(), Upload(client, input));
   }
-  return uploads;
+  return absl::OkStatus();
 }
 
 }  // namespace ballast

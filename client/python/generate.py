@@ -22,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 PROTOC = [sys.executable, "-m", "grpc_tools.protoc"] if find_spec("grpc_tools") else ["protoc"]
 SERVICES = ["ballast/v1/coordinator.proto", "ballast/v1/storage.proto"]
 # What the client returns. The records inside these come along.
-RETURNED = ["Job", "Step", "Event", "Checkpoint"]
+RETURNED = ["Job", "Step", "Event", "Checkpoint", "Evaluation", "Row", "Comparison", "Sweep"]
 
 Field = FieldDescriptorProto
 SCALARS = {

@@ -86,6 +86,19 @@ absl::Status PublishFile(const Path& path, std::string_view content, mode_t mode
   return SyncFolder(path.parent_path());
 }
 
+absl::Status LinkOrCopy(const Path& from, const Path& to) {
+  RETURN_IF_ERROR(MakeFolders(to.parent_path()));
+  // A link fails across filesystems.
+  if (linkat(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    std::error_code error;
+    std::filesystem::copy_file(from, to, error);
+    if (error) return absl::ErrnoToStatus(error.value(), to.native());
+  }
+  ASSIGN_OR_RETURN(File copy, File::Open(to, O_RDONLY));
+  RETURN_IF_ERROR(copy.Sync());
+  return SyncFolder(to.parent_path());
+}
+
 absl::Status MakeFolders(const Path& path) {
   std::error_code ignored;
   if (path.empty() || std::filesystem::is_directory(path, ignored)) return absl::OkStatus();

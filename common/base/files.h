@@ -68,6 +68,9 @@ class File {
 absl::StatusOr<std::string> ReadFile(const Path& path, int64_t limit);
 // Readers see the old content or all of the new, also after a power cut.
 absl::Status PublishFile(const Path& path, std::string_view content, mode_t mode = 0666);
+// For a file that never changes. The result is durable, and its folders are made.
+absl::Status LinkOrCopy(const Path& from, const Path& to);
+
 // Makes a folder and its parents, durably.
 absl::Status MakeFolders(const Path& path);
 // UNAVAILABLE if its parent is missing. Making that anew would write beside storage that is away.

@@ -10,6 +10,7 @@
 #include "common/base/units.h"
 #include "common/job/abilities.h"
 #include "common/job/command_job.h"
+#include "common/job/spec.h"
 #include "common/storage/checksum.h"
 #include "common/storage/job_folder.h"
 
@@ -76,7 +77,7 @@ v1::Manifest DraftManifest(const v1::Assignment& assignment, const v1::Snapshot&
   draft.set_parent(assignment.checkpoint());
   *draft.mutable_state() = snapshot.state();
   *draft.mutable_spec() = assignment.spec();
-  HideEnv(*draft.mutable_spec());  // Checkpoints get passed around.
+  HideSecrets(*draft.mutable_spec());  // Checkpoints get passed around.
   if (AbilitiesOf(assignment.spec()).runs_user_code) {
     draft.set_script_ranks(assignment.spec().resources().ranks());
   } else {
@@ -93,7 +94,11 @@ v1::TrainState StateToResume(const v1::Manifest& saved, const v1::JobSpec& spec,
       saved.spec().loss_scale().initial() != spec.loss_scale().initial()) {
     state.clear_scaler();
   }
-  if (!HaveSameValidation(saved.plan(), plan)) state.clear_best_losses();
+  if (!HaveSameValidation(saved.plan(), plan)) {
+    state.clear_best_losses();
+    state.clear_loss_to_beat();
+    state.clear_evaluations_without_gain();
+  }
   return state;
 }
 
@@ -101,18 +106,8 @@ absl::Status CopyCheckpoint(const Path& from, const Path& to, const v1::Manifest
   RETURN_IF_ERROR(MakeFolders(to));
   for (const v1::FileRecord& file : manifest.files()) {
     const Path source = from / file.path();
-    const Path target = to / file.path();
     if (!Exists(source)) return Missing(source);
-    RETURN_IF_ERROR(MakeFolders(target.parent_path()));
-    // Shards never change, so a link is as good as a copy. It fails across filesystems.
-    if (linkat(AT_FDCWD, source.c_str(), AT_FDCWD, target.c_str(), AT_SYMLINK_FOLLOW) != 0) {
-      std::error_code error;
-      std::filesystem::copy_file(source, target, error);
-      if (error) return absl::ErrnoToStatus(error.value(), target.native());
-    }
-    ASSIGN_OR_RETURN(File copy, File::Open(target, O_RDONLY));
-    RETURN_IF_ERROR(copy.Sync());
-    if (target.parent_path() != to) RETURN_IF_ERROR(SyncFolder(target.parent_path()));
+    RETURN_IF_ERROR(LinkOrCopy(source, to / file.path()));
     // Where the original is damaged, that is the file to name.
     if (absl::Status whole = VerifyFile(to, file); !whole.ok()) {
       RETURN_IF_ERROR(VerifyFile(from, file));

@@ -7,6 +7,7 @@
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
 #include "common/job/command_job.h"
+#include "common/job/spec.h"
 #include "common/storage/checksum.h"
 #include "common/storage/job_folder.h"
 
@@ -90,7 +91,7 @@ absl::StatusOr<v1::SavedCheckpoint> ImportScriptCheckpoint(const v1::PlanRequest
   manifest.set_attempt(0);
   manifest.set_parent(from);
   manifest.clear_validation_loss();  // It may be on other data.
-  HideEnv(*manifest.mutable_spec() = request.spec());
+  HideSecrets(*manifest.mutable_spec() = request.spec());
   const Path folder = CheckpointFolder(request.folder(), manifest.state().step());
   if (const absl::Status copied = CopyCheckpoint(from, folder, manifest); !copied.ok()) {
     return Invalid(kSourceField, copied.message());

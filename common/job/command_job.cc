@@ -43,10 +43,6 @@ std::string LauncherIn(const v1::JobSpec& spec) {
   return std::regex_search(line, found, kLauncher) ? found.str(1) : "";
 }
 
-void HideEnv(v1::JobSpec& spec) {
-  for (auto& [name, value] : *spec.mutable_env()) value = "(hidden)";
-}
-
 absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir,
                                  const Environment& inherited) {
   if (access((workdir / ".").c_str(), X_OK) != 0) {

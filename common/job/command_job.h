@@ -25,9 +25,6 @@ bool IsSetByBallast(std::string_view variable);
 // The program in the command that would start ranks of its own, such as torchrun; else empty.
 std::string LauncherIn(const v1::JobSpec& spec);
 
-// Keeps env's names, and replaces its values, which may be secrets.
-void HideEnv(v1::JobSpec& spec);
-
 // The file that the command runs when it starts in `workdir`. A bare name is looked for on env's
 // PATH, else on that of `inherited`. INVALID_ARGUMENT names the folder or program that is missing.
 absl::StatusOr<Path> FindProgram(const v1::JobSpec& spec, const Path& workdir,

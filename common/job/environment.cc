@@ -72,6 +72,10 @@ Environment WithoutBucketSecrets(Environment environment) {
   return environment;
 }
 
+bool IsTrackerSetting(std::string_view name) {
+  return name.starts_with("MLFLOW_") || name.starts_with("WANDB_");
+}
+
 bool IsHubSetting(std::string_view name) {
   return name.starts_with("HF_") || name.starts_with("HUGGING") || name.starts_with("SSL_CERT_") ||
          absl::EndsWithIgnoreCase(name, "_proxy");

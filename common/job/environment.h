@@ -26,5 +26,7 @@ Environment WithoutBucketSecrets(Environment environment);
 
 // Whether it decides how the Hugging Face hub is reached, or where its files go.
 bool IsHubSetting(std::string_view name);
+// Likewise for MLflow and W&B.
+bool IsTrackerSetting(std::string_view name);
 
 }  // namespace ballast

@@ -49,6 +49,7 @@ inline std::string OffloadOf(const v1::Layout& layout) {
 inline void ShowLayout(const v1::Layout& layout, v1::Attempt& attempt) {
   attempt.set_micro_batch_size(layout.micro_batch_size());
   attempt.set_evaluation_micro_batch_size(EvaluationMicroBatch(layout));
+  attempt.set_threads(layout.threads());
   attempt.set_sharding(layout.sharding());
   attempt.set_recompute_activations(layout.recompute_activations());
   attempt.set_offload(layout.sharding().empty() ? "" : OffloadOf(layout));

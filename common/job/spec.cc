@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <regex>
+#include <set>
 #include <vector>
 
 #include "common/base/status.h"
-#include "common/base/suggest.h"
 #include "common/base/units.h"
 #include "common/job/command_job.h"
+#include "common/job/rules.h"
+#include "common/job/spec_fields.h"
 #include "google/protobuf/text_format.h"
-#include "google/protobuf/util/message_differencer.h"
 
 namespace ballast {
 namespace {
@@ -18,7 +20,7 @@ namespace {
 constexpr char kDefaults[] = R"pb(
   name: "job"
   priority: 0
-  resources { ranks: 1 device: "auto" threads_per_rank: 1 }
+  resources { ranks: 1 device: "auto" }
   model { init: "pretrained" }
   data { template: "auto" overlap: 0 shuffle: true }
   training {
@@ -54,6 +56,14 @@ constexpr char kDefaults[] = R"pb(
   recovery { max_restarts: 5 on_divergence: "fail" rollback_steps: 100 }
 )pb";
 
+void FillDefaults(v1::TrainingSpec& training) {
+  if (!training.samples().empty() && !training.has_sample_tokens()) training.set_sample_tokens(32);
+  if (!training.has_early_stopping()) return;
+  v1::EarlyStoppingSpec& stopping = *training.mutable_early_stopping();
+  if (!stopping.has_patience()) stopping.set_patience(3);
+  if (!stopping.has_min_delta()) stopping.set_min_delta(0);
+}
+
 void FillDefaults(v1::JobSpec& spec) {
   v1::JobSpec filled;
   std::ignore = google::protobuf::TextFormat::ParseFromString(kDefaults, &filled);
@@ -63,6 +73,9 @@ void FillDefaults(v1::JobSpec& spec) {
     filled.clear_data();
     filled.clear_training();
     filled.clear_optimizer();
+    filled.mutable_resources()->set_threads_per_rank(1);
+  } else if (spec.model().has_lora() || spec.model().has_adapter()) {
+    filled.mutable_optimizer()->set_learning_rate(2e-4);
   }
   filled.MergeFrom(spec);
   // Merging would append to lists, so their defaults come afterwards.
@@ -73,68 +86,33 @@ void FillDefaults(v1::JobSpec& spec) {
   if (filled.model().has_lora()) {
     v1::LoraSpec& lora = *filled.mutable_model()->mutable_lora();
     if (!lora.has_rank()) lora.set_rank(8);
-    if (!lora.has_alpha()) lora.set_alpha(16);
+    if (!lora.has_alpha()) lora.set_alpha(2.0 * lora.rank());
     if (!lora.has_dropout()) lora.set_dropout(0);
     if (lora.targets().empty() && lora.target_parameters().empty()) lora.add_targets("all-linear");
   }
+  if (filled.model().has_job() && !filled.has_after()) filled.set_after(filled.model().job());
+  if (!IsCommand(spec)) FillDefaults(*filled.mutable_training());
   spec = std::move(filled);
 }
-
-// Remembers the first rule that is broken.
-class Rules {
- public:
-  template <typename... Parts>
-  void Require(bool holds, const Parts&... message) {
-    if (!holds) status_.Update(Invalid(message...));
-  }
-  void AtLeast(std::string_view field, double value, double least) {
-    Require(value >= least && std::isfinite(value), field, " is ", value, "; it must be at least ",
-            least, ".");
-  }
-  void Between(std::string_view field, double value, double least, double most) {
-    Require(value >= least && value <= most, field, " is ", value, "; it must be from ", least,
-            " to ", most, ".");
-  }
-  void Positive(std::string_view field, double value) {
-    Require(value > 0 && std::isfinite(value), field, " is ", value, "; it must be above 0.");
-  }
-  void Share(std::string_view field, double value) {
-    Require(value >= 0 && value < 1, field, " is ", value, "; it must be at least 0 and below 1.");
-  }
-  void OneOf(std::string_view field, const std::string& value,
-             const std::vector<std::string>& choices) {
-    if (std::ranges::find(choices, value) != choices.end()) return;
-    Require(false, field, " cannot be \"", value, "\". ", Suggest(value, choices));
-  }
-  void Parses(std::string_view field, const absl::Status& parsed) {
-    status_.Update(Within(field, parsed));
-  }
-  void Absolute(std::string_view field, const std::string& path) {
-    Require(path.starts_with('/'), field, " is \"", path, "\"; it must be an absolute path.");
-  }
-  void Address(std::string_view field, const std::string& path) {
-    if (!path.starts_with("s3://")) Absolute(field, path);
-  }
-
-  const absl::Status& status() const { return status_; }
-
- private:
-  absl::Status status_;
-};
 
 void Check(const v1::ResourceSpec& resources, Rules& rules) {
   rules.Between("resources.ranks", resources.ranks(), 1, 65536);
   if (resources.has_min_ranks())
     rules.Between("resources.min_ranks", resources.min_ranks(), 1, resources.ranks());
   rules.OneOf("resources.device", resources.device(), {"auto", "cpu", "cuda"});
-  rules.Between("resources.threads_per_rank", resources.threads_per_rank(), 1, 1024);
+  if (resources.has_threads_per_rank()) {
+    rules.Between("resources.threads_per_rank", resources.threads_per_rank(), 1, 1024);
+  }
   if (resources.has_memory_per_rank()) {
     rules.Parses("resources.memory_per_rank", ParseBytes(resources.memory_per_rank()).status());
   }
 }
 
 void Check(const v1::ModelSpec& model, Rules& rules) {
-  rules.Require(!model.path().empty(),
+  rules.Require(
+      !model.has_job() || (!model.has_path() && !model.has_revision() && model.init() != "random"),
+      "model.job cannot be set with model.path, model.revision or a random model.init.");
+  rules.Require(!model.path().empty() || model.has_job(),
                 "model.path is required: a Hugging Face folder or hub name. Or give a command.");
   rules.OneOf("model.init", model.init(), {"pretrained", "random"});
   rules.Require(!model.has_adapter() || !model.adapter().empty(), "model.adapter is empty.");
@@ -157,16 +135,68 @@ void Check(const v1::ModelSpec& model, Rules& rules) {
   }
 }
 
-void Check(const v1::DataSpec& data, Rules& rules) {
-  rules.Require(!data.train().empty(), "data.train is required: a file, a glob or a list of them.");
-  for (const std::string& path : data.train()) rules.Address("data.train", path);
-  for (const std::string& path : data.validation()) rules.Address("data.validation", path);
-  if (data.has_validation_fraction()) {
-    rules.Require(data.validation().empty(),
-                  "data.validation_fraction cannot be set with data.validation.");
-    rules.Positive("data.validation_fraction", data.validation_fraction());
-    rules.Share("data.validation_fraction", data.validation_fraction());
+// What a DataSpec and a SourceSpec both have. `at` ends with a dot.
+template <typename Source>
+void CheckSource(const std::string& at, const Source& source, Rules& rules) {
+  for (const std::string& path : source.train()) rules.Address(at + "train", path);
+  for (const std::string& path : source.validation()) rules.Address(at + "validation", path);
+  if (source.has_validation_fraction()) {
+    rules.Require(source.validation().empty() && !source.has_validation_split(), at,
+                  "validation_fraction cannot be set with ", at,
+                  source.has_validation_split() ? "validation_split." : "validation.");
+    rules.Positive(at + "validation_fraction", source.validation_fraction());
+    rules.Share(at + "validation_fraction", source.validation_fraction());
   }
+  rules.Require(source.validation().empty() || !source.has_validation_split(), at,
+                "validation_split cannot be set with ", at, "validation.");
+  rules.Require(source.train().empty() || !source.has_dataset(), at, "dataset cannot be set with ",
+                at, "train.");
+  static const std::regex kHubName(R"(\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)");
+  rules.Require(
+      !source.has_dataset() || std::regex_match(source.dataset().substr(0, 200), kHubName), at,
+      "dataset is \"", source.dataset(),
+      "\"; it must be a name on the hub, such as openai/gsm8k. Files go in ", at, "train.");
+  for (const auto& [field, is_set] : {std::pair("config", source.has_config()),
+                                      {"split", source.has_split()},
+                                      {"validation_split", source.has_validation_split()},
+                                      {"revision", source.has_revision()}}) {
+    rules.Require(!is_set || source.has_dataset(), at, field, " needs ", at, "dataset.");
+  }
+}
+
+// It may stand in a field's path, a label of Prometheus or a tracker's name for a metric.
+bool IsPlainName(const std::string& name, std::string_view also, size_t most_bytes) {
+  return !name.empty() && name.size() <= most_bytes && std::ranges::all_of(name, [&](char each) {
+    return absl::ascii_isalnum(each) || also.find(each) != std::string_view::npos;
+  });
+}
+
+void CheckMixture(const v1::DataSpec& data, Rules& rules) {
+  rules.Require(data.sources_size() <= 32, "data.sources has more than the limit of 32.");
+  rules.Require(data.train().empty() && data.validation().empty() && !data.has_dataset(),
+                "data.sources cannot be set with data.train, data.validation or data.dataset: each "
+                "source has its own.");
+  const bool weighted = std::ranges::any_of(
+      data.sources(), [](const auto& each) { return each.second.has_weight(); });
+  for (const auto& [name, source] : std::map(data.sources().begin(), data.sources().end())) {
+    const std::string at = absl::StrCat("data.sources.", name, ".");
+    rules.Require(IsPlainName(name, "_-", 40), "data.sources has the name \"", name,
+                  "\"; it must be 1 to 40 letters, digits, _ or -.");
+    rules.Require(!source.train().empty() || source.has_dataset(), at,
+                  "train or dataset is required.");
+    CheckSource(at, source, rules);
+    rules.Require(source.has_weight() == weighted, at,
+                  "weight is required, since another source has one.");
+    if (weighted) rules.Between(at + "weight", source.weight(), 1e-6, 1e6);
+  }
+}
+
+void Check(const v1::DataSpec& data, Rules& rules) {
+  rules.Require(!data.train().empty() || data.has_dataset() || !data.sources().empty(),
+                "data.train is required: a file, a glob or a list of them. Or give data.dataset or "
+                "data.sources.");
+  CheckSource("data.", data, rules);
+  if (!data.sources().empty()) CheckMixture(data, rules);
   rules.Require(!data.has_tokenizer() || !data.tokenizer().empty(), "data.tokenizer is empty.");
   if (!data.template_().starts_with('/') && !data.template_().starts_with("s3://")) {
     rules.OneOf("data.template", data.template_(), {"auto", "none", "alpaca"});
@@ -181,7 +211,10 @@ void Check(const v1::TrainingSpec& training, Rules& rules) {
   rules.Require(!training.has_steps() || !training.has_epochs(),
                 "training.epochs cannot be set with training.steps; set one of them to null.");
   if (training.has_steps()) rules.AtLeast("training.steps", training.steps(), 1);
-  if (training.has_epochs()) rules.AtLeast("training.epochs", training.epochs(), 1);
+  if (training.has_epochs()) {
+    rules.Positive("training.epochs", training.epochs());
+    rules.Between("training.epochs", training.epochs(), 0, std::numeric_limits<int32_t>::max());
+  }
   if (training.has_batch_size()) {
     rules.Between("training.batch_size", training.batch_size(), 1, 1 << 20);
   }
@@ -204,7 +237,19 @@ void Check(const v1::TrainingSpec& training, Rules& rules) {
     rules.OneOf("training.offload", training.offload(), {"auto", "none", "optimizer", "all"});
   }
   if (training.has_evaluate_every()) {
-    rules.AtLeast("training.evaluate_every", training.evaluate_every(), 1);
+    rules.AtLeast("training.evaluate_every", training.evaluate_every(), 0);
+  }
+  rules.Require(training.samples_size() <= 16,
+                "training.samples has more than the limit of 16 prompts.");
+  for (const std::string& prompt : training.samples()) {
+    rules.Require(!prompt.empty() && prompt.size() <= 4096,
+                  "training.samples must each have from 1 to 4,096 bytes.");
+  }
+  if (training.has_sample_tokens())
+    rules.Between("training.sample_tokens", training.sample_tokens(), 1, 1024);
+  if (training.has_early_stopping()) {
+    rules.AtLeast("training.early_stopping.patience", training.early_stopping().patience(), 1);
+    rules.AtLeast("training.early_stopping.min_delta", training.early_stopping().min_delta(), 0);
   }
 }
 
@@ -287,8 +332,19 @@ void CheckTrainerJob(const v1::JobSpec& spec, Rules& rules) {
   Check(spec.optimizer(), rules);
   constexpr std::string_view kNeedsValidation =
       " needs data.validation or data.validation_fraction.";
-  rules.Require(HasValidation(spec) || !spec.training().has_evaluate_every(),
-                "training.evaluate_every", kNeedsValidation);
+  const v1::TrainingSpec& training = spec.training();
+  rules.Require(
+      HasValidation(spec) || !training.samples().empty() || training.evaluate_every() == 0,
+      "training.evaluate_every", kNeedsValidation);
+  rules.Require(HasValidation(spec) || !training.has_early_stopping(), "training.early_stopping",
+                kNeedsValidation);
+  rules.Require(!training.has_early_stopping() || !training.has_evaluate_every() ||
+                    training.evaluate_every() != 0,
+                "training.early_stopping needs evaluations, and training.evaluate_every is 0.");
+  rules.Require(!spec.model().has_job() || spec.after() == spec.model().job(),
+                "after must be left out, or name the same job as model.job.");
+  rules.Require(!spec.model().has_job() || !spec.checkpoint().has_resume_from(),
+                "checkpoint.resume_from cannot be set with model.job.");
   rules.Require(HasValidation(spec) || spec.checkpoint().keep_best() <= 1, "checkpoint.keep_best",
                 kNeedsValidation);
 }
@@ -303,6 +359,8 @@ void CheckCommandJob(const v1::JobSpec& spec, Rules& rules) {
   rules.Require(!spec.training().has_kernels(), "training.kernels", kTrainers);
   rules.Require(!spec.training().has_offload(), "training.offload", kTrainers);
 
+  rules.Require(spec.training().samples().empty(), "training.samples", kTrainers);
+  rules.Require(!spec.training().has_early_stopping(), "training.early_stopping", kTrainers);
   // Linux takes no longer argument or variable.
   constexpr size_t kMaxWordBytes = 128 << 10;
   const auto passes = [&](std::string_view field, std::string_view word) {
@@ -326,16 +384,55 @@ void CheckCommandJob(const v1::JobSpec& spec, Rules& rules) {
   passes("workdir", spec.workdir());
 }
 
-int64_t BatchesLeft(const v1::TrainingSpec& training, int64_t rows, int64_t rows_seen) {
-  const int64_t later_epochs = training.epochs() - (rows_seen / rows) - 1;
-  if (later_epochs < 0) return 0;
-  // Capped, so that an absurd product stays a large number.
-  const int64_t per_epoch =
-      std::min<int64_t>(CeilDiv(rows, training.batch_size()), std::numeric_limits<int32_t>::max());
-  return CeilDiv(rows - (rows_seen % rows), training.batch_size()) + (later_epochs * per_epoch);
+void CheckReporting(const v1::JobSpec& spec, Rules& rules) {
+  rules.Require(spec.labels_size() <= 64, "labels has more than the limit of 64.");
+  for (const auto& [name, value] : spec.labels()) {
+    rules.Require(IsPlainName(name, "_-./", 63), "labels has the name \"", name,
+                  "\"; it must be 1 to 63 letters, digits, or any of _ - . /");
+    rules.Require(value.size() <= 200, "labels.", name, " has more than 200 bytes.");
+  }
+  for (const std::string& tracker : spec.report_to()) {
+    rules.OneOf("report_to", tracker, {"tensorboard", "mlflow", "wandb"});
+    rules.Require(std::ranges::count(spec.report_to(), tracker) == 1, "report_to has ", tracker,
+                  " twice.");
+  }
+  rules.Require(spec.notify_size() <= 8, "notify has more than the limit of 8 webhooks.");
+  // The address is a secret, so no message repeats it.
+  for (const std::string& url : spec.notify()) {
+    rules.Require(
+        url == kHidden || !HostOfWebhook(url).empty(),
+        "notify must be an http:// or https:// address of at most 1,000 bytes, with no user name.");
+  }
+  rules.Require(!spec.has_after() || !spec.after().empty(), "after is empty.");
+  rules.Require(!spec.has_sweep(),
+                "sweep makes many jobs of this file. Run it with `ballast sweep`.");
 }
 
 }  // namespace
+
+std::string HostOfWebhook(const std::string& url) {
+  static const std::regex kUrl(
+      R"(https?://((?:[A-Za-z0-9.-]+|\[[0-9A-Fa-f:]+\])(?::\d{1,5})?)(?:/[!-~]*)?)");
+  std::smatch parts;
+  return url.size() <= 1000 && std::regex_match(url, parts, kUrl)
+             ? absl::AsciiStrToLower(parts.str(1))
+             : "";
+}
+
+void HideSecrets(v1::JobSpec& spec) {
+  for (auto& [name, value] : *spec.mutable_env()) value = kHidden;
+  for (std::string& url : *spec.mutable_notify()) url = kHidden;
+}
+
+bool HasValidation(const v1::JobSpec& spec) {
+  const auto has = [](const auto& source) {
+    return source.validation_size() > 0 || source.has_validation_fraction() ||
+           source.has_validation_split();
+  };
+  return has(spec.data()) || std::ranges::any_of(spec.data().sources(), [&](const auto& each) {
+           return has(each.second);
+         });
+}
 
 absl::Status CompleteSpec(v1::JobSpec& spec) {
   if (spec.ByteSizeLong() > kMaxSpecBytes) {
@@ -351,6 +448,7 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
   Check(spec.loss_scale(), rules);
   Check(spec.checkpoint(), rules);
   Check(spec.recovery(), rules);
+  CheckReporting(spec, rules);
   return rules.status();
 }
 
@@ -370,42 +468,13 @@ absl::Status CheckResumable(const v1::JobSpec& before, const v1::JobSpec& after)
     part.mutable_checkpoint()->set_resume_from(spec.checkpoint().resume_from());
     return part;
   };
-  std::string report;
-  {
-    google::protobuf::util::MessageDifferencer differencer;
-    differencer.ReportDifferencesToString(&report);
-    if (differencer.Compare(fixed_part(before), fixed_part(after))) return absl::OkStatus();
-  }
-  // Its lines read "modified: data.train[0]: ...".
-  const size_t start = report.find(' ') + 1;
-  return Invalid(report.substr(start, report.find_first_of(":[", start) - start),
-                 " cannot change on a resume: the saved state belongs to the old value. Submit a "
-                 "new job instead.");
-}
-
-absl::Status CheckLength(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& saved) {
-  const v1::TrainingSpec& training = spec.training();
-  if (training.has_steps() && training.steps() < saved.step()) {
-    return Invalid("training.steps is ", training.steps(), ", but the job has done ", saved.step(),
-                   ". It is the total, not the number to add.");
-  }
-  if (training.has_epochs() && training.epochs() < CeilDiv(saved.rows_seen(), rows)) {
-    return Invalid("training.epochs is ", training.epochs(), ", but the job has reached epoch ",
-                   CeilDiv(saved.rows_seen(), rows), ". It is the total, not the number to add.");
-  }
-  if (TotalSteps(spec, rows, saved) > std::numeric_limits<int32_t>::max()) {
-    return Invalid("training.epochs makes more steps than the limit of 2^31 - 1.");
-  }
-  return absl::OkStatus();
-}
-
-bool IsFinished(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state) {
-  return state.step() >= TotalSteps(spec, rows, state);
-}
-
-int64_t TotalSteps(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state) {
-  if (spec.training().has_steps()) return spec.training().steps();
-  return state.step() + BatchesLeft(spec.training(), rows, state.rows_seen());
+  const std::vector<v1::Change> changes = ChangesBetween(fixed_part(before), fixed_part(after));
+  if (changes.empty()) return absl::OkStatus();
+  return Invalid(changes.front().field(),
+                 " cannot change on a resume or a fork: the saved state belongs to the old value (",
+                 DescribeChange(changes.front()),
+                 "). Submit a "
+                 "new job instead; model.job starts one from this one's model.");
 }
 
 int64_t MemoryLimitBytes(const v1::JobSpec& spec) {

@@ -16,20 +16,12 @@ inline constexpr double kMaxLossScale = 0x1p64;
 // Every deadline for a hang is at most this, and the collectives' own timeout is above it.
 inline constexpr absl::Duration kLongestHangTimeout = absl::Hours(12);
 
-// Fills in defaults, then checks every field. An error's message begins with
-// the path of the field, such as "training.steps".
+// Fills in defaults, then checks every field. An error has a line for each that is wrong, which
+// begins with the path of the field, such as "training.steps".
 absl::Status CompleteSpec(v1::JobSpec& spec);
 
 // Refuses, by name, a change that would make saved state mean something else.
 absl::Status CheckResumable(const v1::JobSpec& before, const v1::JobSpec& after);
-// Refuses a run that would end before `saved`, given the number of training rows.
-absl::Status CheckLength(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& saved);
-
-// Whether the run is over, given the number of training rows.
-bool IsFinished(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state);
-// The step at which the run ends if no more batches are skipped.
-int64_t TotalSteps(const v1::JobSpec& spec, int64_t rows, const v1::TrainState& state);
-
 // resources.memory_per_rank of a complete spec; 0 for no limit.
 int64_t MemoryLimitBytes(const v1::JobSpec& spec);
 
@@ -37,8 +29,14 @@ inline int MinRanks(const v1::JobSpec& spec) {
   return spec.resources().has_min_ranks() ? spec.resources().min_ranks() : spec.resources().ranks();
 }
 
-inline bool HasValidation(const v1::JobSpec& spec) {
-  return spec.data().validation_size() > 0 || spec.data().has_validation_fraction();
-}
+bool HasValidation(const v1::JobSpec& spec);
+
+// What stands in place of a secret.
+inline constexpr char kHidden[] = "(hidden)";
+// Of env's values and notify's addresses.
+void HideSecrets(v1::JobSpec& spec);
+
+// In lower case, with its port if it has one. Empty if that is no webhook's address.
+std::string HostOfWebhook(const std::string& url);
 
 }  // namespace ballast

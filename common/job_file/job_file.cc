@@ -6,9 +6,13 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "common/base/proto_json.h"
+#include "common/base/units.h"
 #include "common/job/command_job.h"
 #include "common/job/spec.h"
+#include "common/job_file/sweep.h"
 #include "common/job_file/yaml_reader.h"
 #include "common/storage/object_store.h"
 
@@ -60,6 +64,11 @@ void ResolvePaths(const v1::ParseJobRequest& request, v1::ParseJobResponse& pars
     v1::DataSpec& data = *spec.mutable_data();
     for (std::string& file : *data.mutable_train()) resolve("data.train", file);
     for (std::string& file : *data.mutable_validation()) resolve("data.validation", file);
+    for (auto& [name, source] : *data.mutable_sources()) {
+      const std::string at = "data.sources." + name;
+      for (std::string& file : *source.mutable_train()) resolve(at + ".train", file);
+      for (std::string& file : *source.mutable_validation()) resolve(at + ".validation", file);
+    }
     // A bare word is one of the built-in templates, or a slip for one.
     if (data.template_().find_first_of("./") != std::string::npos) {
       resolve("data.template", *data.mutable_template_());
@@ -72,24 +81,81 @@ void ResolvePaths(const v1::ParseJobRequest& request, v1::ParseJobResponse& pars
   }
 }
 
-absl::StatusOr<v1::JobSpec> ParseHere(v1::ParseJobRequest request,
-                                      const std::vector<std::string>& overrides) {
+// Puts where each field was set before each line that begins with one.
+absl::Status Located(const absl::Status& status, const Origins& origins, const std::string& file) {
+  if (status.ok()) return status;
+  std::vector<std::string> lines = absl::StrSplit(status.message(), '\n');
+  for (std::string& line : lines) {
+    const auto origin = origins.find(line.substr(0, line.find_first_of(" :")));
+    const std::string& where = origin == origins.end() ? file : origin->second;
+    if (!where.empty()) line = absl::StrCat(where, ": ", line);
+  }
+  return Invalid(absl::StrJoin(lines, "\n"));
+}
+
+absl::Status AddTrials(const v1::ParseJobRequest& request, v1::ParseJobResponse& parsed) {
+  constexpr size_t kMostBytes = 3 << 20;
+  v1::SweepSpec& sweep = *parsed.mutable_spec()->mutable_sweep();
+  RETURN_IF_ERROR(Located(CompleteSweep(sweep), parsed.origins(), AsUtf8(request.file())));
+  size_t bytes = 0;
+  for (const auto& settings : TrialsOf(sweep)) {
+    v1::ParseJobResponse& trial = *parsed.add_trials();
+    v1::JobSpec& spec = *trial.mutable_spec() = parsed.spec();
+    spec.clear_sweep();
+    spec.set_name(absl::StrCat(spec.has_name() ? spec.name() : "trial", "-", parsed.trials_size()));
+    *trial.mutable_local_paths() = parsed.local_paths();
+    for (const auto& [field, value] : settings) {
+      const auto found = parsed.origins().find(
+          absl::StrCat(sweep.grid().contains(field) ? "sweep.grid." : "sweep.random.", field));
+      const std::string origin = found == parsed.origins().end() ? kOverride : found->second;
+      Origins set;
+      const absl::Status read = SpecReader(spec, set).Override(absl::StrCat(field, "=", value));
+      if (!read.ok()) return Invalid(origin, absl::StripPrefix(read.message(), kOverride));
+      for (const auto& [path, unused] : set) {
+        (*trial.mutable_origins())[path] = origin;
+        trial.mutable_local_paths()->erase(path);
+      }
+      (*trial.mutable_settings())[field] = value;
+    }
+    ResolvePaths(request, trial);
+    if (bytes += trial.ByteSizeLong(); bytes > kMostBytes) {
+      return Invalid("sweep: its trials' specs are together larger than the limit of ",
+                     FormatBytes(kMostBytes), ".");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::ParseJobResponse> ParseHere(v1::ParseJobRequest request,
+                                               const std::vector<std::string>& overrides) {
   std::error_code ignored;
   request.mutable_overrides()->Assign(overrides.begin(), overrides.end());
   request.set_current_folder(fs::current_path(ignored));
   if (const char* home = std::getenv("HOME")) request.set_home_folder(home);
-  ASSIGN_OR_RETURN(v1::ParseJobResponse parsed, ParseJob(request));
+  return ParseJob(request);
+}
+
+absl::StatusOr<v1::ParseJobResponse> ParseFile(const Path& file,
+                                               const std::vector<std::string>& overrides) {
+  const absl::StatusOr<std::string> text = ReadFile(file, kMaxSpecBytes);
+  if (!text.ok()) return Invalid(text.status().message());
+  v1::ParseJobRequest request;
+  request.set_file(file);
+  request.set_text(*text);
+  std::error_code ignored;
+  request.set_file_folder(fs::weakly_canonical(fs::absolute(file).parent_path(), ignored));
+  return ParseHere(std::move(request), overrides);
+}
+
+absl::StatusOr<v1::JobSpec> Completed(v1::ParseJobResponse parsed, const std::string& file) {
   v1::JobSpec& spec = *parsed.mutable_spec();
   // As in transformers, a folder wins over a hub name.
+  const std::map<std::string, std::string*> fields = ModelFields(spec);
   for (const auto& [field, path] : parsed.local_paths()) {
-    if (Exists(path)) *ModelFields(spec).at(field) = path;
+    if (fields.contains(field) && Exists(path)) *fields.at(field) = path;
   }
-  const absl::Status status = CompleteSpec(spec);
-  if (status.ok()) return spec;
-  const std::string_view message = status.message();
-  const auto origin = parsed.origins().find(message.substr(0, message.find_first_of(" :")));
-  if (origin != parsed.origins().end()) return Within(origin->second, status);
-  return request.file().empty() ? status : Within(request.file(), status);
+  RETURN_IF_ERROR(Located(CompleteSpec(spec), parsed.origins(), file));
+  return spec;
 }
 
 void AppendYaml(const nlohmann::ordered_json& object, const std::string& indent, std::string& out) {
@@ -105,7 +171,8 @@ void AppendYaml(const nlohmann::ordered_json& object, const std::string& indent,
     if (value.is_object()) {
       out += "\n";
       // These are maps, which come in no fixed order. nlohmann::json sorts its keys.
-      const bool map = key == "env" || key == "columns" || key.ends_with("_pattern");
+      const bool map = key == "env" || key == "columns" || key == "labels" || key == "sources" ||
+                       key.ends_with("_pattern");
       AppendYaml(map ? nlohmann::ordered_json(nlohmann::json(value)) : value, indent + "  ", out);
     } else {
       const bool lone = value.is_array() && value.size() == 1 && key != "command";
@@ -124,35 +191,54 @@ absl::StatusOr<v1::ParseJobResponse> ParseJob(const v1::ParseJobRequest& request
   v1::ParseJobResponse parsed;
   v1::JobSpec& spec = *parsed.mutable_spec() = request.base();
   SpecReader reader(spec, *parsed.mutable_origins());
+  std::vector<std::string> errors;
+  const auto note = [&](const absl::Status& status) {
+    if (!status.ok()) errors.emplace_back(status.message());
+  };
   if (!request.file().empty()) {
     const Path file = request.file();
-    RETURN_IF_ERROR(reader.ReadFile(request.text(), AsUtf8(file.native())));
+    note(reader.ReadFile(request.text(), AsUtf8(file.native())));
     if (!spec.has_name()) spec.set_name(AsUtf8(file.stem().native().substr(0, 64)));
   }
   for (const std::string& assignment : request.overrides()) {
-    RETURN_IF_ERROR(reader.Override(assignment));
+    if (errors.size() < 20) note(reader.Override(assignment));
   }
+  if (!errors.empty()) return Invalid(absl::StrJoin(errors, "\n"));
   ResolvePaths(request, parsed);
+  if (spec.has_sweep()) RETURN_IF_ERROR(AddTrials(request, parsed));
   return parsed;
 }
 
 absl::StatusOr<v1::JobSpec> LoadJobFile(const Path& file,
                                         const std::vector<std::string>& overrides) {
-  const absl::StatusOr<std::string> text = ReadFile(file, kMaxSpecBytes);
-  if (!text.ok()) return Invalid(text.status().message());
-  v1::ParseJobRequest request;
-  request.set_file(file);
-  request.set_text(*text);
-  std::error_code ignored;
-  request.set_file_folder(fs::weakly_canonical(fs::absolute(file).parent_path(), ignored));
-  return ParseHere(std::move(request), overrides);
+  ASSIGN_OR_RETURN(v1::ParseJobResponse parsed, ParseFile(file, overrides));
+  return Completed(std::move(parsed), file);
+}
+
+absl::StatusOr<v1::CreateSweepRequest> LoadSweepFile(const Path& file,
+                                                     const std::vector<std::string>& overrides) {
+  ASSIGN_OR_RETURN(const v1::ParseJobResponse parsed, ParseFile(file, overrides));
+  if (!parsed.spec().has_sweep()) {
+    return absl::NotFoundError(file.native() +
+                               " has no `sweep` section. `ballast run` takes it as it is.");
+  }
+  v1::CreateSweepRequest request;
+  *request.mutable_spec() = parsed.spec();
+  for (v1::ParseJobResponse each : parsed.trials()) {
+    v1::CreateSweepRequest::Trial& trial = *request.add_trials();
+    *trial.mutable_settings() = each.settings();
+    each.mutable_origins()->insert(parsed.origins().begin(), parsed.origins().end());
+    ASSIGN_OR_RETURN(*trial.mutable_spec(), Completed(std::move(each), file));
+  }
+  return request;
 }
 
 absl::StatusOr<v1::JobSpec> ChangeSpec(v1::JobSpec spec,
                                        const std::vector<std::string>& overrides) {
   v1::ParseJobRequest request;
   *request.mutable_base() = std::move(spec);
-  return ParseHere(std::move(request), overrides);
+  ASSIGN_OR_RETURN(v1::ParseJobResponse parsed, ParseHere(std::move(request), overrides));
+  return Completed(std::move(parsed), "");
 }
 
 std::string SpecAsYaml(const v1::JobSpec& spec) {

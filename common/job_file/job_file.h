@@ -15,7 +15,12 @@ absl::StatusOr<v1::ParseJobResponse> ParseJob(const v1::ParseJobRequest& request
 // ParseJob on this machine's files, then the defaults and the checks of values.
 absl::StatusOr<v1::JobSpec> LoadJobFile(const Path& file,
                                         const std::vector<std::string>& overrides);
-// The same, starting from the spec of an existing job.
+// Likewise, for a file with a `sweep`. It fills in the specs and the settings. NOT_FOUND if it has
+// none.
+absl::StatusOr<v1::CreateSweepRequest> LoadSweepFile(const Path& file,
+                                                     const std::vector<std::string>& overrides);
+
+// As LoadJobFile, starting from the spec of an existing job.
 absl::StatusOr<v1::JobSpec> ChangeSpec(v1::JobSpec spec, const std::vector<std::string>& overrides);
 
 // A job file that reads back as `spec`.

@@ -12,6 +12,7 @@
 #include <sstream>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/base/proto_json.h"
@@ -19,6 +20,7 @@
 #include "common/base/suggest.h"
 #include "common/base/units.h"
 #include "common/job/spec.h"
+#include "common/job_file/foreign_names.h"
 #include "common/job_file/yaml_text.h"
 
 namespace ballast {
@@ -30,6 +32,7 @@ using google::protobuf::Message;
 using google::protobuf::Reflection;
 
 constexpr size_t kMostEntries = 2000;
+constexpr size_t kMostErrors = 20;
 
 std::string Join(std::string_view path, std::string_view key) {
   return absl::StrCat(path, path.empty() ? "" : ".", key);
@@ -41,7 +44,7 @@ std::string FindAnywhere(const Descriptor& type, const std::string& key, const s
     const FieldDescriptor& field = *type.field(i);
     std::string found = Join(path, field.name());
     if (field.name() == key) return found;
-    if (field.message_type() == nullptr || field.is_map()) continue;
+    if (field.message_type() == nullptr || field.is_map() || found == "sweep") continue;
     found = FindAnywhere(*field.message_type(), key, found);
     if (!found.empty()) return found;
   }
@@ -56,6 +59,38 @@ std::optional<double> ParseNumber(const std::string& text) {
     return std::nullopt;
   }
   return number;
+}
+
+bool IsRange(const Descriptor* type) { return type == v1::SweepSpec::Range::descriptor(); }
+
+// A path's keys, and the field that it ends in, if there is one. A map's key may have dots.
+std::pair<std::vector<std::string>, const FieldDescriptor*> Walk(const Descriptor& root,
+                                                                 std::string_view path) {
+  std::vector<std::string> keys;
+  const FieldDescriptor* field = nullptr;
+  for (const Descriptor* type = &root; true;
+       type = field == nullptr ? nullptr : field->message_type()) {
+    const bool in_map = field != nullptr && field->is_map();
+    if (type != nullptr)
+      field = in_map ? type->map_value() : type->FindFieldByName(path.substr(0, path.find('.')));
+    const bool is_last =
+        type == nullptr ||
+        (in_map && (field->message_type() == nullptr || IsRange(field->message_type())));
+    const size_t dot = is_last ? std::string_view::npos : path.find('.');
+    keys.emplace_back(path.substr(0, dot));
+    if (dot == std::string_view::npos) return {keys, type == nullptr ? nullptr : field};
+    path.remove_prefix(dot + 1);
+  }
+}
+
+// Null if there is none.
+Message* FindEntry(const std::string& key, const FieldDescriptor& map, Message& message) {
+  const Reflection& reflection = *message.GetReflection();
+  for (int index = 0; index < reflection.FieldSize(message, &map); ++index) {
+    Message* pair = reflection.MutableRepeatedMessage(&message, &map, index);
+    if (pair->GetReflection()->GetString(*pair, map.message_type()->map_key()) == key) return pair;
+  }
+  return nullptr;
 }
 
 void EraseKey(const std::string& key, const FieldDescriptor& map, Message& message) {
@@ -99,12 +134,59 @@ std::vector<YAML::Node> LoadDocuments(const std::string& text) {
   return YAML::LoadAll(text);
 }
 
+// YAML allows a question mark within brackets, but most parsers, like this one, do not.
+std::string WhyInvalid(const std::string& text, const YAML::Exception& error) {
+  const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
+  const std::string_view line =
+      lines.at(std::clamp<int>(error.mark.line, 0, std::ssize(lines) - 1));
+  const bool asks = line.find('?', line.find_first_of("[{")) != std::string_view::npos;
+  return absl::StrCat("not valid YAML: ", error.msg, ".",
+                      asks ? " Within brackets, text with a question mark needs quotes." : "");
+}
+
+// Anything else in an override is text as typed, so a glob's * and a name's # or : mean themselves.
+bool IsYaml(const std::string& value) {
+  return value.empty() || value == "null" || value.find_first_of("[{\"'") == 0;
+}
+
+// The text that gives an override that value.
+YAML::Node AsOverride(const YAML::Node& value) {
+  if (value.IsScalar() && !IsYaml(value.Scalar())) return value;
+  YAML::Emitter text;
+  text.SetSeqFormat(YAML::Flow);
+  text.SetMapFormat(YAML::Flow);
+  text.SetNullFormat(YAML::LowerNull);
+  if (value.IsScalar()) {
+    text << YAML::DoubleQuoted << value.Scalar();
+  } else {
+    YAML::Node(value).SetStyle(YAML::EmitterStyle::Flow);
+    text << YAML::Flow << value;
+  }
+  return YAML::Node(value.IsNull() ? "null" : text.c_str());
+}
+
 class Reader {
  public:
   Reader(const Descriptor& root, std::string name, Origins& origins, int64_t& bytes)
       : root_(root), name_(std::move(name)), origins_(origins), bytes_(bytes) {}
 
+  // Reports all mistakes at once.
+  absl::Status Read(const YAML::Node& node, Message& message) {
+    Note(ReadMessage(node, "", message));
+    return errors_.empty() ? absl::OkStatus() : Invalid(absl::StrJoin(errors_, "\n"));
+  }
+
+ private:
+  void Note(const absl::Status& status) {
+    if (!status.ok()) errors_.emplace_back(status.message());
+  }
+
+  bool GivesUp() const { return errors_.size() >= kMostErrors || bytes_ > 2 * kMaxSpecBytes; }
+
   absl::Status ReadMessage(const YAML::Node& node, const std::string& path, Message& message) {
+    if (IsRange(message.GetDescriptor()) && !node.IsMap()) {
+      return ReadField(node, path, *message.GetDescriptor()->FindFieldByName("values"), message);
+    }
     if (!node.IsMap()) {
       return Error(node, path.empty() ? "The job" : path, " must be a set of `key: value` lines.");
     }
@@ -114,16 +196,18 @@ class Reader {
       const std::string field_path = Join(path, key);
       const FieldDescriptor* field = message.GetDescriptor()->FindFieldByName(key);
       if (field == nullptr) {
-        return Error(entry.first, field_path, " is not a field. ", Advise(key, message));
+        Note(Error(entry.first, field_path, " is not a field. ", Advise(key, message)));
+      } else if (!seen.insert(key).second) {
+        Note(Error(entry.first, field_path, " is set twice."));
+      } else {
+        origins_[field_path] = Where(entry.first);
+        Note(ReadField(entry.second, field_path, *field, message));
       }
-      if (!seen.insert(key).second) return Error(entry.first, field_path, " is set twice.");
-      origins_[field_path] = Where(entry.first);
-      RETURN_IF_ERROR(ReadField(entry.second, field_path, *field, message));
+      if (GivesUp()) break;
     }
     return absl::OkStatus();
   }
 
- private:
   std::string Where(const YAML::Node& node) const {
     return name_ == kOverride ? name_ : absl::StrCat(name_, ":", node.Mark().line + 1);
   }
@@ -134,6 +218,7 @@ class Reader {
   }
 
   std::string Advise(const std::string& key, const Message& message) const {
+    if (std::string advice = AdviceOnForeignName(key); !advice.empty()) return advice;
     std::vector<std::string> names;
     const Descriptor& type = *message.GetDescriptor();
     names.reserve(type.field_count());
@@ -162,7 +247,10 @@ class Reader {
           "it. For a shell, write [bash, -c, \"...\"].");
     }
     if (!field.is_repeated() || !node.IsSequence()) return ReadScalar(node, path, field, message);
-    for (const YAML::Node& item : node) RETURN_IF_ERROR(ReadScalar(item, path, field, message));
+    for (const YAML::Node& item : node) {
+      RETURN_IF_ERROR(ReadScalar(IsRange(field.containing_type()) ? AsOverride(item) : item, path,
+                                 field, message));
+    }
     return absl::OkStatus();
   }
 
@@ -185,9 +273,16 @@ class Reader {
         EraseKey(entry.first.Scalar(), field, message);
         continue;
       }
-      Message& added = *message.GetReflection()->AddMessage(&message, &field);
-      RETURN_IF_ERROR(ReadScalar(entry.first, path, *pair.map_key(), added));
-      RETURN_IF_ERROR(ReadScalar(entry.second, key_path, *pair.map_value(), added));
+      const Descriptor* section = pair.map_value()->message_type();
+      // A section is merged into here too.
+      Message* target = section != nullptr && !IsRange(section) && name_ == kOverride
+                            ? FindEntry(entry.first.Scalar(), field, message)
+                            : nullptr;
+      if (target == nullptr) target = message.GetReflection()->AddMessage(&message, &field);
+      RETURN_IF_ERROR(ReadScalar(entry.first, path, *pair.map_key(), *target));
+      Note(section == nullptr ? ReadScalar(entry.second, key_path, *pair.map_value(), *target)
+                              : ReadField(entry.second, key_path, *pair.map_value(), *target));
+      if (GivesUp()) break;
     }
     return absl::OkStatus();
   }
@@ -242,9 +337,51 @@ class Reader {
   std::string name_;
   Origins& origins_;
   int64_t& bytes_;
+  std::vector<std::string> errors_;
 };
 
+// Clears the fields that cannot stand beside those which an override has just set.
+void ClearRivals(const Origins& just_set, v1::JobSpec& spec) {
+  const auto replaces = [&](const std::string& path, bool is_set, const std::string& rival) {
+    return is_set && just_set.contains(path) && !just_set.contains(rival);
+  };
+  const auto either = [&](auto* section, const std::string& name, const std::string& a,
+                          const std::string& b) {
+    const Reflection& reflection = *section->GetReflection();
+    for (const auto& [ours, theirs] : {std::pair(a, b), std::pair(b, a)}) {
+      const FieldDescriptor* field = section->GetDescriptor()->FindFieldByName(ours);
+      const bool is_set = field->is_repeated() ? reflection.FieldSize(*section, field) > 0
+                                               : reflection.HasField(*section, field);
+      if (replaces(Join(name, ours), is_set, Join(name, theirs))) {
+        reflection.ClearField(section, section->GetDescriptor()->FindFieldByName(theirs));
+      }
+    }
+  };
+  if (spec.has_training()) either(spec.mutable_training(), "training", "steps", "epochs");
+  if (spec.has_model()) either(spec.mutable_model(), "model", "path", "job");
+  if (spec.has_data()) {
+    either(spec.mutable_data(), "data", "validation", "validation_fraction");
+    either(spec.mutable_data(), "data", "train", "dataset");
+  }
+  if (!spec.has_optimizer()) return;
+  v1::OptimizerSpec& optimizer = *spec.mutable_optimizer();
+  either(&optimizer, "optimizer", "warmup_steps", "warmup_ratio");
+  if (replaces("optimizer.schedule", optimizer.schedule() != "warmup_stable_decay",
+               "optimizer.decay_steps")) {
+    optimizer.clear_decay_steps();
+  }
+  if (replaces("optimizer.schedule", optimizer.schedule() != "cosine_with_restarts",
+               "optimizer.cycles")) {
+    optimizer.clear_cycles();
+  }
+}
+
 }  // namespace
+
+bool IsWholeNumberField(const Descriptor& type, const std::string& path) {
+  const FieldDescriptor* field = Walk(type, path).second;
+  return field != nullptr && field->cpp_type() == FieldDescriptor::CPPTYPE_INT32;
+}
 
 absl::Status SpecReader::ReadFile(const std::string& text, const std::string& name) {
   if (std::ssize(text) > kMaxSpecBytes) {
@@ -256,12 +393,11 @@ absl::Status SpecReader::ReadFile(const std::string& text, const std::string& na
     std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
     if (documents.empty()) return Invalid(name, " is empty.");
     if (documents.size() > 1) return Invalid(name, " holds several YAML documents; a job is one.");
-    return Reader(*spec_.GetDescriptor(), name, origins_, bytes_)
-        .ReadMessage(documents[0], "", spec_);
+    return Reader(*spec_.GetDescriptor(), name, origins_, bytes_).Read(documents[0], spec_);
   } catch (const YAML::DeepRecursion&) {
     return Invalid(name, " is nested too deeply to be a job.");
   } catch (const YAML::Exception& error) {
-    return Invalid(name, ":", error.mark.line + 1, ": not valid YAML: ", error.msg, ".");
+    return Invalid(name, ":", error.mark.line + 1, ": ", WhyInvalid(clean, error));
   }
 }
 
@@ -272,19 +408,21 @@ absl::Status SpecReader::Override(const std::string& assignment) {
   }
   const std::string value = assignment.substr(equals + 1);
   const std::vector<std::string> keys =
-      absl::StrSplit(assignment.substr(0, equals), absl::MaxSplits('.', 8));
+      Walk(*spec_.GetDescriptor(), std::string_view(assignment).substr(0, equals)).first;
   try {
-    // Anything else is text as typed, so a glob's * and a name's # or : mean themselves.
-    const bool is_yaml = value.empty() || value == "null" || value.find_first_of("[{\"'") == 0;
-    YAML::Node node = is_yaml ? YAML::Load(value) : YAML::Node(value);
+    YAML::Node node = IsYaml(value) ? YAML::Load(value) : YAML::Node(value);
     for (const std::string& key : keys | std::views::reverse) {
       YAML::Node outer;
       outer[key] = node;
       node.reset(outer);
     }
-    return Reader(*spec_.GetDescriptor(), kOverride, origins_, bytes_).ReadMessage(node, "", spec_);
+    Origins just_set;
+    RETURN_IF_ERROR(Reader(*spec_.GetDescriptor(), kOverride, just_set, bytes_).Read(node, spec_));
+    ClearRivals(just_set, spec_);
+    for (const auto& [path, origin] : just_set) origins_[path] = origin;
+    return absl::OkStatus();
   } catch (const YAML::Exception& error) {
-    return Invalid(kOverride, " ", assignment, ": not valid YAML: ", error.msg, ".");
+    return Invalid(kOverride, " ", assignment, ": ", WhyInvalid(value, error));
   }
 }
 

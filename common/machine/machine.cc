@@ -31,24 +31,57 @@ std::vector<Path> MemoryGroups() {
   return folders;
 }
 
+// The number after `key` at the start of a line.
+std::optional<int64_t> NumberIn(const Path& file, std::string_view key = "") {
+  const std::string text = ReadFile(file, kSmallFile).value_or("");
+  for (std::string_view line : absl::StrSplit(text, '\n')) {
+    int64_t number = 0;
+    if (absl::ConsumePrefix(&line, key) &&
+        absl::SimpleAtoi(absl::StripSuffix(line, "kB"), &number)) {
+      return line.ends_with("kB") ? number << 10 : number;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> LimitOf(const Path& group) {
+  const std::optional<int64_t> limit = NumberIn(group / "memory.max");
+  return limit ? limit : NumberIn(group / "memory.limit_in_bytes");
+}
+
 }  // namespace
 
-int DefaultCpuSlots() {
+int UsableCores() {
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? std::max(2, CPU_COUNT(&cores)) : 2;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
+
+int DefaultCpuSlots() { return std::max(2, UsableCores()); }
 
 int64_t MachineMemoryBytes() {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const Path& folder : MemoryGroups()) {
-    for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
-      int64_t limit = 0;
-      if (absl::SimpleAtoi(ReadFile(folder / name, kSmallFile).value_or(""), &limit)) {
-        bytes = std::min(bytes, limit);
-      }
-    }
-  }
+  for (const Path& group : MemoryGroups()) bytes = std::min(bytes, LimitOf(group).value_or(bytes));
   return bytes;
+}
+
+int64_t AvailableMemoryBytes() {
+  int64_t bytes = NumberIn("/proc/meminfo", "MemAvailable:").value_or(0);
+  for (const Path& group : MemoryGroups()) {
+    const bool is_v2 = Exists(group / "memory.current");
+    int64_t used =
+        NumberIn(group / (is_v2 ? "memory.current" : "memory.usage_in_bytes")).value_or(0);
+    for (const char* cache : {"active_file ", "inactive_file "}) {
+      used -=
+          NumberIn(group / "memory.stat", absl::StrCat(is_v2 ? "" : "total_", cache)).value_or(0);
+    }
+    if (const auto limit = LimitOf(group))
+      bytes = std::min(bytes, *limit - std::max<int64_t>(0, used));
+  }
+  return std::max<int64_t>(0, bytes);
+}
+
+int64_t AnonymousBytes(int pid) {
+  return NumberIn(absl::StrCat("/proc/", pid, "/status"), "RssAnon:").value_or(0);
 }
 
 Path OomKillCounter() {
@@ -62,14 +95,7 @@ Path OomKillCounter() {
   return innermost;
 }
 
-int64_t CountOomKills(const Path& counter) {
-  const std::string text = ReadFile(counter, kSmallFile).value_or("");
-  int64_t kills = 0;
-  for (std::string_view line : absl::StrSplit(text, '\n')) {
-    if (absl::ConsumePrefix(&line, "oom_kill ") && absl::SimpleAtoi(line, &kills)) break;
-  }
-  return kills;
-}
+int64_t CountOomKills(const Path& counter) { return NumberIn(counter, "oom_kill ").value_or(0); }
 
 int64_t DefaultSnapshotBytes(int64_t memory_bytes, bool on_gpus) {
   // CPU ranks plan on half of the memory. A GPU's keep their tensors elsewhere, and leave the host

@@ -7,11 +7,18 @@
 
 namespace ballast {
 
-// The cores that this process may use, and at least 2.
+// The cores that this process may use.
+int UsableCores();
+// Those, and at least 2.
 int DefaultCpuSlots();
 
 // Physical memory, or the lowest limit among this process's control groups.
 int64_t MachineMemoryBytes();
+
+// What could be taken of that now, counting the page cache as free.
+int64_t AvailableMemoryBytes();
+// What a process holds that no file backs; 0 once it is gone.
+int64_t AnonymousBytes(int pid);
 
 // The file in which the kernel counts its out-of-memory kills in this process's control group.
 Path OomKillCounter();

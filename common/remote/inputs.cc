@@ -39,6 +39,11 @@ std::vector<InputField> InputFieldsOf(v1::JobSpec& spec) {
     for (std::string& path : *data.mutable_train()) add("data.train", &path, Input::FILES);
     for (std::string& path : *data.mutable_validation())
       add("data.validation", &path, Input::FILES);
+    for (auto& [name, source] : *data.mutable_sources()) {
+      for (auto* paths : {source.mutable_train(), source.mutable_validation()}) {
+        for (std::string& path : *paths) add("data.sources", &path, Input::FILES);
+      }
+    }
     if (data.has_template_()) add("data.template", data.mutable_template_(), Input::FILES);
     if (data.has_tokenizer()) add("data.tokenizer", data.mutable_tokenizer(), Input::MODEL);
   }

@@ -11,7 +11,7 @@
 namespace ballast {
 
 // Raised when the agent stream changes in a way that an older peer cannot follow.
-inline constexpr int kAgentProtocolVersion = 2;
+inline constexpr int kAgentProtocolVersion = 3;
 // gRPC bounds the answer to a keepalive ping by this, which is otherwise a minute.
 inline constexpr char kPingTimeoutArgument[] = "grpc.http2.ping_timeout_ms";
 inline constexpr int kMaxRequestBytes = 4 << 20;

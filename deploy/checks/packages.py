@@ -14,7 +14,17 @@ from pathlib import Path
 from ballast import __version__
 from tests.e2e.service import ROOT
 
-PROGRAMS = ["", "-server", "-agent", "-trainer", "-plan", "-prepare", "-rescue", "-transformers"]
+PROGRAMS = [
+    "",
+    "-server",
+    "-agent",
+    "-integration",
+    "-trainer",
+    "-plan",
+    "-prepare",
+    "-rescue",
+    "-transformers",
+]
 # The oldest that client/python/pyproject.toml allows, and the newest.
 DEPENDENCIES = {"oldest": ["grpcio==1.60", "pathspec==0.12", "protobuf==4.25"], "newest": []}
 SUBMIT = """

@@ -45,6 +45,14 @@ absl::Status CheckWanted(const Token& wanted) {
                                                           : absl::OkStatus();
 }
 
+absl::Status CheckRight(const Token& token, Right right) {
+  if (Has(token.role(), right)) return absl::OkStatus();
+  constexpr std::array kNeeded = {Token::READER, Token::SUBMITTER, Token::ADMIN, Token::AGENT};
+  return absl::PermissionDeniedError(
+      absl::StrCat("This needs the role ", NameOf(kNeeded.at(static_cast<size_t>(right))),
+                   ", and the token has the role ", NameOf(token.role()), "."));
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> LoadOrCreateToken(const Path& path) {
@@ -79,11 +87,8 @@ absl::StatusOr<Token> Tokens::Identify(std::string_view header) const {
 
 absl::StatusOr<Token> Tokens::Check(std::string_view header, Right right) const {
   ASSIGN_OR_RETURN(Token token, Identify(header));
-  if (Has(token.role(), right)) return token;
-  constexpr std::array kNeeded = {Token::READER, Token::SUBMITTER, Token::ADMIN, Token::AGENT};
-  return absl::PermissionDeniedError(
-      absl::StrCat("This needs the role ", NameOf(kNeeded.at(static_cast<size_t>(right))),
-                   ", and the token has the role ", NameOf(token.role()), "."));
+  RETURN_IF_ERROR(CheckRight(token, right));
+  return token;
 }
 
 std::string_view AuthorizationIn(
@@ -127,19 +132,50 @@ absl::StatusOr<Token> Tokens::Revoke(const std::string& id) {
   }));
   const std::scoped_lock lock(mutex_);
   by_hash_.erase(revoked.hash);
+  for (Passes* passes : {&codes_, &sessions_})
+    std::erase_if(*passes, [&](const auto& each) { return each.second.maker.id() == id; });
   return revoked.token;
 }
 
-absl::Status CheckOwner(const Token& caller, const v1::Job& job) {
-  if (caller.role() == Token::ADMIN || caller.user() == job.user()) return absl::OkStatus();
-  return absl::PermissionDeniedError(
-      absl::StrCat(job.id(), " belongs to ", job.user(), ". Only they or an admin may change it."));
+std::string Tokens::Issue(Passes& passes, const Token& maker, absl::Duration life) {
+  constexpr size_t kMost = 10'000;
+  if (passes.size() >= kMost)
+    passes.erase(
+        std::ranges::min_element(passes, {}, [](const auto& each) { return each.second.expiry; }));
+  std::string secret = RandomHex(16);
+  passes[HashOf(secret)] = {.maker = maker, .expiry = SteadyNow() + life};
+  return secret;
+}
+
+std::string Tokens::MakeSignInCode(const Token& maker) {
+  const std::scoped_lock lock(mutex_);
+  return Issue(codes_, maker, absl::Minutes(10));
+}
+
+absl::StatusOr<std::string> Tokens::OpenSession(std::string_view code) {
+  const std::scoped_lock lock(mutex_);
+  const auto used = codes_.extract(HashOf(code));
+  if (used.empty() || used.mapped().expiry < SteadyNow()) {
+    return absl::UnauthenticatedError(
+        "That link has been used, or is too old. `ballast page` prints a new one.");
+  }
+  return Issue(sessions_, used.mapped().maker, absl::Hours(12));
+}
+
+absl::Status Tokens::CheckForPage(std::string_view header, Right right) const {
+  {
+    const std::shared_lock lock(mutex_);
+    const auto session = sessions_.find(HashOf(absl::StripPrefix(header, "Bearer ")));
+    if (session != sessions_.end() && SteadyNow() < session->second.expiry)
+      return CheckRight(session->second.maker, right);
+  }
+  return Check(header, right).status();
 }
 
 void HideSecrets(const Token& caller, v1::Job& job) {
   // A reader's token may be on a shared screen, whatever its name.
   if (Has(caller.role(), Right::kSubmit) && CheckOwner(caller, job).ok()) return;
-  HideEnv(*job.mutable_spec());
+  ballast::HideSecrets(*job.mutable_spec());
 }
 
 absl::Status CheckLimits(const Token& caller, const v1::JobSpec& spec) {

@@ -13,6 +13,10 @@ namespace ballast {
 
 enum class Right : uint8_t { kRead, kSubmit, kAdminister, kConnectNode };
 
+// A reader's token may be on a shared screen, so training data is for those who could read its
+// files anyway.
+inline constexpr Right kRightToRows = Right::kSubmit;
+
 // Reads the token, first making one that only this user can read if there is none.
 absl::StatusOr<std::string> LoadOrCreateToken(const Path& path);
 
@@ -35,17 +39,41 @@ class Tokens {
   absl::StatusOr<v1::CreateTokenResponse> Create(const v1::Token& wanted);
   absl::StatusOr<v1::Token> Revoke(const std::string& id);
 
+  // A link may carry a code, which works once and soon lapses, where a token must never go. It buys
+  // a session: a secret that only the web page's data takes, until it lapses or its maker is
+  // revoked.
+  std::string MakeSignInCode(const v1::Token& maker);
+  absl::StatusOr<std::string> OpenSession(std::string_view code);
+  // As Check, but a session stands for its maker.
+  absl::Status CheckForPage(std::string_view header, Right right) const;
+
  private:
+  struct Pass {
+    v1::Token maker;
+    absl::Time expiry;
+  };
+  // By the hash of the secret.
+  using Passes = std::map<std::string, Pass>;
+
+  static std::string Issue(Passes& passes, const v1::Token& maker, absl::Duration life);
+
   Core& core_;
   mutable std::shared_mutex mutex_;
   std::map<std::string, v1::Token> by_hash_;
+  Passes codes_;
+  Passes sessions_;
 };
 
-// Hides env's values from all but the job's user and admins.
+// Hides env's values and notify's addresses from all but the job's user and admins.
 void HideSecrets(const v1::Token& caller, v1::Job& job);
 
 // These two are PERMISSION_DENIED, with the limit that is passed.
-absl::Status CheckOwner(const v1::Token& caller, const v1::Job& job);
+template <typename JobOrSweep>
+absl::Status CheckOwner(const v1::Token& caller, const JobOrSweep& owned) {
+  if (caller.role() == v1::Token::ADMIN || caller.user() == owned.user()) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrCat(owned.id(), " belongs to ", owned.user(),
+                                                  ". Only they or an admin may change it."));
+}
 absl::Status CheckLimits(const v1::Token& caller, const v1::JobSpec& spec);
 
 }  // namespace ballast

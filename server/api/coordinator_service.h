@@ -6,13 +6,15 @@
 #include "ballast/v1/coordinator.grpc.pb.h"
 #include "common/rpc/rpc.h"
 #include "server/api/auth.h"
+#include "server/report/reporter.h"
 
 namespace ballast {
 
 // The public API; coordinator.proto describes each call.
 class CoordinatorService final : public v1::Coordinator::Service {
  public:
-  CoordinatorService(Core& core, Tokens& tokens) : core_(core), tokens_(tokens) {}
+  CoordinatorService(Core& core, Tokens& tokens, ReportOptions reporting)
+      : core_(core), tokens_(tokens), reporting_(std::move(reporting)) {}
 
   // The addresses are known only once the server has started.
   void Describe(const v1::Server& description) {
@@ -27,6 +29,10 @@ class CoordinatorService final : public v1::Coordinator::Service {
                          v1::Job* response) override;
   grpc::Status ParseJob(Context* context, const v1::ParseJobRequest* request,
                         v1::ParseJobResponse* response) override;
+  grpc::Status ForkJob(Context* context, const v1::ForkJobRequest* request,
+                       v1::Job* response) override;
+  grpc::Status LabelJob(Context* context, const v1::LabelJobRequest* request,
+                        v1::Job* response) override;
   grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
                         v1::Job* response) override;
   grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
@@ -49,6 +55,14 @@ class CoordinatorService final : public v1::Coordinator::Service {
                           v1::ListEventsResponse* response) override;
   grpc::Status ListCheckpoints(Context* context, const v1::ListRecordsRequest* request,
                                v1::ListCheckpointsResponse* response) override;
+  grpc::Status ListEvaluations(Context* context, const v1::ListRecordsRequest* request,
+                               v1::ListEvaluationsResponse* response) override;
+  grpc::Status ListRows(Context* context, const v1::ListRowsRequest* request,
+                        v1::ListRowsResponse* response) override;
+  grpc::Status CompareJobs(Context* context, const v1::CompareJobsRequest* request,
+                           v1::Comparison* response) override;
+  grpc::Status CreateSignInCode(Context* context, const v1::CreateSignInCodeRequest* request,
+                                v1::CreateSignInCodeResponse* response) override;
   grpc::Status ReadLog(Context* context, const v1::ReadLogRequest* request,
                        v1::ReadLogResponse* response) override;
   grpc::Status ListNodes(Context* context, const v1::ListNodesRequest* request,
@@ -57,6 +71,16 @@ class CoordinatorService final : public v1::Coordinator::Service {
                          v1::Server* response) override;
   grpc::Status GetUsage(Context* context, const v1::GetUsageRequest* request,
                         v1::GetUsageResponse* response) override;
+
+  // sweep_calls.cc
+  grpc::Status CreateSweep(Context* context, const v1::CreateSweepRequest* request,
+                           v1::Sweep* response) override;
+  grpc::Status GetSweep(Context* context, const v1::GetSweepRequest* request,
+                        v1::Sweep* response) override;
+  grpc::Status ListSweeps(Context* context, const v1::ListSweepsRequest* request,
+                          v1::ListSweepsResponse* response) override;
+  grpc::Status CancelSweep(Context* context, const v1::CancelSweepRequest* request,
+                           v1::Sweep* response) override;
 
   // admin_calls.cc
   grpc::Status DrainNode(Context* context, const v1::DrainNodeRequest* request,
@@ -82,6 +106,12 @@ class CoordinatorService final : public v1::Coordinator::Service {
         tokens_.Check(AuthorizationIn(context.client_metadata()), right);
     return ToGrpc(caller.ok() ? call(*caller) : caller.status());
   }
+  // What the caller's token and the operator allow of a spec.
+  absl::Status CheckAllowed(const v1::Token& caller, const v1::JobSpec& spec) const;
+  absl::Status CheckInputs(const v1::Environment& environment, const Uploads& uploads);
+  // After a failure the call can be repeated, since it has a request_id.
+  absl::Status Refer(const std::string& job, const Uploads& uploads);
+  static std::string NewId(std::string_view kind);
   // For the job's owner or an admin.
   absl::Status Change(const v1::Token& caller, const std::string& id, v1::Job* job,
                       const std::function<absl::Status(JobEdit&)>& change);
@@ -90,6 +120,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
 
   Core& core_;
   Tokens& tokens_;
+  ReportOptions reporting_;
   std::mutex mutex_;
   v1::Server description_;
   // One at a time, since each is a copy of the whole database.

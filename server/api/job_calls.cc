@@ -7,21 +7,28 @@
 #include "server/job/requests.h"
 
 namespace ballast {
-namespace {
-
-absl::Status CheckEnvironment(const v1::Environment& environment) {
-  if (environment.ByteSizeLong() <= 1 << 20) return absl::OkStatus();
-  return Invalid("The environment is larger than the limit of 1 MiB.");
+absl::Status CoordinatorService::CheckAllowed(const v1::Token& caller,
+                                              const v1::JobSpec& spec) const {
+  for (const std::string& url : spec.notify()) RETURN_IF_ERROR(reporting_.CheckWebhook(url));
+  return CheckLimits(caller, spec);
 }
 
-// After a failure the call can be repeated, since it has a request_id.
-absl::Status Refer(Core& core, const std::string& job, const Uploads& uploads) {
+absl::Status CoordinatorService::CheckInputs(const v1::Environment& environment,
+                                             const Uploads& uploads) {
+  if (environment.ByteSizeLong() > 1 << 20)
+    return Invalid("The environment is larger than the limit of 1 MiB.");
+  return core_.uploads().CheckWhole(uploads);
+}
+
+absl::Status CoordinatorService::Refer(const std::string& job, const Uploads& uploads) {
   for (const v1::Upload& upload : uploads)
-    RETURN_IF_ERROR(core.uploads().Refer(job, upload.tree()));
+    RETURN_IF_ERROR(core_.uploads().Refer(job, upload.tree()));
   return absl::OkStatus();
 }
 
-}  // namespace
+std::string CoordinatorService::NewId(std::string_view kind) {
+  return absl::StrCat(kind, "-", RandomHex(4));
+}
 
 absl::Status CoordinatorService::Change(const v1::Token& caller, const std::string& id,
                                         v1::Job* job,
@@ -32,7 +39,8 @@ absl::Status CoordinatorService::Change(const v1::Token& caller, const std::stri
     return change(edit);
   };
   return core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
-    ASSIGN_OR_RETURN(*job, cluster.Change(id, now, if_allowed));
+    ASSIGN_OR_RETURN(const std::string resolved, cluster.store().ResolveJob(id));
+    ASSIGN_OR_RETURN(*job, cluster.Change(resolved, now, if_allowed));
     return absl::OkStatus();
   });
 }
@@ -41,15 +49,48 @@ grpc::Status CoordinatorService::CreateJob(Context* context, const v1::CreateJob
                                            v1::Job* response) {
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
     core_.NoteClientCall();
-    RETURN_IF_ERROR(CheckLimits(caller, request->spec()));
-    RETURN_IF_ERROR(CheckEnvironment(request->environment()));
-    const auto new_id = [] { return "job-" + RandomHex(4); };
-    RETURN_IF_ERROR(core_.uploads().CheckWhole(request->uploads()));
+    RETURN_IF_ERROR(CheckAllowed(caller, request->spec()));
+    RETURN_IF_ERROR(CheckInputs(request->environment(), request->uploads()));
     RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
-      ASSIGN_OR_RETURN(*response, cluster.Create(*request, caller, new_id, now));
+      ASSIGN_OR_RETURN(*response,
+                       cluster.Create(*request, caller, std::bind_front(NewId, "job"), now));
       return absl::OkStatus();
     }));
-    return Refer(core_, response->id(), request->uploads());
+    return Refer(response->id(), request->uploads());
+  });
+}
+
+grpc::Status CoordinatorService::ForkJob(Context* context, const v1::ForkJobRequest* request,
+                                         v1::Job* response) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
+    ASSIGN_OR_RETURN(v1::JobRecord parent, ReadRecord(core_, request->id()));
+    HideSecrets(caller, *parent.mutable_job());
+    v1::CreateJobRequest fork;
+    v1::JobSpec& spec = *fork.mutable_spec() =
+        request->has_spec() ? request->spec() : parent.job().spec();
+    // Another user's webhooks are not the caller's to use.
+    google::protobuf::erase(*spec.mutable_notify(), std::string(kHidden));
+    fork.set_request_id(request->request_id());
+    if (request->has_environment()) *fork.mutable_environment() = request->environment();
+    *fork.mutable_uploads() = request->uploads();
+    RETURN_IF_ERROR(CheckAllowed(caller, spec));
+    RETURN_IF_ERROR(CheckInputs(fork.environment(), fork.uploads()));
+    const std::optional<int> step =
+        request->has_step() ? std::optional(request->step()) : std::nullopt;
+    RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
+      ASSIGN_OR_RETURN(*response, cluster.Fork(parent.job().id(), step, fork, caller,
+                                               std::bind_front(NewId, "job"), now));
+      return absl::OkStatus();
+    }));
+    return Refer(response->id(), fork.uploads());
+  });
+}
+
+grpc::Status CoordinatorService::LabelJob(Context* context, const v1::LabelJobRequest* request,
+                                          v1::Job* response) {
+  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
+    return Change(caller, request->id(), response,
+                  [&](JobEdit& edit) { return ballast::LabelJob(edit, *request); });
   });
 }
 
@@ -74,16 +115,15 @@ grpc::Status CoordinatorService::PauseJob(Context* context, const v1::PauseJobRe
 grpc::Status CoordinatorService::ResumeJob(Context* context, const v1::ResumeJobRequest* request,
                                            v1::Job* response) {
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    RETURN_IF_ERROR(CheckEnvironment(request->environment()));
     ASSIGN_OR_RETURN(const v1::JobRecord before, ReadRecord(core_, request->id()));
+    const std::string& id = before.job().id();
     RETURN_IF_ERROR(CheckOwner(caller, before.job()));
-    RETURN_IF_ERROR(core_.uploads().CheckWhole(request->uploads()));
-    RETURN_IF_ERROR(Refer(core_, request->id(), request->uploads()));
-    if (IsStopped(before.job().state())) {
-      RETURN_IF_ERROR(core_.Write(core_.SearchFolder(request->id())));
-    }
-    return Change(caller, request->id(), response, [&](JobEdit& edit) {
-      RETURN_IF_ERROR(CheckLimits(caller, request->has_spec() ? request->spec() : edit.job.spec()));
+    RETURN_IF_ERROR(CheckInputs(request->environment(), request->uploads()));
+    RETURN_IF_ERROR(Refer(id, request->uploads()));
+    if (IsStopped(before.job().state())) RETURN_IF_ERROR(core_.Write(core_.SearchFolder(id)));
+    return Change(caller, id, response, [&](JobEdit& edit) {
+      RETURN_IF_ERROR(
+          CheckAllowed(caller, request->has_spec() ? request->spec() : edit.job.spec()));
       RETURN_IF_ERROR(ballast::ResumeJob(edit, *request));
       if (caller.user() == edit.job.user()) edit.record.set_max_slots(caller.max_slots());
       return absl::OkStatus();
@@ -104,10 +144,7 @@ grpc::Status CoordinatorService::DeleteJob(Context* context, const v1::DeleteJob
   return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
     v1::Job job;
     RETURN_IF_ERROR(Change(caller, request->id(), &job, ballast::DropFiles));
-    absl::Status deleted = StoreOf(job.folder()).Delete(job.folder());
-    deleted.Update(core_.uploads().Release(job.id()));
-    if (!deleted.ok())
-      return absl::InternalError(absl::StrCat("Cannot delete ", deleted.message(), "."));
+    RETURN_IF_ERROR(core_.DeleteFolder(job.id(), job.folder()));
     if (request->files_only()) return absl::OkStatus();
     // A long job's rows go in pieces, so that other writes need not wait for them all.
     constexpr int kStepsAtOnce = 20'000;

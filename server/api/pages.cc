@@ -2,6 +2,7 @@
 
 #include "common/remote/s3_store.h"
 #include "common/storage/job_folder.h"
+#include "server/sweep/ranking.h"
 
 namespace ballast {
 namespace {
@@ -19,14 +20,22 @@ absl::StatusOr<Path> LogOf(const v1::Job& job, const v1::ReadLogRequest& request
   return RankLog(AttemptFolder(job.folder(), request.attempt()), request.rank());
 }
 
+v1::Sweep StandingsIn(Store& store, const v1::SweepRecord& record) {
+  std::optional<v1::JobRecord> trial;
+  return Standings(record, [&](const std::string& id) {
+    trial = store.FindJob(id);
+    return trial ? &*trial : nullptr;
+  });
+}
+
 }  // namespace
 
 absl::Status ReadJob(Core& core, const std::string& id,
                      const std::function<absl::Status(Store&, const v1::JobRecord&)>& query) {
   core.NoteClientCall();
-  return core.Read([&](Store& store) {
-    const std::optional<v1::JobRecord> record = store.FindJob(id);
-    return record ? query(store, *record) : NoSuchJob(id);
+  return core.Read([&](Store& store) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::string resolved, store.ResolveJob(id));
+    return query(store, store.FindJob(resolved).value_or(v1::JobRecord()));
   });
 }
 
@@ -47,28 +56,79 @@ absl::Status PageOfJobs(Core& core, const v1::ListJobsRequest& request,
     return Invalid("cause is not one that this server knows.");
   core.NoteClientCall();
   return core.Read([&](Store& store) {
-    return FillPage(
+    absl::Status status;
+    status.Update(FillPage(
         request, response,
         [&](int64_t key, int limit) {
-          return store.ListJobs(request, key > 0 ? key : std::numeric_limits<int64_t>::max(),
-                                limit);
+          if (!Store::NeedsSearch(request))
+            return store.ListJobs(request, key > 0 ? key : std::numeric_limits<int64_t>::max(),
+                                  limit);
+          auto found = store.SearchJobs(request, key, limit);
+          status = found.status();
+          return std::move(found).value_or(std::vector<std::pair<int64_t, v1::Job>>());
         },
         [&](const auto& item) {
           *response.add_jobs() = item.second;
           return item.first;
-        });
+        }));
+    return status;
   });
 }
 
 absl::Status PageOfCheckpoints(Core& core, const v1::ListRecordsRequest& request,
                                v1::ListCheckpointsResponse& response) {
-  return ReadJob(core, request.job_id(), [&](Store& store, const v1::JobRecord&) {
+  return ReadJob(core, request.job_id(), [&](Store& store, const v1::JobRecord& record) {
     return FillPage(
         request, response,
-        [&](int64_t key, int limit) { return store.ListCheckpoints(request.job_id(), key, limit); },
+        [&](int64_t key, int limit) {
+          return store.ListCheckpoints(record.job().id(), key, limit);
+        },
         [&](const StoredCheckpoint& stored) {
           *response.add_checkpoints() = stored.checkpoint;
           return stored.sequence;
+        });
+  });
+}
+
+absl::Status PageOfEvaluations(Core& core, const v1::ListRecordsRequest& request,
+                               v1::ListEvaluationsResponse& response) {
+  return ReadJob(core, request.job_id(), [&](Store& store, const v1::JobRecord& record) {
+    const std::string& id = record.job().id();
+    const int64_t first =
+        request.newest() > 0 ? store.FirstOfNewestEvaluations(id, request.newest()) : 0;
+    // The key is the step to go on from, since there is a step 0.
+    return FillPage(
+        request, response,
+        [&](int64_t key, int limit) {
+          return store.ListEvaluations(id, std::max(first, key), limit);
+        },
+        [&](const v1::Evaluation& each) {
+          return int64_t{(*response.add_evaluations() = each).step()} + 1;
+        });
+  });
+}
+
+absl::Status ReadSweep(Core& core, const v1::GetSweepRequest& request, v1::Sweep& response) {
+  core.NoteClientCall();
+  return core.Read([&](Store& store) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::string id, store.ResolveSweep(request.id()));
+    response = StandingsIn(store, store.FindSweep(id).value_or(v1::SweepRecord()));
+    return absl::OkStatus();
+  });
+}
+
+absl::Status PageOfSweeps(Core& core, const v1::ListSweepsRequest& request,
+                          v1::ListSweepsResponse& response) {
+  core.NoteClientCall();
+  return core.Read([&](Store& store) {
+    return FillPage(
+        request, response,
+        [&](int64_t key, int limit) {
+          return store.ListSweeps(key > 0 ? key : std::numeric_limits<int64_t>::max(), limit);
+        },
+        [&](const auto& item) {
+          *response.add_sweeps() = StandingsIn(store, item.second);
+          return item.first;
         });
   });
 }

@@ -22,6 +22,10 @@ inline size_t BytesOfItem(const std::pair<int64_t, v1::Job>& item) {
   return BytesOfItem(item.second);
 }
 
+inline size_t BytesOfItem(const std::pair<int64_t, v1::SweepRecord>& item) {
+  return 2 * BytesOfItem(item.second);
+}
+
 // Answers a List call. A page token is the key of the last item sent. `fetch`
 // takes that key, 0 at first, and a limit; `add` puts an item in the response
 // and returns its key.
@@ -46,7 +50,7 @@ absl::Status FillPage(const Request& request, Response& response, Fetch fetch, A
   return absl::OkStatus();
 }
 
-// Runs `query` in the same view as the job was read in. NOT_FOUND if there is no such job.
+// Runs `query` in the same view as the job was read in. `id` may be its name, or an id's start.
 absl::Status ReadJob(Core& core, const std::string& id,
                      const std::function<absl::Status(Store&, const v1::JobRecord&)>& query);
 absl::StatusOr<v1::JobRecord> ReadRecord(Core& core, const std::string& id);
@@ -55,6 +59,11 @@ absl::Status PageOfJobs(Core& core, const v1::ListJobsRequest& request,
                         v1::ListJobsResponse& response);
 absl::Status PageOfCheckpoints(Core& core, const v1::ListRecordsRequest& request,
                                v1::ListCheckpointsResponse& response);
+absl::Status PageOfEvaluations(Core& core, const v1::ListRecordsRequest& request,
+                               v1::ListEvaluationsResponse& response);
+absl::Status ReadSweep(Core& core, const v1::GetSweepRequest& request, v1::Sweep& response);
+absl::Status PageOfSweeps(Core& core, const v1::ListSweepsRequest& request,
+                          v1::ListSweepsResponse& response);
 absl::Status PageOfNodes(Core& core, const v1::ListNodesRequest& request,
                          v1::ListNodesResponse& response);
 // With `tail`, the offset is passed over for the log's last piece.

@@ -1,8 +1,10 @@
 // CoordinatorService: the calls that change nothing.
 #include "common/base/units.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "server/api/comparison.h"
 #include "server/api/coordinator_service.h"
 #include "server/api/pages.h"
+#include "server/api/rows.h"
 
 namespace ballast {
 namespace {
@@ -60,12 +62,14 @@ grpc::Status CoordinatorService::ListJobs(Context* context, const v1::ListJobsRe
 grpc::Status CoordinatorService::WatchJob(Context* context, const v1::WatchJobRequest* request,
                                           grpc::ServerWriter<v1::WatchJobResponse>* stream) {
   return Serve(*context, Right::kRead, [&](const v1::Token& caller) -> absl::Status {
-    ASSIGN_OR_RETURN(const auto watcher, core_.watchers().Add(request->id(), caller.user(),
+    ASSIGN_OR_RETURN(const v1::JobRecord record, ReadRecord(core_, request->id()));
+    ASSIGN_OR_RETURN(const auto watcher, core_.watchers().Add(record.job().id(), caller.user(),
                                                               [context] { context->TryCancel(); }));
     const auto send = [&](const v1::WatchJobResponse& update) {
       return watcher->Write([&] { return stream->Write(update); });
     };
     v1::WatchJobRequest watch = *request;
+    watch.set_id(record.job().id());
     for (v1::Job last_sent; !context->IsCancelled();) {
       const bool changed = watcher->Await(absl::Milliseconds(500));
       // It may have been revoked meanwhile.
@@ -81,10 +85,10 @@ grpc::Status CoordinatorService::WatchJob(Context* context, const v1::WatchJobRe
 grpc::Status CoordinatorService::ListSteps(Context* context, const v1::ListRecordsRequest* request,
                                            v1::ListStepsResponse* response) {
   return Serve(*context, Right::kRead, [&](const v1::Token&) -> absl::Status {
-    return ReadJob(core_, request->job_id(), [&](Store& store, const v1::JobRecord&) {
+    return ReadJob(core_, request->job_id(), [&](Store& store, const v1::JobRecord& record) {
       return FillPage(
           *request, *response,
-          [&](int64_t key, int limit) { return store.ListSteps(request->job_id(), key, limit); },
+          [&](int64_t key, int limit) { return store.ListSteps(record.job().id(), key, limit); },
           [&](const v1::Step& step) { return (*response->add_steps() = step).step(); });
     });
   });
@@ -93,10 +97,10 @@ grpc::Status CoordinatorService::ListSteps(Context* context, const v1::ListRecor
 grpc::Status CoordinatorService::ListEvents(Context* context, const v1::ListRecordsRequest* request,
                                             v1::ListEventsResponse* response) {
   return Serve(*context, Right::kRead, [&](const v1::Token&) -> absl::Status {
-    return ReadJob(core_, request->job_id(), [&](Store& store, const v1::JobRecord&) {
+    return ReadJob(core_, request->job_id(), [&](Store& store, const v1::JobRecord& record) {
       return FillPage(
           *request, *response,
-          [&](int64_t key, int limit) { return store.ListEvents(request->job_id(), key, limit); },
+          [&](int64_t key, int limit) { return store.ListEvents(record.job().id(), key, limit); },
           [&](const v1::Event& event) { return (*response->add_events() = event).number(); });
     });
   });
@@ -107,6 +111,35 @@ grpc::Status CoordinatorService::ListCheckpoints(Context* context,
                                                  v1::ListCheckpointsResponse* response) {
   return Serve(*context, Right::kRead, [&](const v1::Token&) -> absl::Status {
     return PageOfCheckpoints(core_, *request, *response);
+  });
+}
+
+grpc::Status CoordinatorService::ListEvaluations(Context* context,
+                                                 const v1::ListRecordsRequest* request,
+                                                 v1::ListEvaluationsResponse* response) {
+  return Serve(*context, Right::kRead,
+               [&](const v1::Token&) { return PageOfEvaluations(core_, *request, *response); });
+}
+
+grpc::Status CoordinatorService::ListRows(Context* context, const v1::ListRowsRequest* request,
+                                          v1::ListRowsResponse* response) {
+  return Serve(*context, kRightToRows,
+               [&](const v1::Token&) { return PageOfRows(core_, *request, *response); });
+}
+
+grpc::Status CoordinatorService::CompareJobs(Context* context,
+                                             const v1::CompareJobsRequest* request,
+                                             v1::Comparison* response) {
+  return Serve(*context, Right::kRead,
+               [&](const v1::Token&) { return Compare(core_, *request, *response); });
+}
+
+grpc::Status CoordinatorService::CreateSignInCode(Context* context,
+                                                  const v1::CreateSignInCodeRequest* /*request*/,
+                                                  v1::CreateSignInCodeResponse* response) {
+  return Serve(*context, Right::kRead, [&](const v1::Token& caller) {
+    response->set_code(tokens_.MakeSignInCode(caller));
+    return absl::OkStatus();
   });
 }
 

@@ -29,7 +29,8 @@ grpc::Status StorageService::ListInputs(Context* context, const v1::ListInputsRe
     std::optional<v1::JobRecord> record;
     if (!request->job_id().empty()) {
       ASSIGN_OR_RETURN(record, ReadRecord(core_, request->job_id()));
-      RETURN_IF_ERROR(CheckOwner(caller, record->job()));
+      // With a spec, it may be for a fork.
+      if (!request->has_spec()) RETURN_IF_ERROR(CheckOwner(caller, record->job()));
     }
     v1::JobSpec spec = record && !request->has_spec() ? record->job().spec() : request->spec();
     // Nothing is uploaded for a job that would be refused.

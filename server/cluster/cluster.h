@@ -51,10 +51,16 @@ class Cluster {
   // Jobs (cluster.cc). `new_id` is called until it gives one that is unused.
   absl::StatusOr<v1::Job> Create(const v1::CreateJobRequest& request, const v1::Token& owner,
                                  const std::function<std::string()>& new_id, absl::Time now);
+  // `request` has the fork's spec. `step` is the parent's newest unless it is given.
+  absl::StatusOr<v1::Job> Fork(const std::string& parent, std::optional<int> step,
+                               const v1::CreateJobRequest& request, const v1::Token& owner,
+                               const std::function<std::string()>& new_id, absl::Time now);
   absl::StatusOr<v1::Job> Change(const std::string& id, absl::Time now,
                                  const std::function<absl::Status(JobEdit&)>& change);
   // Erases a job whose files have been dropped.
   void Forget(const std::string& id);
+  // Has the job's folder cleaned up.
+  void Tidy(const std::string& id) { effects_.untidy_jobs.insert(id); }
   // Takes in a search of the job's folder.
   void Reconcile(const std::string& id, const Findings& findings, absl::Time now);
   // Call a few times a second.
@@ -64,6 +70,12 @@ class Cluster {
   const Storage& storage() const { return options_.storage; }
   // Those that have not stopped, or did so lately.
   const std::map<std::string, v1::JobRecord>& jobs() const { return jobs_; }
+
+  // Sweeps (sweeps.cc). The request's `sweep` section is complete. Returns the sweep's id.
+  absl::StatusOr<std::string> CreateSweep(
+      const v1::CreateSweepRequest& request, const v1::Token& owner,
+      const std::function<std::string(std::string_view kind)>& new_id, absl::Time now);
+  void CancelSweep(const std::string& id, absl::Time now);
 
   // Nodes (nodes.cc). Attach returns the new stream's session.
   absl::StatusOr<int64_t> Attach(const v1::Hello& hello, absl::Time now);
@@ -106,6 +118,26 @@ class Cluster {
             .is_remote = [this](const std::string& node) { return IsRemote(node); }};
   }
   bool IsRemote(const std::string& node) const;
+  // Brings it into memory. Null if there is none.
+  v1::JobRecord* Find(const std::string& id);
+  // The job that an earlier call with the same request_id made, if any.
+  absl::StatusOr<std::optional<v1::Job>> FindRepeat(const std::string& request_id,
+                                                    const std::string& checksum,
+                                                    const v1::Token& owner);
+  absl::Status CheckRoomFor(int jobs) const;
+  // `spec` is complete.
+  v1::JobRecord& Add(v1::JobSpec spec, const v1::CreateJobRequest& request, const v1::Token& owner,
+                     const std::function<std::string()>& new_id, absl::Time now);
+
+  // Lets a job go, or fails it, by what has become of the one in its `after`.
+  void Release(v1::JobRecord& record, absl::Time now);
+  bool AwaitsTrunk(const v1::JobRecord& record) const;
+  void AdvanceSweeps(absl::Time now);
+  // These three return whether the sweep's record has changed.
+  bool PlanBranches(v1::SweepRecord& sweep, absl::Time now);
+  bool StartBranches(v1::SweepRecord& sweep, absl::Time now);
+  bool EndRound(v1::SweepRecord& sweep, absl::Time now);
+  void EndSweep(v1::SweepRecord& sweep, absl::Time now);
   // Opens the job, edits it and saves it.
   void Edit(v1::JobRecord& record, absl::Time now, const std::function<void(JobEdit&)>& change);
 
@@ -138,6 +170,8 @@ class Cluster {
   Store& store_;
   ClusterOptions options_;
   std::map<std::string, v1::JobRecord> jobs_;
+  // Those that have not ended.
+  std::map<std::string, v1::SweepRecord> sweeps_;
   std::map<std::string, NodeState> nodes_;
   std::map<std::string, Probing> probes_;
   Effects effects_;
@@ -150,5 +184,9 @@ class Cluster {
 
 v1::Node::State StateOf(const Cluster::NodeState& node);
 absl::Status NoSuchJob(const std::string& id);
+
+inline constexpr size_t kMaxRequestIdBytes = 128;
+// To recognise a repeated request by.
+std::string ChecksumOf(const google::protobuf::Message& message);
 
 }  // namespace ballast

@@ -61,7 +61,8 @@ Node::State StateOf(const Cluster::NodeState& node) {
 }
 
 absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) {
-  const bool outdated = hello.protocol_version() == kAgentProtocolVersion - 1;
+  const bool outdated =
+      hello.protocol_version() > 0 && hello.protocol_version() < kAgentProtocolVersion;
   if (hello.protocol_version() != kAgentProtocolVersion && !outdated) {
     return absl::FailedPreconditionError(absl::StrCat("The agent speaks protocol ",
                                                       hello.protocol_version(), ", the server ",
@@ -98,7 +99,7 @@ absl::StatusOr<int64_t> Cluster::Attach(const v1::Hello& hello, absl::Time now) 
   if (outdated && node.record.held() == Node::STATE_UNSPECIFIED) {
     node.record.set_outdated(true);
     node.record.set_held(Node::DRAINING);
-    node.record.set_held_reason("its agent is of the release before, until it is restarted");
+    node.record.set_held_reason("its agent is of an earlier release, until it is restarted");
   }
   node.record.set_applied_sequence(std::max(node.record.applied_sequence(), hello.acknowledged()));
   *node.record.mutable_node() = hello.node();

@@ -6,6 +6,7 @@
 #include "common/job/spec.h"
 #include "server/cluster/cluster.h"
 #include "server/job/orders.h"
+#include "server/job/replay.h"
 
 namespace ballast {
 namespace {
@@ -34,7 +35,7 @@ bool CanResume(const v1::JobRecord& record) {
 
 bool ReadsInPlace(const v1::JobRecord& record) {
   v1::JobSpec spec = record.job().spec();
-  return record.plan_unshared() ||
+  return record.plan_unshared() || (record.has_origin() && !IsUploaded(record.origin().plan())) ||
          std::ranges::any_of(InputFieldsOf(spec), [&](const InputField& field) {
            return !IsS3(*field.path) && UploadOf(record.uploads(), *field.path) == nullptr;
          });
@@ -43,12 +44,13 @@ bool ReadsInPlace(const v1::JobRecord& record) {
 Demand DemandOf(const v1::JobRecord& record) {
   const v1::Job& job = record.job();
   const std::string& chosen = record.layout().device();
-  return {.ranks = job.spec().resources().ranks(),
-          .device = chosen.empty() ? job.spec().resources().device() : chosen,
+  const v1::JobSpec& spec = SpecToRun(record);
+  return {.ranks = spec.resources().ranks(),
+          .device = chosen.empty() ? spec.resources().device() : chosen,
           .id = job.id(),
           .user = job.user(),
           .priority = job.spec().priority(),
-          .min_ranks = MinRanks(job.spec()),
+          .min_ranks = MinRanks(spec),
           .max_slots = record.max_slots(),
           .claims = record.claims_slots(),
           .recovering = job.state() == v1::Job::RECOVERING,
@@ -92,19 +94,19 @@ std::vector<Holder> Cluster::Holders(absl::Time now) const {
     const bool settled = running.yield_cause() == Attempt::RESIZED ||
                          (attempt.end_step() > attempt.start_step() &&
                           now - FromProto(attempt.start_time()) >= kTrainBeforeGrowing);
-    Holder& holder = holders.emplace_back(
-        Holder{.id = id,
-               .ranks = attempt.ranks_size(),
-               .on_gpus = attempt.ranks(0).device() != "cpu",
-               .user = job.user(),
-               .priority = job.spec().priority(),
-               .passed = record.passed(),
-               .started = FromProto(attempt.start_time()),
-               .leaving = IsLeaving(running) && now >= FromProto(running.no_yield_before()),
-               .may_yield = MayYield(running, now) && CanResume(record),
-               .more_ranks = settled ? job.spec().resources().ranks() - attempt.ranks_size() : 0,
-               .max_slots = record.max_slots(),
-               .command = NeedsCommandNode(job.spec())});
+    Holder& holder = holders.emplace_back(Holder{
+        .id = id,
+        .ranks = attempt.ranks_size(),
+        .on_gpus = attempt.ranks(0).device() != "cpu",
+        .user = job.user(),
+        .priority = job.spec().priority(),
+        .passed = record.passed(),
+        .started = FromProto(attempt.start_time()),
+        .leaving = IsLeaving(running) && now >= FromProto(running.no_yield_before()),
+        .may_yield = MayYield(running, now) && CanResume(record),
+        .more_ranks = settled ? SpecToRun(record).resources().ranks() - attempt.ranks_size() : 0,
+        .max_slots = record.max_slots(),
+        .command = NeedsCommandNode(job.spec())});
     for (const Running::Part& part : running.parts()) {
       const NodeState& node = nodes_.at(part.node());
       if (StateOf(node) != v1::Node::READY) {
@@ -119,6 +121,7 @@ std::vector<Holder> Cluster::Holders(absl::Time now) const {
 
 void Cluster::Schedule(absl::Time now) {
   wants_schedule_ = false;
+  AdvanceSweeps(now);
   active_jobs_ = 0;
   std::vector<v1::JobRecord*> unprepared;
   std::vector<v1::JobRecord*> prepared;
@@ -128,6 +131,7 @@ void Cluster::Schedule(absl::Time now) {
     if (IsStopped(job.state())) continue;
     ++active_jobs_;
     ClearNodes(record, now);
+    if (record.held() && !AwaitsTrunk(record)) Release(record, now);
     const Stage stage = StageOf(record, now);
     if (stage == Stage::kAwaitingPreparation) unprepared.push_back(&record);
     if (stage == Stage::kAwaitingSlots) prepared.push_back(&record);

@@ -265,9 +265,69 @@ void Core::Sweep() {
   }
 }
 
+absl::Status Core::DeleteFolder(const std::string& id, const Path& folder) {
+  bool is_lent = false;
+  RETURN_IF_ERROR(Write([&](Cluster& cluster, absl::Time /*now*/) {
+    is_lent = std::ranges::count(cluster.store().LoansOf(id), id, &Loan::lender) > 0;
+    if (is_lent) cluster.store().DeferDeletion(id, folder);
+    return absl::OkStatus();
+  }));
+  if (is_lent) return absl::OkStatus();
+  absl::Status deleted = StoreOf(folder).Delete(folder);
+  deleted.Update(uploads_.Release(id));
+  return deleted.ok() ? deleted
+                      : absl::InternalError(absl::StrCat("Cannot delete ", deleted.message(), "."));
+}
+
+absl::StatusOr<std::set<std::string>> Core::SettleLoans(const std::string& id) {
+  std::vector<Loan> loans;
+  std::optional<std::string> deferred;
+  std::optional<v1::JobRecord> record;
+  RETURN_IF_ERROR(Read([&](Store& store) {
+    loans = store.LoansOf(id);
+    deferred = store.DeferredDeletion(id);
+    if (!loans.empty()) record = store.FindJob(id);
+    return absl::OkStatus();
+  }));
+  std::set<std::string> lent;
+  for (const Loan& loan : loans) {
+    if (loan.lender == id) lent.insert(loan.checkpoint);
+    if (loan.borrower != id || (record && record->has_origin())) continue;
+    if (record && record->closed_reason().empty()) {
+      // So far only the lender has kept these from the sweep of uploads.
+      for (const Uploads* uploads : {&record->uploads(), &record->plan().uploads()}) {
+        for (const v1::Upload& upload : *uploads)
+          RETURN_IF_ERROR(uploads_.Refer(id, upload.tree()));
+      }
+    }
+    Post(
+        [loan](Cluster& cluster, absl::Time /*now*/) {
+          cluster.store().DeleteLoan(loan.borrower);
+          cluster.Tidy(loan.lender);
+          return absl::OkStatus();
+        },
+        {});
+  }
+  if (!deferred || !lent.empty()) return lent;
+  RETURN_IF_ERROR(StoreOf(*deferred).Delete(*deferred));
+  RETURN_IF_ERROR(uploads_.Release(id));
+  Post(
+      [id](Cluster& cluster, absl::Time /*now*/) {
+        cluster.store().EndDeferral(id);
+        return absl::OkStatus();
+      },
+      {});
+  return lent;
+}
+
 void Core::CleanUp(const std::string& id) {
-  const std::optional<JobView> view = View(id);
-  if (!view) return;
+  // First: a loan is made before its checkpoint is discarded, so this view's are all seen below.
+  std::optional<JobView> view = View(id);
+  const absl::StatusOr<std::set<std::string>> lent = SettleLoans(id);
+  if (!lent.ok()) Log("Cannot clean up after ", id, ": ", lent.status().message());
+  if (!view || !lent.ok()) return;
+  for (const std::string& path : *lent)
+    google::protobuf::erase(*view->record.mutable_discarded(), path);
   std::vector<std::string> gone = CleanUpCheckpoints(view->record, view->checkpoints);
   if (gone.empty()) return;
   Post(

@@ -53,6 +53,9 @@ class Core {
   // Only from within a change. The feed gets what is durable, until its session is over.
   void Subscribe(const std::string& node, int64_t session, std::shared_ptr<AgentFeed> feed);
 
+  // Of a job whose files have been dropped: now, or once no other job needs them.
+  absl::Status DeleteFolder(const std::string& id, const Path& folder);
+
   Watchers& watchers() { return watchers_; }
   UploadIndex& uploads() { return uploads_; }
   const Path& storage() const { return storage_; }
@@ -80,6 +83,9 @@ class Core {
   void CarryOut(const Effects& effects);
   std::optional<JobView> View(const std::string& id);
   void CleanUp(const std::string& id);
+  // Ends the job's loan if it has its own files, or deletes its folder if that was put off.
+  // Returns the checkpoints that it has lent.
+  absl::StatusOr<std::set<std::string>> SettleLoans(const std::string& id);
   void Sweep();
 
   File lock_;

@@ -5,6 +5,8 @@
 #include "absl/strings/str_format.h"
 #include "common/base/units.h"
 #include "common/checkpoint/snapshot_slot.h"
+#include "common/job/results.h"
+#include "common/job/run_length.h"
 #include "server/job/checkpoints.h"
 #include "server/job/holders.h"
 #include "server/job/orders.h"
@@ -22,10 +24,14 @@ std::string Summary(const v1::JobRecord& record) {
   const Job& job = record.job();
   if (!AbilitiesOf(job.spec()).reports_steps && job.step() == 0) return "Every rank exited with 0.";
   std::string text = absl::StrCat("Trained ", Count(job.step(), "step"));
-  if (record.has_last_step()) {
-    absl::StrAppendFormat(&text, " to a loss of %.4f", record.last_step().loss());
-  }
+  if (const std::string results = DescribeResults(job.results()); !results.empty())
+    text += ": " + results;
   text += ".";
+  if (StopsEarly(job.spec(), record.state())) {
+    absl::StrAppend(&text, " It stopped early, after ",
+                    Count(record.state().evaluations_without_gain(), "evaluation"),
+                    " with no gain.");
+  }
   if (job.skipped_steps() > 0) {
     absl::StrAppend(&text, " It skipped ", Count(job.skipped_steps(), "batch"), ".");
   }
@@ -57,6 +63,9 @@ JobHistory HistoryAfter(JobEdit& edit, const Running& running) {
       history.checkpoint_steps.push_back(stored.checkpoint.step());
     }
   }
+  history.attempt_took = edit.now - FromProto(edit.attempt().start_time());
+  if (edit.job.attempts_size() > 1)
+    history.attempt_before = edit.job.attempts(edit.job.attempts_size() - 2);
   history.lost_a_node = !running.lost_node().empty();
   if (edit.record.has_snapshot()) history.snapshot_step = edit.record.snapshot().state().step();
   return history;
@@ -119,7 +128,8 @@ void CarryOut(JobEdit& edit, const RecoveryDecision& decision, const Diagnosis& 
   if (diagnosis.exit.failure().storage_away() || diagnosis.node_set_aside) return;
   // A job that may wait long, or that gives its slots up, keeps no snapshot.
   if (decision.next == Job::QUEUED || edit.record.layout().snapshots_off()) SaveSnapshot(edit);
-  if (diagnosis.cause == Attempt::RESIZED) edit.record.set_claims_slots(true);
+  if (diagnosis.cause == Attempt::RESIZED || diagnosis.cause == Attempt::REACHED_STEP)
+    edit.record.set_claims_slots(true);
   if (decision.next == Job::QUEUED) return;
 
   edit.job.set_restarts(edit.job.restarts() + 1);

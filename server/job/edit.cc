@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/units.h"
+#include "server/job/replay.h"
 #include "server/job/tasks.h"
 
 namespace ballast {
@@ -33,6 +34,9 @@ void JobEdit::Enter(const Transition& next) {
   const auto& [state, reason] = next;
   job.set_state(state);
   job.set_state_reason(reason);
+  job.clear_activity();
+  for (const std::string& tracker : job.spec().report_to())
+    store.SetTrackerDue(job.id(), tracker, true);
   // Time spent queued or stopped does not count against goodput.
   if ((state == Job::QUEUED || IsStopped(state)) && record.has_active_since()) {
     record.set_active_seconds(record.active_seconds() +
@@ -50,6 +54,19 @@ void JobEdit::Enter(const Transition& next) {
   record.clear_fault_time();
   record.clear_claims_slots();
   Note(v1::Event::STATE_CHANGED, absl::StrCat(Job::State_Name(state), ". ", reason));
+  if (state != Job::PAUSED) Notify(absl::StrCat(Job::State_Name(state), ". ", reason));
+}
+
+void JobEdit::Notify(std::string_view news) {
+  // Later lines quote logs, which may hold what a chat should not.
+  const std::string text =
+      absl::StrCat(job.name(), " (", job.id(), ") ", news.substr(0, news.find('\n')));
+  for (const std::string& url : job.spec().notify()) {
+    store.AddNotification({.job_id = job.id(),
+                           .url = url,
+                           .text = std::string(absl::StripSuffix(text, " Its log ends:")),
+                           .time = now});
+  }
 }
 
 void JobEdit::Note(v1::Event::Kind kind, const std::string& message) {
@@ -75,6 +92,7 @@ void JobEdit::Save() {
   }
   job.set_goodput(active > 0 ? std::clamp(record.kept_seconds() / active, 0.0, 1.0) : 0);
   ShowSafeStates(record);
+  FollowReplay(*this);
   store.UpdateJob(record);
   effects.changed_jobs.insert(job.id());
   if (WantsSearch(record)) effects.unsearched_jobs.insert(job.id());

@@ -40,6 +40,8 @@ struct JobEdit {
   void Enter(const Transition& next);
   void Note(v1::Event::Kind kind, const std::string& message);
   void Note(v1::Event event);
+  // Queues a line for each of the job's webhooks.
+  void Notify(std::string_view news);
   // Writes the record back.
   void Save();
 

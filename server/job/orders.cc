@@ -7,6 +7,7 @@
 #include "server/job/checkpoints.h"
 #include "server/job/holders.h"
 #include "server/job/progress.h"
+#include "server/job/replay.h"
 #include "server/job/tasks.h"
 
 namespace ballast {
@@ -79,8 +80,14 @@ void StartAttempt(JobEdit& edit, const std::vector<Share>& shares, const std::st
     ranks += spread.emplace_back(share.node, std::ssize(share.devices)).second;
   if (spread != LastSpread(edit.record)) ScatterSnapshot(edit);
   // A layout is chosen for one number of ranks.
-  if (!edit.job.attempts().empty() && edit.attempt().ranks_size() != ranks)
-    edit.record.clear_layout();
+  const int ranks_before = edit.job.attempts().empty() ? edit.job.spec().resources().ranks()
+                                                       : edit.attempt().ranks_size();
+  if (ranks_before != ranks && !edit.record.has_replay()) edit.record.clear_layout();
+  // The process that crowded it stays behind.
+  if (const v1::Layout::Crowded crowded = edit.record.layout().crowded();
+      !crowded.node().empty() && std::ranges::count(shares, crowded.node(), &Share::node) == 0) {
+    *edit.record.mutable_layout() = crowded.before();
+  }
   Rewind(edit);
   if (edit.record.has_waiting_since()) {
     edit.effects.queue_seconds.push_back(
@@ -95,6 +102,7 @@ void StartAttempt(JobEdit& edit, const std::vector<Share>& shares, const std::st
                                !edit.record.uploads().empty() ||
                                !edit.record.plan().uploads().empty()));
   running.set_rendezvous_address(address);
+  ChooseStopStep(edit);
   running.set_unsaved_seconds(
       edit.store.SecondsOfStepsAfter(edit.job.id(), running.checkpoint_step()));
   const bool on_cpu = shares.front().devices.front() == "cpu";
@@ -118,7 +126,7 @@ void StartAttempt(JobEdit& edit, const std::vector<Share>& shares, const std::st
     }
   }
   edit.store.RecordAttempt(edit.job.id(), next);
-  const int wanted = edit.job.spec().resources().ranks();
+  const int wanted = SpecToRun(edit.record).resources().ranks();
   const std::string from =
       absl::StrCat(", from the ", running.has_snapshot() ? "snapshot" : "checkpoint", " of step ",
                    edit.job.step());

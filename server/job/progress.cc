@@ -4,8 +4,10 @@
 
 #include "common/base/units.h"
 #include "common/job/records.h"
+#include "common/job/run_length.h"
 #include "common/job/spec.h"
 #include "server/job/checkpoints.h"
+#include "server/job/replay.h"
 
 namespace ballast {
 namespace {
@@ -42,13 +44,15 @@ void RecordProgress(JobEdit& edit, const v1::RankReport::Progress& progress) {
                        progress.state().step() - (progress.has_step() ? 1 : 0));
   AdoptState(edit, progress.state());
   edit.attempt().set_end_step(edit.job.step());
-  if (!progress.has_step()) return;
+  edit.job.clear_activity();
+  if (progress.has_evaluation()) edit.store.PutEvaluation(edit.job.id(), progress.evaluation());
+  if (!progress.has_step()) return progress.has_evaluation() ? RefreshResults(edit) : void();
   v1::Step step = progress.step();
   KeepLogged(edit, step);
-  if (step.has_validation_loss()) edit.record.set_validation_loss(step.validation_loss());
   if (step.step() != edit.record.last_step().step()) {
+    CheckReplayedStep(edit, step);
     edit.record.set_kept_seconds(edit.record.kept_seconds() + step.seconds());
-    *edit.record.mutable_last_step() = step;
+    (*edit.record.mutable_last_step() = step).clear_evaluation_seconds();
     *edit.record.mutable_progress_time() = step.end_time();
   } else if (step.has_validation_loss()) {
     // The final evaluation came after the step was reported, and perhaps saved.
@@ -60,7 +64,26 @@ void RecordProgress(JobEdit& edit, const v1::RankReport::Progress& progress) {
   }
   for (const auto& [name, value] : step.logged())
     (*edit.record.mutable_last_step()->mutable_logged())[name] = value;
-  edit.store.PutStep(edit.job.id(), edit.record.last_step());
+  v1::Step& last = *edit.record.mutable_last_step();
+  if (const double more = step.evaluation_seconds() - last.evaluation_seconds(); more > 0) {
+    edit.record.set_kept_seconds(edit.record.kept_seconds() + more);
+    last.set_evaluation_seconds(step.evaluation_seconds());
+    *edit.record.mutable_progress_time() =
+        ToProto(FromProto(edit.record.progress_time()) + absl::Seconds(more));
+  }
+  edit.store.PutStep(edit.job.id(), last);
+  if (step.has_validation_loss()) return RefreshResults(edit);
+  edit.job.mutable_results()->set_loss(edit.store.MeanLoss(edit.job.id()).value_or(step.loss()));
+}
+
+void RefreshResults(JobEdit& edit) {
+  const v1::Results& results = *edit.job.mutable_results() = edit.store.ReadResults(edit.job);
+  // The trainer logs only what its evaluations find.
+  if (!edit.can().reports_steps) return;
+  edit.job.clear_logged();
+  if (!results.has_validation_loss()) return;
+  for (const v1::Step& row : edit.store.ListSteps(edit.job.id(), results.validation_step() - 1, 1))
+    *edit.job.mutable_logged() = row.logged();
 }
 
 void AdoptState(JobEdit& edit, const v1::TrainState& state) {
@@ -99,11 +122,12 @@ void DiscardLaterRows(JobEdit& edit) {
   const std::vector<v1::Step> last = edit.store.ListSteps(edit.job.id(), edit.job.step() - 1, 1);
   edit.record.clear_last_step();
   if (!last.empty()) *edit.record.mutable_last_step() = last.front();
+  RefreshResults(edit);
 }
 
 void Rewind(JobEdit& edit) {
-  // The rows may lead to a checkpoint that is yet to be found.
-  if (edit.record.unsearched()) return;
+  // The rows may lead to a checkpoint that is yet to be found, or taken from a parent.
+  if (edit.record.unsearched() || edit.record.has_origin()) return;
   const std::optional<StoredCheckpoint> checkpoint = NewestCheckpoint(edit);
   // A script may have saves of its own. Only it knows where it goes on from, so its rows stay
   // until it says.

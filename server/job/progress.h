@@ -6,6 +6,7 @@
 namespace ballast {
 
 void RecordProgress(JobEdit& edit, const v1::RankReport::Progress& progress);
+void RefreshResults(JobEdit& edit);
 void AdoptState(JobEdit& edit, const v1::TrainState& state);
 // As AdoptState, at the last fault's cost.
 void GoBackTo(JobEdit& edit, const v1::TrainState& state);

@@ -45,11 +45,16 @@ void AdoptSettings(JobEdit& edit, const v1::Manifest& manifest) {
   // A manifest has the ranks of its attempt, and no secrets.
   *spec.mutable_resources() = edit.job.spec().resources();
   *spec.mutable_env() = edit.job.spec().env();
+  *spec.mutable_notify() = edit.job.spec().notify();
+  *spec.mutable_labels() = edit.job.spec().labels();
   // Its node's copy of an upload lay elsewhere.
   if (UploadOf(edit.record.uploads(), edit.job.spec().workdir()) != nullptr) {
     spec.set_workdir(edit.job.spec().workdir());
   }
-  *edit.job.mutable_spec() = spec;
+  // That of a replay has the parent's settings.
+  if (manifest.state().step() > edit.record.replay_until()) *edit.job.mutable_spec() = spec;
+  edit.record.clear_origin();
+  edit.record.clear_held();
   *edit.record.mutable_plan() = manifest.plan();
   FollowStorage(Path(edit.job.folder()).parent_path(), *edit.record.mutable_plan());
   edit.record.clear_plan_outdated();
@@ -108,6 +113,11 @@ void MoveFolder(JobEdit& edit, const Path& folder) {
     running.set_checkpoint(Moved(running.checkpoint(), before, folder));
   }
   if (edit.record.has_plan()) FollowStorage(folder.parent_path(), *edit.record.mutable_plan());
+  if (edit.record.has_origin()) {
+    v1::Origin& origin = *edit.record.mutable_origin();
+    origin.set_checkpoint(Moved(origin.checkpoint(), before.parent_path(), folder.parent_path()));
+    FollowStorage(folder.parent_path(), *origin.mutable_plan());
+  }
   edit.Note(Event::WARNING, absl::StrCat("Its folder has moved from ", before.native(), " to ",
                                          folder.native(), "."));
 }

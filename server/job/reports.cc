@@ -7,6 +7,7 @@
 #include "server/job/holders.h"
 #include "server/job/orders.h"
 #include "server/job/progress.h"
+#include "server/job/replay.h"
 #include "server/job/task_end.h"
 #include "server/job/tasks.h"
 
@@ -23,6 +24,13 @@ void EndRecovery(JobEdit& edit, absl::Time began) {
     edit.effects.recovery_seconds.push_back(
         absl::ToDoubleSeconds(began - FromProto(edit.record.fault_time())));
     edit.record.clear_fault_time();
+    if (edit.job.attempts_size() > 1) {
+      const v1::Attempt& failed = edit.job.attempts(edit.job.attempts_size() - 2);
+      edit.Notify(absl::StrCat(
+          "has recovered",
+          HasSteps(edit.job) ? absl::StrCat(", and goes on from step ", edit.job.step()) : "", ". ",
+          failed.detail()));
+    }
   }
   const bool ending = edit.record.running().order() != v1::Task::RUN ||
                       edit.record.running().yield_cause() != v1::Attempt::CAUSE_UNSPECIFIED;
@@ -45,6 +53,7 @@ void BeginScript(JobEdit& edit, const v1::RankReport::Started& started) {
 void BeginTraining(JobEdit& edit, const v1::RankReport::Started& started) {
   edit.attempt().set_snapshots(started.snapshots());
   edit.can().resumes ? AdoptState(edit, started.state()) : BeginScript(edit, started);
+  RecordSettings(edit);
   // The report may have waited for a server that was away.
   const absl::Time began =
       std::clamp(FromProto(started.time()),
@@ -82,7 +91,6 @@ void LeaveFallback(JobEdit& edit) {
   }
   v1::Layout& layout = *edit.record.mutable_layout() = present.crowded().before();
   layout.set_rows(present.rows());
-  layout.set_snapshots_off(present.snapshots_off());
   AskToYield(edit, v1::Attempt::RESIZED, "to go on with the memory that another process has freed");
 }
 
@@ -102,6 +110,7 @@ void ApplyRankReport(JobEdit& edit, int rank, const v1::RankReport& report) {
       ResendOrders(edit);
     }
   }
+  if (report.has_activity()) edit.job.set_activity(report.activity());
   if (report.room_again()) LeaveFallback(edit);
   if (report.has_event()) edit.Note(report.event());
   if (report.has_saved()) CommitCheckpoint(edit, report.saved());

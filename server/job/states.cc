@@ -28,6 +28,7 @@ Stage StageOf(const v1::JobRecord& record, absl::Time now) {
   if (running.kind() == Running::ATTEMPT) return Stage::kTraining;
   if (running.stop_state() != Job::STATE_UNSPECIFIED) return Stage::kSavingToStop;
   if (record.has_pause_reason()) return Stage::kPausing;
+  if (record.held()) return Stage::kHeld;
   if (record.awaits_storage() || (record.storage_waits() > 0 && IsBackingOff(record, now))) {
     return Stage::kAwaitingStorage;
   }

@@ -30,6 +30,8 @@ enum class Stage : uint8_t {
   kPausing,
   // It keeps no slots from other jobs meanwhile.
   kAwaitingStorage,
+  // Until another job has got far enough.
+  kHeld,
   kAwaitingPreparation,
   kAwaitingSlots,
 };

@@ -53,16 +53,22 @@ void AdoptPlan(JobEdit& edit, const v1::PlanReport& result) {
     }
   }
   *edit.record.mutable_plan() = plan;
-  edit.record.set_plan_outdated(false);
+  // An inherited plan was made for the parent's spec.
+  if (!edit.record.has_origin() || edit.record.origin().is_model())
+    edit.record.set_plan_outdated(false);
+  edit.record.clear_origin();
   if (edit.record.plan_unshared()) return edit.record.clear_plan_unshared();
   edit.record.set_fruitless_restarts(0);
   edit.job.set_model_revision(plan.model().revision());
+  edit.job.set_epoch_rows(plan.train().rows());
+  *edit.job.mutable_dataset_revisions() = plan.dataset_revisions();
   if (result.has_imported()) {
     AdoptState(edit, result.imported().state());
     CommitCheckpoint(edit, result.imported());
   }
   Rewind(edit);
   if (!edit.can().has_fixed_inputs) return;
+  AdoptState(edit, v1::TrainState(edit.record.state()));
   edit.job.set_engine(EngineOf(plan.model()));
   edit.job.set_engine_reason(plan.model().engine_reason());
   edit.Note(Event::PREPARED, absl::StrCat("Prepared ", Count(plan.train().rows(), "row"), " of ",

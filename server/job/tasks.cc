@@ -4,8 +4,11 @@
 
 #include "common/checkpoint/snapshot_slot.h"
 #include "common/job/abilities.h"
+#include "common/job/environment.h"
+#include "common/job/room_watch.h"
 #include "common/storage/job_folder.h"
 #include "server/job/holders.h"
+#include "server/job/replay.h"
 #include "server/recovery/diagnosis.h"
 
 namespace ballast {
@@ -19,7 +22,7 @@ v1::Assignment AssignmentOf(const v1::JobRecord& record) {
   v1::Assignment assignment;
   assignment.set_job_id(job.id());
   assignment.set_attempt(job.attempts_size());
-  *assignment.mutable_spec() = job.spec();
+  (*assignment.mutable_spec() = SpecToRun(record)).clear_notify();
   const Running::Part& last = *running.parts().rbegin();
   assignment.mutable_spec()->mutable_resources()->set_ranks(last.first_rank() + last.ranks());
   assignment.set_staged(running.staged());
@@ -32,6 +35,8 @@ v1::Assignment AssignmentOf(const v1::JobRecord& record) {
   if (running.has_snapshot()) *assignment.mutable_snapshot() = running.snapshot();
   assignment.set_unsaved_seconds(running.unsaved_seconds());
   *assignment.mutable_batches_to_skip() = record.batches_to_skip();
+  assignment.set_stop_step(running.stop_step());
+  assignment.set_evaluates_stop_step(running.stop_step() == PauseStep(record));
   return assignment;
 }
 
@@ -90,10 +95,17 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
   task.set_staged(running.staged());
   *task.mutable_uploads() = record.uploads();
   NamePeers(record, *part, task);
-  if (record.has_environment()) *task.mutable_environment() = record.environment();
+  if (record.has_environment()) {
+    Environment environment = FromProto(record.environment());
+    // The server alone speaks to trackers, but for a script's own calls.
+    if (!AbilitiesOf(job.spec()).runs_user_code)
+      std::erase_if(environment, [](const auto& each) { return IsTrackerSetting(each.first); });
+    *task.mutable_environment() = ToProto(environment);
+  }
   if (running.kind() == Running::PREPARATION) {
     v1::PlanRequest& request = *task.mutable_prepare();
-    *request.mutable_spec() = job.spec();
+    (*request.mutable_spec() = job.spec()).clear_notify();
+    if (record.has_origin()) *request.mutable_origin() = record.origin();
     request.set_cache_folder(CacheFolder(storage.folder));
     request.set_cache_limit_bytes(storage.cache_bytes);
     request.set_inputs_folder(InputsFolder(job.folder()));
@@ -134,6 +146,9 @@ std::optional<v1::Task> TaskOn(const v1::JobRecord& record, const std::string& n
         })));
   }
   *task.mutable_train() = AssignmentOf(record);
+  if (const v1::Layout::Crowded& crowded = record.layout().crowded(); crowded.node() == node) {
+    task.set_wanted_room_bytes(ClearlyMoreThan(crowded.room_bytes()));
+  }
   for (int index = 0; index < part->ranks(); ++index) {
     task.add_devices(job.attempts().rbegin()->ranks(part->first_rank() + index).device());
   }

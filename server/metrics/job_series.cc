@@ -80,7 +80,9 @@ std::vector<JobSeries> MakeSeries() {
       {"ballast_job_tokens_per_second", "Target tokens in the last step, over its time.",
        Throughput},
       {"ballast_job_validation_loss", "The last evaluation's loss.",
-       [](Record r, Time) { return If(r.has_validation_loss(), r.validation_loss()); }},
+       [](Record r, Time) {
+         return If(r.job().results().has_validation_loss(), r.job().results().validation_loss());
+       }},
       {"ballast_job_loss_scale", "The lasting loss scale; 1 outside fp16.",
        [](Record r, Time) { return If(r.state().has_scaler(), r.state().scaler().scale()); }},
       {"ballast_job_ranks", "The ranks that it has now.", Ranks},

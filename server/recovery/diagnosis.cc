@@ -234,6 +234,14 @@ Diagnosis DiagnoseAttempt(const v1::JobRecord& record) {
     return *diagnosis;
   }
   Diagnosis diagnosis = Diagnose(running.outcome(), facts);
+  // A replay may end where the parent did, which need not be this job's end.
+  const bool ended_well = diagnosis.cause == Attempt::PREEMPTED ||
+                          (diagnosis.cause == Attempt::COMPLETED && record.has_replay());
+  if (ended_well && running.stop_step() > 0 && job.step() >= running.stop_step() &&
+      !running.outcome().never_started()) {
+    return Because(Attempt::REACHED_STEP, "It saved step ", job.step(), ", ",
+                   running.stop_step_reason(), ".");
+  }
   if (diagnosis.cause == Attempt::PREEMPTED &&
       running.yield_cause() != Attempt::CAUSE_UNSPECIFIED) {
     diagnosis.cause = running.yield_cause();
@@ -247,7 +255,7 @@ Diagnosis DiagnoseAttempt(const v1::JobRecord& record) {
   const bool local = can.runs_user_code && diagnosis.cause == Attempt::INVALID;
   const int culprit = diagnosis.culprit_rank.value_or(local ? diagnosis.exit.rank() : -1);
   if (culprit < 0 || culprit >= attempt.ranks_size()) return diagnosis;
-  const std::string& node = attempt.ranks(culprit).node();
+  const std::string& node = diagnosis.node = attempt.ranks(culprit).node();
   // A script's own bug must not cost other jobs a node.
   if (!can.runs_user_code &&
       (diagnosis.cause == Attempt::CRASH || diagnosis.cause == Attempt::HANG)) {

@@ -18,6 +18,8 @@ struct Diagnosis {
   bool node_set_aside = false;
   // The node that it counts against, if any.
   std::string faulty_node = {};
+  // Where the culprit ran.
+  std::string node = {};
 };
 
 // What the server knows of an attempt, besides its exits.

@@ -93,6 +93,8 @@ MemoryFallback NextFallback(const v1::RankExit& exit, const v1::Sizing& sizing) 
     return next;
   }
   v1::Layout::Crowded& crowded = *next.layout->mutable_crowded();
+  if (!crowded.node().empty()) crowded.clear_room_bytes();
+  crowded.clear_node();
   if (!crowded.has_before()) *crowded.mutable_before() = sizing.present().layout();
   crowded.set_room_bytes(std::max(crowded.room_bytes(), memory.limit_bytes()));
   return next;

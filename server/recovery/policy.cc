@@ -120,6 +120,29 @@ RecoveryDecision AfterOutOfMemory(const v1::RankExit& exit, const JobHistory& hi
   return decision;
 }
 
+// Nothing says whose fault the kernel's kill was. But if it was another process's, room will come
+// back.
+RecoveryDecision WithWayBack(RecoveryDecision decision, const Diagnosis& diagnosis,
+                             const JobHistory& history) {
+  if (!decision.layout || diagnosis.exit.host_room_bytes() == 0) return decision;
+  const v1::Layout::Crowded& earlier = history.layout.crowded();
+  v1::Layout::Crowded& crowded = *decision.layout->mutable_crowded();
+  *crowded.mutable_before() = earlier.has_before() ? earlier.before() : history.layout;
+  crowded.set_node(diagnosis.node);
+  crowded.set_room_bytes(std::max(diagnosis.exit.host_room_bytes(),
+                                  earlier.node() == diagnosis.node ? earlier.room_bytes() : 0));
+  decision.reason += " It goes back if other processes free enough of the node's memory.";
+  return decision;
+}
+
+// A script that ran for long may have got further, by saves that we do not see.
+bool RepeatsItsError(const Diagnosis& diagnosis, const JobHistory& history) {
+  const v1::RankFailure& failure = diagnosis.exit.failure();
+  return diagnosis.cause == Attempt::CRASH && history.fruitless_restarts > 0 &&
+         history.attempt_took < absl::Minutes(2) && !failure.lost_peer() &&
+         !failure.traceback().empty() && failure.traceback() == history.attempt_before.last_lines();
+}
+
 RecoveryDecision AfterDivergence(const v1::RankFailure& failure, const JobHistory& history,
                                  const v1::JobSpec& spec) {
   if (!failure.has_batch() || spec.recovery().on_divergence() != "rollback") {
@@ -157,13 +180,14 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
       return Become(Job::PAUSED, "");
     case Attempt::PREEMPTED:
     case Attempt::RESIZED:
+    case Attempt::REACHED_STEP:
       return Become(Job::QUEUED, "It will go on from ", RestorePoint(history, spec), ".");
     case Attempt::INVALID:
       return Become(Job::FAILED, "A restart would meet the same fault, so there is none.");
     case Attempt::DIVERGED:
       return AfterDivergence(diagnosis.exit.failure(), history, spec);
     case Attempt::OUT_OF_MEMORY:
-      return AfterOutOfMemory(diagnosis.exit, history, spec);
+      return WithWayBack(AfterOutOfMemory(diagnosis.exit, history, spec), diagnosis, history);
     case Attempt::STORAGE:
       if (diagnosis.node_set_aside)
         return Become(Job::QUEUED, "It will go on once that node sees it, or on another.");
@@ -182,6 +206,11 @@ RecoveryDecision Choose(const Diagnosis& diagnosis, const JobHistory& history,
       return Become(Job::RECOVERING, "Falling back to ", RestorePoint(history, spec), ".");
     default:
       if (history.pause_wanted) return Become(Job::PAUSED, "");
+      if (RepeatsItsError(diagnosis, history)) {
+        return Become(Job::FAILED,
+                      "That is the same error twice in a row, so there is no other restart. Mend "
+                      "it, then resume the job.");
+      }
       return Restart(history, spec, "from " + RestorePoint(history, spec) + LostWithNode(history));
   }
 }

@@ -32,6 +32,9 @@ struct JobHistory {
   // For a command: what its script said as it began to train, if anything, and what it was given.
   v1::RankReport::Started started = {};
   v1::Layout layout = {};
+  absl::Duration attempt_took = absl::ZeroDuration();
+  // Empty for the first.
+  v1::Attempt attempt_before = {};
 };
 
 struct RecoveryDecision {

@@ -144,6 +144,78 @@ CREATE TABLE storage (folder TEXT NOT NULL) STRICT;
 ALTER TABLE steps ADD COLUMN logged TEXT;
 ALTER TABLE step_summaries ADD COLUMN logged TEXT;
 )sql",
+    R"sql(
+-- A JSON object of what jobs are filtered and sorted by. Null until Store::UpgradeJobs has run.
+ALTER TABLE jobs ADD COLUMN facts TEXT;
+CREATE INDEX jobs_to_upgrade ON jobs (id) WHERE facts IS NULL;
+
+ALTER TABLE steps ADD COLUMN tokens INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE steps ADD COLUMN rows_seen INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE steps ADD COLUMN batch_rows INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE steps ADD COLUMN evaluation_seconds REAL NOT NULL DEFAULT 0;
+CREATE INDEX evaluated_steps ON steps (job_id, step) WHERE validation_loss IS NOT NULL;
+CREATE INDEX best_steps ON steps (job_id, validation_loss, step) WHERE validation_loss IS NOT NULL;
+
+ALTER TABLE step_summaries ADD COLUMN learning_rate_sum REAL NOT NULL DEFAULT 0;
+ALTER TABLE step_summaries ADD COLUMN tokens REAL NOT NULL DEFAULT 0;
+ALTER TABLE step_summaries ADD COLUMN seconds REAL NOT NULL DEFAULT 0;
+UPDATE step_summaries AS run SET (learning_rate_sum, tokens, seconds) = (
+  SELECT total(learning_rate), total(target_tokens), total(steps.seconds) FROM steps
+  WHERE job_id = run.job_id AND step > (run.step - 1) / 64 * 64 AND step <= run.step);
+
+CREATE TABLE evaluations (
+  job_id TEXT NOT NULL,
+  step INTEGER NOT NULL,
+  record BLOB NOT NULL,  -- Evaluation
+  PRIMARY KEY (job_id, step)
+) STRICT;
+
+-- What the job's steps were made with, from each point at which that changed.
+CREATE TABLE settings (
+  job_id TEXT NOT NULL,
+  after_step INTEGER NOT NULL,
+  record BLOB NOT NULL,  -- Settings
+  PRIMARY KEY (job_id, after_step)
+) STRICT;
+
+-- A job needs the lender's inputs, and that checkpoint, until it has its own.
+CREATE TABLE loans (
+  borrower TEXT PRIMARY KEY,
+  lender TEXT NOT NULL,
+  checkpoint TEXT NOT NULL
+) STRICT;
+CREATE INDEX loans_by_lender ON loans (lender);
+-- The folders of deleted jobs, which go once their last loan has ended.
+CREATE TABLE deferred_deletions (job_id TEXT PRIMARY KEY, folder TEXT NOT NULL) STRICT;
+
+CREATE TABLE sweeps (
+  sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+  id TEXT NOT NULL UNIQUE,
+  request_id TEXT UNIQUE,
+  name TEXT NOT NULL,
+  end_time INTEGER,
+  record BLOB NOT NULL  -- SweepRecord
+) STRICT;
+
+-- How far each tracker has a job's steps, and whether more may be owed.
+CREATE TABLE trackers (
+  job_id TEXT NOT NULL,
+  tracker TEXT NOT NULL,
+  step INTEGER NOT NULL DEFAULT -1,
+  due INTEGER NOT NULL DEFAULT 1,
+  PRIMARY KEY (job_id, tracker)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX due_trackers ON trackers (job_id) WHERE due;
+
+-- Those that are yet to be posted.
+CREATE TABLE notifications (
+  sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+  job_id TEXT NOT NULL,
+  url TEXT NOT NULL,
+  text TEXT NOT NULL,
+  time INTEGER NOT NULL
+) STRICT;
+)sql",
 };
 
 // SQLite copies a database's permissions to its log.

@@ -4,17 +4,6 @@
 #include "server/store/query.h"
 
 namespace ballast {
-namespace {
-
-// The first column of the first row, or 0.
-int64_t NumberFrom(SQLite::Statement& query) {
-  int64_t number = 0;
-  while (query.executeStep()) number = query.getColumn(0).getInt64();
-  return number;
-}
-
-}  // namespace
-
 // Each filter has an index that finds its newest match up to some job. They take turns
 // to leap back until they agree, so a page costs the same however long the history is.
 std::vector<std::pair<int64_t, v1::Job>> Store::ListJobs(const v1::ListJobsRequest& filter,

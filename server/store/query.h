@@ -32,6 +32,32 @@ Message Parse(const SQLite::Column& blob) {
   return message;
 }
 
+// The first column of each row.
+template <typename Message>
+std::vector<Message> ParseAll(SQLite::Statement& query) {
+  std::vector<Message> all;
+  while (query.executeStep()) all.push_back(Parse<Message>(query.getColumn(0)));
+  return all;
+}
+
+inline std::vector<std::string> TextsFrom(SQLite::Statement& query) {
+  std::vector<std::string> all;
+  while (query.executeStep()) all.push_back(query.getColumn(0).getString());
+  return all;
+}
+
+// The first column of the last row, or 0.
+inline int64_t NumberFrom(SQLite::Statement& query) {
+  int64_t number = 0;
+  while (query.executeStep()) number = query.getColumn(0).getInt64();
+  return number;
+}
+
+template <typename Value>
+std::optional<Value> FirstOf(std::vector<Value> all) {
+  return all.empty() ? std::nullopt : std::optional(std::move(all.front()));
+}
+
 inline google::protobuf::Timestamp TimeIn(const SQLite::Column& column) {
   return ToProto(absl::FromUnixMicros(column.getInt64()));
 }

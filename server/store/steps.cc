@@ -15,18 +15,20 @@ constexpr std::string_view kSummary =
     "max(step), count(*), total(loss), min(loss), max(loss), total(grad_norm), max(grad_norm), "
     "min(loss_scale), sum(overflows), sum(saved), avg(validation_loss), "
     "(SELECT nullif(json_group_object(key, mean), '{}') FROM (SELECT key, avg(value) AS mean "
-    "FROM steps, json_each(logged) WHERE job_id = ?1 AND step > ?2 AND step <= ?3 GROUP BY key))";
+    "FROM steps, json_each(logged) WHERE job_id = ?1 AND step > ?2 AND step <= ?3 GROUP BY key)), "
+    "total(learning_rate), total(max(tokens, target_tokens)), total(seconds)";
 
 }  // namespace
 
 void Store::PutStep(const std::string& job_id, const v1::Step& step) {
   Query(
-      "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?) "
-      "ON CONFLICT DO UPDATE SET validation_loss = ?12, logged = ?13",
+      "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?, ?, ?) "
+      "ON CONFLICT DO UPDATE SET validation_loss = ?12, logged = ?13, evaluation_seconds = ?17",
       job_id, step.step(), step.attempt(), step.loss(), step.grad_norm(), step.learning_rate(),
       step.loss_scale(), step.overflows(), step.target_tokens(), step.seconds(), step.end_time(),
       NullUnless(step.has_validation_loss(), step.validation_loss()),
-      NullUnless(!step.logged().empty(), nlohmann::json(LoggedIn(step)).dump()))
+      NullUnless(!step.logged().empty(), nlohmann::json(LoggedIn(step)).dump()), step.tokens(),
+      step.rows_seen(), step.rows(), step.evaluation_seconds())
       .exec();
   if (step.step() % kSummarySteps == 0) Summarize(job_id, step.step());
 }
@@ -37,15 +39,18 @@ void Store::PassSteps(const std::string& job_id, int after, int last) {
 
 double Store::SecondsOfStepsAfter(const std::string& job_id, int step) {
   auto& query =
-      Query("SELECT total(seconds) FROM steps WHERE job_id = ? AND step > ?", job_id, step);
+      Query("SELECT total(seconds + evaluation_seconds) FROM steps WHERE job_id = ? AND step > ?",
+            job_id, step);
   double seconds = 0;
   while (query.executeStep()) seconds = query.getColumn(0).getDouble();
   return seconds;
 }
 
 void Store::DeleteStepsAfter(const std::string& job_id, int step) {
-  Query("DELETE FROM steps WHERE job_id = ? AND step > ?", job_id, step).exec();
-  Query("DELETE FROM step_summaries WHERE job_id = ? AND step > ?", job_id, step).exec();
+  for (const char* table : {"steps", "step_summaries", "evaluations"}) {
+    Query(absl::StrCat("DELETE FROM ", table, " WHERE job_id = ? AND step > ?"), job_id, step)
+        .exec();
+  }
 }
 
 std::vector<v1::Step> Store::ListSteps(const std::string& job_id, int64_t after, int limit) {
@@ -62,6 +67,10 @@ std::vector<v1::Step> Store::ListSteps(const std::string& job_id, int64_t after,
     step.set_loss_scale(query.getColumn("loss_scale"));
     step.set_overflows(query.getColumn("overflows"));
     step.set_target_tokens(query.getColumn("target_tokens"));
+    step.set_tokens(query.getColumn("tokens"));
+    step.set_rows_seen(query.getColumn("rows_seen"));
+    step.set_rows(query.getColumn("batch_rows"));
+    step.set_evaluation_seconds(query.getColumn("evaluation_seconds"));
     step.set_seconds(query.getColumn("seconds"));
     *step.mutable_end_time() = TimeIn(query.getColumn("end_time"));
     if (const auto loss = query.getColumn("validation_loss"); !loss.isNull()) {
@@ -100,11 +109,12 @@ Series Store::ReadSeries(const std::string& job_id, int64_t first, int64_t last,
   auto& query = Query(
       "SELECT max(step), total(loss_sum) / sum(steps), min(loss_min), max(loss_max), "
       "total(grad_norm_sum) / sum(steps), max(grad_norm_max), min(loss_scale_min), "
-      "sum(overflows), sum(saved), avg(validation_loss) FROM ("
+      "sum(overflows), sum(saved), avg(validation_loss), total(learning_rate_sum) / sum(steps), "
+      "nullif(total(tokens), 0) / total(seconds) FROM ("
       "SELECT * FROM step_summaries WHERE job_id = ?1 AND step > ?2 AND step <= ?3 UNION ALL "
       "SELECT job_id, step, 1, loss, loss, loss, grad_norm, grad_norm, loss_scale, overflows, "
-      "saved, "
-      "validation_loss, logged FROM steps WHERE job_id = ?1 AND step > ?3 AND step <= ?4) "
+      "saved, validation_loss, logged, learning_rate, max(tokens, target_tokens), seconds "
+      "FROM steps WHERE job_id = ?1 AND step > ?3 AND step <= ?4) "
       "GROUP BY (step - 1) / ?5 ORDER BY 1",
       job_id, after, summarized, last, series.width);
   while (query.executeStep()) {

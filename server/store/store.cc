@@ -16,20 +16,20 @@ v1::JobRecord WithoutAttempts(v1::JobRecord record) {
 void Store::InsertJob(const v1::JobRecord& record, const std::string& request_id) {
   const v1::Job& job = record.job();
   Query(
-      "INSERT INTO jobs (id, request_id, name, user, state, create_time, record) "
-      "VALUES (?, ?, ?, ?, ?, ?, ?)",
+      "INSERT INTO jobs (id, request_id, name, user, state, create_time, record, facts) "
+      "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
       job.id(), NullUnless(!request_id.empty(), request_id), job.name(), job.user(),
-      v1::Job::State_Name(job.state()), job.create_time(), record)
+      v1::Job::State_Name(job.state()), job.create_time(), record, FactsOf(job))
       .exec();
 }
 
 void Store::UpdateJob(const v1::JobRecord& record) {
   const v1::Job& job = record.job();
   Query(
-      "UPDATE jobs SET name = ?, state = ?, end_time = ?, stored_bytes = ?, record = ? WHERE id = "
-      "?",
+      "UPDATE jobs SET name = ?, state = ?, end_time = ?, stored_bytes = ?, record = ?, facts = ? "
+      "WHERE id = ?",
       job.name(), v1::Job::State_Name(job.state()), NullUnless(job.has_end_time(), job.end_time()),
-      job.stored_bytes(), WithoutAttempts(record), job.id())
+      job.stored_bytes(), WithoutAttempts(record), FactsOf(job), job.id())
       .exec();
 }
 
@@ -57,21 +57,36 @@ std::vector<v1::JobRecord> Store::ReadJobs(SQLite::Statement& query) {
 }
 
 std::optional<v1::JobRecord> Store::FindJob(const std::string& id) {
-  std::vector<v1::JobRecord> found = ReadJobs(Query("SELECT record FROM jobs WHERE id = ?", id));
-  return found.empty() ? std::nullopt : std::optional(std::move(found.front()));
+  return FirstOf(ReadJobs(Query("SELECT record FROM jobs WHERE id = ?", id)));
 }
 
 std::optional<v1::JobRecord> Store::FindRequest(const std::string& request_id) {
-  std::vector<v1::JobRecord> found =
-      ReadJobs(Query("SELECT record FROM jobs WHERE request_id = ?", request_id));
-  return found.empty() ? std::nullopt : std::optional(std::move(found.front()));
+  return FirstOf(ReadJobs(Query("SELECT record FROM jobs WHERE request_id = ?", request_id)));
 }
 
-std::vector<std::string> Store::JobIds() {
-  auto& query = Query("SELECT id FROM jobs");
-  std::vector<std::string> ids;
-  while (query.executeStep()) ids.push_back(query.getColumn(0).getString());
-  return ids;
+std::vector<std::string> Store::JobIds() { return TextsFrom(Query("SELECT id FROM jobs")); }
+
+void Store::UpgradeJobs() {
+  constexpr int kWholeEpochs = 2;
+  const std::string sql = "SELECT record FROM jobs WHERE facts IS NULL LIMIT 1000";
+  for (auto some = ReadJobs(Query(sql)); !some.empty(); some = ReadJobs(Query(sql))) {
+    for (v1::JobRecord& record : some) {
+      v1::Job& job = *record.mutable_job();
+      const google::protobuf::UnknownFieldSet& old = job.spec().training().unknown_fields();
+      for (int index = 0; index < old.field_count(); ++index) {
+        if (old.field(index).number() != kWholeEpochs) continue;
+        job.mutable_spec()->mutable_training()->set_epochs(
+            static_cast<double>(old.field(index).varint()));
+      }
+      // Unset, it meant an evaluation at the end alone.
+      if (record.plan().has_validation() && !job.spec().training().has_evaluate_every())
+        job.mutable_spec()->mutable_training()->set_evaluate_every(0);
+      record.DiscardUnknownFields();
+      job.set_epoch_rows(record.plan().train().rows());
+      *job.mutable_results() = ReadResults(job);
+      UpdateJob(record);
+    }
+  }
 }
 
 std::vector<v1::JobRecord> Store::RecentJobs(absl::Time since) {
@@ -87,7 +102,8 @@ void Store::DeleteJob(const std::string& id) {
         v1::Attempt::Cause_Name(cause), id)
         .exec();
   }
-  for (const char* table : {"attempts", "steps", "step_summaries", "events", "checkpoints"}) {
+  for (const char* table : {"attempts", "steps", "step_summaries", "events", "checkpoints",
+                            "evaluations", "settings", "trackers"}) {
     Query(absl::StrCat("DELETE FROM ", table, " WHERE job_id = ?"), id).exec();
   }
   Query("DELETE FROM jobs WHERE id = ?", id).exec();
@@ -163,10 +179,7 @@ void Store::DeleteNode(const std::string& name) {
 }
 
 std::vector<v1::NodeRecord> Store::ListNodes() {
-  auto& query = Query("SELECT record FROM nodes ORDER BY name");
-  std::vector<v1::NodeRecord> nodes;
-  while (query.executeStep()) nodes.push_back(Parse<v1::NodeRecord>(query.getColumn(0)));
-  return nodes;
+  return ParseAll<v1::NodeRecord>(Query("SELECT record FROM nodes ORDER BY name"));
 }
 
 void Store::PutToken(const StoredToken& stored) {

@@ -21,7 +21,8 @@ void Respond(const absl::StatusOr<Answer>& answer, Response& response) {
       {absl::StatusCode::kInvalidArgument, 400},
       {absl::StatusCode::kUnauthenticated, 401},
       {absl::StatusCode::kPermissionDenied, 403},
-      {absl::StatusCode::kNotFound, 404}};
+      {absl::StatusCode::kNotFound, 404},
+      {absl::StatusCode::kFailedPrecondition, 409}};
   const auto known = kStatuses.find(answer.status().code());
   response.status = known == kStatuses.end() ? 503 : known->second;
   if (response.status == 401) response.set_header("WWW-Authenticate", "Bearer");
@@ -43,7 +44,7 @@ absl::StatusOr<Answer> StaticFile(const std::string& name) {
 
 }  // namespace
 
-HttpServer::HttpServer(Core& core, const Tokens& tokens) : core_(core), tokens_(tokens) {}
+HttpServer::HttpServer(Core& core, Tokens& tokens) : core_(core), tokens_(tokens) {}
 
 HttpServer::~HttpServer() {
   if (!thread_.joinable()) return;
@@ -66,8 +67,16 @@ void HttpServer::AddRoutes(bool on_loopback) {
     };
     Respond(answer(), response);
   });
-  server_->Get("/api/(.{1,300})", [=, this](const Request& request, Response& response) {
-    const absl::Status allowed = may_read(request);
+  server_->Post("/api/session", [this](const Request& request, Response& response) {
+    const absl::StatusOr<std::string> secret = tokens_.OpenSession(request.body);
+    Respond(secret.ok() ? absl::StatusOr<Answer>(Answer{.body = *secret, .type = "text/plain"})
+                        : secret.status(),
+            response);
+  });
+  server_->Get("/api/(.{1,300})", [this](const Request& request, Response& response) {
+    const Right right = request.path.ends_with("/rows") ? kRightToRows : Right::kRead;
+    const absl::Status allowed =
+        tokens_.CheckForPage(request.get_header_value("Authorization"), right);
     Respond(allowed.ok() ? AnswerApi(core_, request.matches[1].str(),
                                      {request.params.begin(), request.params.end()})
                          : allowed,

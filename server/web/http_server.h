@@ -15,7 +15,7 @@ namespace ballast {
 // Serves /healthz, /metrics and the web page until it is destroyed.
 class HttpServer {
  public:
-  HttpServer(Core& core, const Tokens& tokens);
+  HttpServer(Core& core, Tokens& tokens);
   ~HttpServer();
 
   // Port 0 picks a free one. Returns the port.
@@ -25,7 +25,7 @@ class HttpServer {
   void AddRoutes(bool on_loopback);
 
   Core& core_;
-  const Tokens& tokens_;
+  Tokens& tokens_;
   std::unique_ptr<httplib::Server> server_;
   std::thread thread_;
 };

@@ -5,22 +5,29 @@
 #include "absl/strings/str_split.h"
 #include "common/base/proto_json.h"
 #include "common/job/command_job.h"
+#include "common/job/description.h"
+#include "common/job/spec.h"
 #include "google/protobuf/util/json_util.h"
+#include "server/api/comparison.h"
 #include "server/api/pages.h"
+#include "server/api/rows.h"
 
 namespace ballast {
 namespace {
 
-using Query = std::map<std::string, std::string>;
+using Query = std::multimap<std::string, std::string>;
 
 constexpr int kMostPoints = 2000;
 
-// The query's keys are the request's fields.
+// The query's keys are the request's fields. That of a list may repeat.
 template <typename Request>
 absl::StatusOr<Request> RequestOf(const Query& query) {
   nlohmann::json fields = nlohmann::json::object();
   for (const auto& [key, value] : query) {
-    if (!value.empty()) fields[AsUtf8(key)] = AsUtf8(value);
+    if (value.empty()) continue;
+    const google::protobuf::FieldDescriptor* field = Request::descriptor()->FindFieldByName(key);
+    nlohmann::json& slot = fields[AsUtf8(key)];
+    (field != nullptr && field->is_repeated() ? slot[slot.size()] : slot) = AsUtf8(value);
   }
   Request request;
   const absl::Status parsed = google::protobuf::util::JsonStringToMessage(fields.dump(), &request);
@@ -37,10 +44,17 @@ absl::StatusOr<Answer> Page(Core& core, const Query& query,
   return Answer{.body = ToJson(response)};
 }
 
-// A page may be on a shared screen, so it shows nobody the values of env.
+// A page may be on a shared screen, so it shows nobody's secrets.
 v1::Job Shown(v1::Job job) {
-  HideEnv(*job.mutable_spec());
+  HideSecrets(*job.mutable_spec());
   return job;
+}
+
+// For a name, which may hold a slash.
+absl::Status ShownJob(Core& core, const v1::GetJobRequest& request, v1::Job& response) {
+  ASSIGN_OR_RETURN(const v1::JobRecord record, ReadRecord(core, request.id()));
+  response = Shown(record.job());
+  return absl::OkStatus();
 }
 
 absl::Status ShownJobs(Core& core, const v1::ListJobsRequest& request,
@@ -64,7 +78,8 @@ absl::StatusOr<Answer> SeriesOf(Store& store, const v1::Job& job, const Query& q
   ASSIGN_OR_RETURN(const int points, NumberIn(query, "points", 500, kMostPoints));
   ASSIGN_OR_RETURN(const int last, NumberIn(query, "to", job.step(), job.step()));
   // A job from checkpoint.resume_from has no rows before its first attempt.
-  const int begun = job.attempts().empty() ? 0 : job.attempts(0).start_step();
+  const int begun =
+      job.attempts().empty() || !job.lineage().empty() ? 0 : job.attempts(0).start_step();
   ASSIGN_OR_RETURN(const int first,
                    NumberIn(query, "from", begun + 1, std::numeric_limits<int>::max()));
   const Series series =
@@ -83,6 +98,15 @@ absl::StatusOr<Answer> SeriesOf(Store& store, const v1::Job& job, const Query& q
   return Answer{.body = columns.dump()};
 }
 
+// In the words of `ballast show`.
+Answer SettingsOf(const v1::Job& job) {
+  const nlohmann::json settings = {
+      {"lines",
+       IsCommand(job.spec()) ? nlohmann::json::array() : nlohmann::json(DescribeTraining(job))},
+      {"precision", DescribePrecision(job)}};
+  return {.body = settings.dump()};
+}
+
 absl::StatusOr<Answer> NewestEvents(Store& store, const v1::JobRecord& record, const Query& query) {
   ASSIGN_OR_RETURN(const int count, NumberIn(query, "page_size", kDefaultPageSize, kMaxPageSize));
   v1::ListEventsResponse response;
@@ -96,14 +120,21 @@ absl::StatusOr<Answer> NewestEvents(Store& store, const v1::JobRecord& record, c
 absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path, const Query& query) {
   if (path == "jobs") return Page(core, query, ShownJobs);
   if (path == "nodes") return Page(core, query, PageOfNodes);
+  if (path == "job") return Page(core, query, ShownJob);
+  if (path == "compare") return Page(core, query, Compare);
+  if (path == "sweeps") return Page(core, query, PageOfSweeps);
+  if (path == "sweep") return Page(core, query, ReadSweep);
   const std::vector<std::string> parts = absl::StrSplit(path, '/');
   absl::StatusOr<Answer> answer = absl::NotFoundError("There is no such page.");
   if (parts.size() < 2 || parts.size() > 3 || parts[0] != "jobs") return answer;
   const std::string what = parts.size() == 3 ? parts[2] : "";
   Query with_job = query;
-  with_job["job_id"] = parts[1];
+  with_job.erase("job_id");
+  with_job.emplace("job_id", parts[1]);
+  if (what == "evaluations") return Page(core, with_job, PageOfEvaluations);
+  if (what == "rows") return Page(core, with_job, PageOfRows);
   if (what == "checkpoints") {
-    with_job.try_emplace("page_size", absl::StrCat(kMaxPageSize));
+    if (!with_job.contains("page_size")) with_job.emplace("page_size", absl::StrCat(kMaxPageSize));
     return Page(core, with_job, PageOfCheckpoints);
   }
   if (what == "log") {
@@ -113,6 +144,7 @@ absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path, const Query&
   }
   RETURN_IF_ERROR(ReadJob(core, parts[1], [&](Store& store, const v1::JobRecord& record) {
     if (what.empty()) answer = Answer{.body = ToJson(Shown(record.job()))};
+    if (what == "settings") answer = SettingsOf(record.job());
     if (what == "series") answer = SeriesOf(store, record.job(), query);
     if (what == "events") answer = NewestEvents(store, record, query);
     return absl::OkStatus();

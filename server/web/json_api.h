@@ -15,6 +15,6 @@ struct Answer {
 
 // `path` is what follows /api/.
 absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path,
-                                 const std::map<std::string, std::string>& query);
+                                 const std::multimap<std::string, std::string>& query);
 
 }  // namespace ballast

@@ -58,6 +58,8 @@ TEST_F(JobFile, MistakesAreNamedWithTheirLine) {
       {"name:\u00a0x", "job.yaml:7: this line has a no-break space"},
       {"```", "job.yaml:7: this is a Markdown fence"},
       {"name: [", "not valid YAML"},
+      {"  samples: [What is it?]", "a question mark needs quotes"},
+      {"  samples: [Why? Say.]", "a question mark needs quotes"},
       {"---\nname: b", "several YAML documents"},
       {std::string(1 << 20, '#'), "larger than the limit of 256.0 KiB"},
   };
@@ -109,7 +111,7 @@ TEST_F(JobFile, OverridesReplaceClearAndKeepTheirNeighbours) {
   EXPECT_THAT(spec.optimizer().betas(), ElementsAre(0.3, 0.4));
   EXPECT_EQ(spec.name(), "a: #1");
   EXPECT_EQ(spec.data().columns().at("prompt"), "007");
-  EXPECT_EQ(spec.model().lora().alpha(), 16);
+  EXPECT_EQ(spec.model().lora().alpha(), 8);
   EXPECT_EQ(ErrorOf(Load(kBase, {"training.step=1"})),
             "--set: training.step is not a field. Did you mean steps?");
   EXPECT_THAT(ErrorOf(Load(kBase, {"training.steps=0"})),

@@ -1,6 +1,7 @@
 #include "common/job/spec.h"
 
 #include "common/base/units.h"
+#include "common/job/run_length.h"
 #include "tests/support.h"
 
 namespace ballast {

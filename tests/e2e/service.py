@@ -139,6 +139,11 @@ class Ballast:
         assert status in (None, result.returncode), result.stdout + result.stderr
         return result
 
+    def as_role(self, role):
+        """Variables with which a command reaches this server as a remote one."""
+        token = self("token", "create", "--user=other", f"--role={role}").stdout.strip()
+        return {"BALLAST_SERVER": self.endpoint()["grpc"], "BALLAST_TOKEN": token}
+
     def records(self, *words):
         return [json.loads(line) for line in self(*words, "--json").stdout.splitlines()]
 
@@ -187,6 +192,13 @@ class Job:
     def resume(self, *settings, status=0):
         return self.ballast("resume", self.id, *(f"--set={s}" for s in settings), status=status)
 
+    def fork(self, step, *settings):
+        made = self.ballast("fork", self.id, f"--step={step}", *(f"--set={s}" for s in settings))
+        return Job(self.ballast, made.stdout.removesuffix("\n"))
+
+    def evaluations(self):
+        return self.ballast.records("evaluations", self.id)
+
     def steps(self):
         return self.ballast.records("steps", self.id)
 
@@ -195,7 +207,7 @@ class Job:
 
     def rows(self):
         """The step rows, less what differs between two runs of one job."""
-        timing = {"seconds", "end_time", "attempt"}
+        timing = {"seconds", "evaluation_seconds", "end_time", "attempt"}
         return [{k: v for k, v in row.items() if k not in timing} for row in self.steps()]
 
     def events(self, kind):

@@ -82,8 +82,6 @@ def test_transformers_engine_refuses_it_likewise(ballast, rows_spec, llama, tmp_
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": {"path": "/no/such/model"}}, "/no/such/model"),
-        ({"data": {"train": "/no/such/*.txt"}}, "/no/such/*.txt"),
         ({"model": {"lora": {"targets": ["q_prj"]}}}, '"q_prj". Did you mean q_proj?'),
         (
             {"optimizer": {"schedule": "warmup_stable_decay", "decay_steps": 11}},
@@ -91,8 +89,23 @@ def test_transformers_engine_refuses_it_likewise(ballast, rows_spec, llama, tmp_
         ),
     ],
 )
-def test_a_wrong_path_or_name_is_refused(ballast, rows_spec, llama, changes, message):
+def test_a_wrong_name_or_length_is_refused(ballast, rows_spec, llama, changes, message):
     assert_refused(ballast, rows_spec(llama, ROWS, **changes), message)
+
+
+@pytest.mark.parametrize(
+    ("section", "field", "path"),
+    [("model", "path", "/no/such/model"), ("data", "train", "/no/such/*.txt")],
+)
+def test_a_wrong_path_is_refused_at_once_here_and_by_the_nodes_elsewhere(
+    ballast, rows_spec, llama, section, field, path
+):
+    spec = rows_spec(llama, ROWS, **{section: {field: path}})
+    refusal = ballast("submit", ballast.write(spec), status=2).stderr
+    assert f"{section}.{field}: " in refusal
+    assert path in refusal
+    remote = ballast.as_role("submitter")
+    assert path in ballast("run", ballast.write(spec), env=remote, status=1).stderr
 
 
 def test_a_token_beyond_the_vocabulary_is_refused(ballast, rows_spec, text_spec, llama, tmp_path):

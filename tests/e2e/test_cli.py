@@ -84,8 +84,9 @@ def test_ctrl_c_pauses_the_job_and_says_how_to_continue(ballast, text_spec):
     run = subprocess.Popen(command, env=ballast.env, stdout=theirs, stderr=subprocess.PIPE)
     os.close(theirs)
     screen = ""
-    while not re.search(r"\[\.{20}\] step \d+/1000000  loss", screen):
+    while not re.search(r"\[\.{10}\] step \d+/1000000  loss .* left  epoch", screen):
         screen += os.read(ours, 4096).decode()
+        assert len(screen) < 20_000, screen[-500:]
     run.send_signal(signal.SIGINT)
     errors = run.communicate()[1].decode()
     os.close(ours)
@@ -166,8 +167,8 @@ def test_check_trains_nothing_and_shows_the_targets(alone, text_spec):
     assert re.search(r"Two and two\?\s+Assistant:\s+«Four\.\s*»", output)
     assert re.search(r"Steps +6,", output)
     assert alone.endpoint() is None
-    # What it prints first is a job file with the same meaning.
-    (alone.folder / "resolved.yaml").write_text(output.split("\n\n")[0])
+    # What it prints last is a job file with the same meaning.
+    (alone.folder / "resolved.yaml").write_text(output.partition("with its defaults:")[2])
     assert alone.records("check", alone.folder / "resolved.yaml") == [alone.check(spec)]
 
 

@@ -93,15 +93,19 @@ def test_the_first_rank_to_fail_is_blamed_with_its_traceback(ballast, scripts):
         forever()
         """,
         ranks=3,
-        recovery={"max_restarts": 1},
     )
     job = ballast.submit(spec)
-    assert "Giving up after 1 restart (recovery.max_restarts is 1)." in job.failure()
+    assert "the same error twice in a row" in job.failure()
     assert (job.causes(), job.attempts("culprit_rank")) == (["CRASH"] * 2, [1, 1])
     assert job.attempts("detail")[0] == "Rank 1 failed: ValueError: no <such> column."
     shown = ballast("show", job.id).stdout
     assert "KeyError: 'column'" in shown
     assert 'script0.py", line 7, in load' in shown
+
+
+def test_errors_that_differ_are_retried_up_to_the_limit(ballast, scripts):
+    job = ballast.submit(scripts("raise ValueError(ATTEMPT)", recovery={"max_restarts": 2}))
+    assert "Giving up after 2 restarts (recovery.max_restarts is 2)." in job.failure()
 
 
 def test_a_scripts_own_faults_do_not_set_its_node_aside(team, scripts):
@@ -119,7 +123,6 @@ def test_a_scripts_own_faults_do_not_set_its_node_aside(team, scripts):
         ({"command": ["./script0.py"]}, "script0.py: Permission denied", 0),
         ({"command": ["script0.py"]}, "write [./script0.py] or [python, script0.py]", 0),
         ({"command": ["python train.py"]}, "No shell splits a command", 0),
-        ({"workdir": "nowhere"}, "nowhere: No such file or directory", 0),
         ({"command": [sys.executable, "trian.py"]}, "trian.py': [Errno 2] No such file", 1),
         ({"command": [sys.executable, "-m", "trian"]}, "No module named trian", 1),
         ({"command": ["sh", "-c", "pyton x.py"]}, "pyton: not found", 1),
@@ -136,6 +139,12 @@ def test_what_is_missing_is_named_at_once_with_no_retry(
     assert (job.causes(), job.show()["restarts"]) == (["INVALID"] * attempts, 0)
     if attempts == 0:
         assert message in ballast("check", ballast.write(spec), status=2).stderr
+
+
+def test_a_missing_workdir_is_refused_at_once(ballast, scripts):
+    file = ballast.write(scripts("", workdir="nowhere"))
+    assert "workdir: there is no folder" in ballast("submit", file, status=2).stderr
+    assert "nowhere: No such file or directory" in ballast("check", file, status=2).stderr
 
 
 def test_a_node_that_lacks_the_program_is_named(team, scripts):

@@ -42,7 +42,10 @@ def without_the_batch(ballast, rows_spec, poisoned):
 
 
 def assert_learned_the_same(job, other):
-    assert job.rows() == other.rows()
+    assert [row | {"rows_seen": 0} for row in job.rows()] == [
+        row | {"rows_seen": 0} for row in other.rows()
+    ]
+    assert int(job.column("rows_seen")[-1]) == int(other.column("rows_seen")[-1]) + 4
     assert job.state_bytes() == other.state_bytes()
     assert job.show()["skipped_steps"] == job.metric("ballast_job_skipped_steps_total") == 1
 

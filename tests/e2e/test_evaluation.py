@@ -62,11 +62,12 @@ def test_a_resume_can_add_validation_data_and_keeps_the_training_data(
     assert list(validation_losses(job)) == [4]
 
 
-def test_a_mistyped_validation_file_costs_no_best_checkpoint(ballast, rows_spec, llama, tmp_path):
+def test_a_broken_validation_file_costs_no_best_checkpoint(ballast, rows_spec, llama, tmp_path):
     validation = reference.write_rows(tmp_path / "v.jsonl", VALIDATION)
     spec = rows_spec(llama, TRAIN, data={"validation": validation}, checkpoint={"keep_best": 1})
-    job = ballast.train(spec)
+    job = ballast.train(merged(spec, {"training": {"evaluate_every": 0}}))
     (best,) = job.checkpoints()
+    (tmp_path / "typo.jsonl").write_text("{")
     job.resume("training.steps=11", f"data.validation={tmp_path}/typo.jsonl")
     assert "typo.jsonl" in job.failure()
     job.resume(f"data.validation={validation.rename(tmp_path / 'renamed.jsonl')}")
@@ -80,7 +81,10 @@ def test_a_job_cut_short_at_its_checkpoint_is_still_evaluated(ballast, rows_spec
     )
     job.attempt(1, step=1)
     ballast("pause", job.id)
-    last = job.steps()[-1]
+    last = job.rows()[-1]
     job.resume(f"training.steps={last['step']}")
     expected = reference.batch_loss(reference.load_model(job.wait().export("--best")), VALIDATION)
-    assert job.steps()[-1] == last | {"validation_loss": pytest.approx(expected.item(), rel=1e-5)}
+    assert job.rows()[-1] == last | {
+        "validation_loss": pytest.approx(expected.item(), rel=1e-5),
+        "logged": {"token_accuracy": job.show()["results"]["token_accuracy"]},
+    }

@@ -62,7 +62,7 @@ def test_steps_as_csv_are_the_rows_to_the_bit(ballast, text_spec):
         assert datetime.fromisoformat(row.pop("end_time")) == datetime.fromisoformat(
             step.pop("end_time")
         )
-        assert step.pop("logged") == {}
+        step |= {f"logged.{name}": value for name, value in step.pop("logged").items()}
         assert {k: float(v) for k, v in row.items() if v} == {k: float(v) for k, v in step.items()}
 
 

@@ -15,6 +15,9 @@ NARROW = {
 }
 GPT2 = {"vocab_size": 256, "n_embd": 16, "n_layer": 2, "n_head": 1, "n_positions": 4500}
 GPT2 |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
+EXPERTS = NARROW | {"num_local_experts": 2, "num_experts_per_tok": 2}
+# Its MLP takes the residual too.
+BLOOM = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
 ROWS = reference.random_rows([4500], masked=True)
 
 
@@ -41,6 +44,8 @@ def long_spec(rows_spec):
         ("olmo2", NARROW, "native"),
         ("gpt2", GPT2, "native"),
         ("gpt2", GPT2, "transformers"),
+        ("mixtral", EXPERTS | {"num_local_experts": 4}, "transformers"),
+        ("bloom", BLOOM, "transformers"),
     ],
 )
 def test_it_follows_transformers(ballast, long_spec, tmp_path, family, shape, engine):
@@ -57,11 +62,19 @@ def test_it_follows_transformers(ballast, long_spec, tmp_path, family, shape, en
     assert job.steps()[-1]["validation_loss"] == pytest.approx(loss, rel=1e-4)
 
 
-@pytest.mark.parametrize("engine", ["native", "transformers"])
-def test_the_whole_rows_inner_values_never_exist(ballast, long_spec, tmp_path, engine):
-    folder = reference.save_model(
-        tmp_path / "m", **NARROW, intermediate_size=1024, num_hidden_layers=1
-    )
+@pytest.mark.parametrize(
+    ("family", "shape", "engine"),
+    [
+        ("llama", NARROW, "native"),
+        ("llama", NARROW, "transformers"),
+        ("mixtral", EXPERTS | {"intermediate_size": 512}, "transformers"),
+    ],
+)
+def test_the_whole_rows_inner_values_never_exist(
+    ballast, long_spec, tmp_path, family, shape, engine
+):
+    shape = {"intermediate_size": 1024, "num_hidden_layers": 1} | shape
+    folder = reference.save_model(tmp_path / "m", family, **shape)
     spec = long_spec(folder, reference.random_rows([1 << 14]), engine)
     job = ballast.train(spec)
     assert peak(job) < 2 * 1024 * 4 << 14, "what the gate alone is given, of the whole row"

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.e2e import reference
-from tests.e2e.service import CRAMPED_BYTES, ROOT, merged
+from tests.e2e.service import CRAMPED_BYTES, ROOT, merged, until
 
 
 def limited(spec, mebibytes):
@@ -156,6 +156,36 @@ def test_the_kernels_kill_then_shrinks_the_micro_batch_and_keeps_the_steps(
     assert [attempt["micro_batch_size"] for attempt in failed[:2]] == [8, 8]
     assert last["micro_batch_size"] < 8
     assert last["start_step"] > 0, "the snapshot was saved before its slots were given up"
+
+
+def test_a_job_goes_back_up_once_the_process_that_starved_it_has_gone(
+    cramped, alone, rows_spec, tmp_path
+):
+    model = reference.save_model(
+        tmp_path / "m", intermediate_size=8192, max_position_embeddings=640
+    )
+    spec = rows_spec(
+        model,
+        reference.random_rows([640] * 4),
+        resources={"ranks": 1, "threads_per_rank": 1},
+        training={"steps": 10**6, "batch_size": 4, "micro_batch_size": 4},
+        checkpoint={"snapshots": False},
+    )
+    alone.up(prefix=cramped)
+    command = [*cramped, sys.executable, "-S", "-c", "held = bytes([1]) * (400 << 20); input('.')"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
+        assert hog.stdout.read(1)
+        job = alone.submit(spec)
+        first = until(job.steps, "a step in what is left", 0.2)[0]["attempt"]
+        assert first > 1
+        assert hog.poll() is None
+        hog.kill()
+    until(lambda: first + 1 in job.column("attempt"), "a step with all the memory", 0.2)
+    alone("cancel", job.id)
+    assert job.causes() == ["OUT_OF_MEMORY"] * (first - 1) + ["RESIZED", "CANCELLED"]
+    sizes = job.attempts("micro_batch_size")
+    assert sizes[0] == sizes[-1] == 4 > sizes[-2]
+    assert job.attempts("lost_steps")[-2] == 0
 
 
 def test_an_ordinary_sigkill_is_no_oom_even_after_anothers(cramped, alone, moving_spec):

@@ -141,5 +141,6 @@ def test_check_sizes_qwen3_8b_for_four_gpus_from_its_config_alone(ballast):
     assert int(result["snapshot_bytes"]) == pytest.approx(2 * 6 * parameters, rel=0.01)
     has_no_room = int(result["snapshot_bytes"]) > int(result["snapshot_budget_bytes"])
     assert result["warnings"][has_no_room:] == [
-        "The model's weights are not here, so only its config was checked."
+        "The model's weights are not here, so only its config was checked.",
+        "It needs 4 ranks, and there are only 0 GPUs, so it would wait for more nodes.",
     ]

@@ -141,8 +141,8 @@ def test_a_slow_reader_hears_the_end_of_a_job_that_has_stopped(ballast, connect)
 
 def test_a_failed_job_raises_with_its_reason_unless_told_not_to(ballast, connect, text_spec):
     client = connect(ballast)
-    job = client.submit(text_spec(data={"train": "/no/such/rows.jsonl"}))
-    with pytest.raises(package.JobError, match=r"FAILED.*/no/such/rows\.jsonl") as failure:
+    job = client.submit(text_spec(model={"lora": {"targets": ["q_prj"]}}))
+    with pytest.raises(package.JobError, match=r"FAILED.*q_prj") as failure:
         client.wait(job.id)
     assert client.wait(job.id, check=False) == failure.value.job
 
@@ -296,3 +296,37 @@ def test_a_call_starts_the_local_service_but_a_watch_does_not_undo_down(
     with pytest.raises(package.UnavailableError, match="was stopped"):
         list(updates)
     assert client.job(job.id).id == job.id
+
+
+def test_a_days_experiments_take_jobs_and_return_what_the_command_line_prints(
+    ballast, connect, text_spec, tmp_path
+):
+    client = connect(ballast)
+    spec = text_spec(
+        labels={"from": "python"},
+        resources={"ranks": 1},
+        data={"validation_fraction": 0.05},
+        training={"steps": 4, "samples": ["The"], "sample_tokens": 2},
+    )
+    assert client.check(spec)["parameters"] == ballast.check(spec)["parameters"]
+    grid = {"sweep": {"grid": {"optimizer.learning_rate": [1e-5, 3e-3]}}}
+    sweep = client.wait_for_sweep(client.submit_sweep(spec | grid))
+    best, other = client.jobs(sweep=sweep, sort="validation_loss")
+    assert (best.id, client.sweeps()[0]) == (sweep.best_job_id, sweep)
+    fork = client.wait(client.fork(best, step=2, overrides={"optimizer.learning_rate": 1e-2}))
+    comparison = client.compare(best, fork.id)
+    assert "optimizer.learning_rate" in [each.field for each in comparison.differences]
+    assert comparison.partings[0].step == 3
+    assert [row.loss for row in client.steps(fork)[:2]] == [r.loss for r in client.steps(best)[:2]]
+    assert client.rows(fork, 3) == client.rows(best, 3) != client.rows(best, 2)
+    assert client.evaluations(fork)[-1].samples[0].prompt == "The"
+    assert client.logs(fork) == ballast("logs", fork.id, "--attempt=2", "--rank=0").stdout != ""
+    client.label(fork, {"keep": 1, "from": None})
+    assert [job.id for job in client.jobs(labels={"keep": 1}, where="step=4")] == [fork.id]
+    assert (client.export(fork, tmp_path / "model") / "model.safetensors").exists()
+    with pytest.raises(package.BallastError, match="empty"):
+        client.export(fork, tmp_path / "model")
+    client.delete(other)
+    assert [job.id for job in client.jobs(labels={"from": "python"})] == [best.id]
+    with pytest.raises(package.InvalidArgumentError, match="No file matches"):
+        client.submit(spec, overrides={"data.train": tmp_path / "typo.txt"})

@@ -61,7 +61,9 @@ REFUSED = [
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """With no agent, so that jobs stay queued."""
-    team = Team(tmp_path_factory.mktemp("specs")).serve()
+    team = Team(tmp_path_factory.mktemp("server")).serve()
+    # A command's folder is uploaded, so it must not hold the database, which keeps changing.
+    team.folder = tmp_path_factory.mktemp("specs")
     # A folder wins over a hub name, though not over the tokenizer `bytes`.
     for name in ("here", "bytes"):
         (team.folder / name).mkdir()
@@ -79,7 +81,7 @@ def outcome(server, client, path, overrides=None):
     """The spec or the message, on which the two agree."""
     flags = [f"--set={field}={json.dumps(value)}" for field, value in (overrides or {}).items()]
     result = server("submit", path, *flags, status=None)
-    refusal = result.stderr.strip().removeprefix("--set: ")
+    refusal = "\n".join(line.removeprefix("--set: ") for line in result.stderr.strip().split("\n"))
     theirs = refusal if result.returncode else client.job(result.stdout.strip()).spec
     try:
         mine = client.submit(path, overrides=overrides).spec

@@ -26,9 +26,15 @@ READS = {
     "ListNodes",
     "GetServer",
     "GetUsage",
+    "CompareJobs",
+    "ListEvaluations",
+    "GetSweep",
+    "ListSweeps",
+    "CreateSignInCode",
 }
 CHANGES = {"CreateJob", "ParseJob", "PauseJob", "ResumeJob", "CancelJob", "DeleteJob"}
-ALLOWED = {"reader": READS, "submitter": READS | CHANGES, "agent": {"Attach"}}
+CHANGES |= {"ForkJob", "LabelJob", "CreateSweep", "CancelSweep"}
+ALLOWED = {"reader": READS, "submitter": READS | CHANGES | {"ListRows"}, "agent": {"Attach"}}
 
 
 def every_method():

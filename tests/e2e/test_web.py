@@ -90,7 +90,7 @@ def test_plots_mark_overflows_the_restart_and_checkpoints(tab, ballast, restarte
         assert marks(tab, plot, "overflow") == overflowed
         assert marks(tab, plot, "restart") == restarted.attempts("start_step")[1:]
         assert marks(tab, plot, "checkpoint") == [c["step"] for c in restarted.checkpoints()]
-    assert len(tab.texts("figure.loss .tracevalidation .point")) == 3
+    assert len(tab.texts("figure.loss .tracevalidation .point")) == 4  # With the baseline.
     assert_clean(tab, ballast)
 
 
@@ -203,6 +203,9 @@ def test_nothing_shows_without_the_right_token(tab, ballast, restarted):
 
     sign_in(token_of("reader"))
     tab.wait_for(".facts", restarted.id)
+    tab.wait_for("figure")
+    tab.click("button[name=Rows]")
+    tab.wait_for(".rows .empty", "submitter")
     tab.click("#sign-out")
     tab.wait_for("h1", "Sign in")
     assert restarted.id not in tab.evaluate("document.body.textContent")
@@ -271,4 +274,104 @@ def test_a_scripts_own_values_are_plotted_by_name(tab, ballast, scripts):
     tab.each("select[name=logged]", "(node.value = 'reward') && node.onchange()")
     tab.wait_for("figure.chosen .latest", "0.25")
     assert tab.each("figure.chosen .js-plotly-plot", "node.data[0].y") == [[1, None, 0.25]]
+    assert_clean(tab, ballast)
+
+
+@pytest.fixture(scope="module")
+def swept(ballast, text_spec):
+    spec = text_spec(
+        name="page/sweep 100%",
+        labels={"page": HOSTILE},
+        resources={"ranks": 1},
+        data={"validation_fraction": 0.05},
+        training={
+            "steps": 6,
+            "batch_size": 2,
+            "precision": "fp32",
+            "samples": [HOSTILE],
+            "sample_tokens": 3,
+        },
+        sweep={"grid": {"optimizer.learning_rate": [1e-5, 1e-3, 3e-3]}, "halving": {}},
+    )
+    return ballast.records("sweep", ballast.write(spec))[0]
+
+
+def curves(tab, plot):
+    """By job, the points of that overlaid plot, each of which must be drawn."""
+    tab.wait_for(f".overlay .{plot} .js-line")
+    [traces] = tab.each(
+        f".overlay .{plot} .js-plotly-plot", "node.data.map(t => [t.uid, t.x, t.y])"
+    )
+    assert len(tab.each(f".overlay .{plot} .js-line", "1")) == len(traces)
+    return {job: list(zip(steps, values, strict=True)) for job, steps, values in traces}
+
+
+def test_a_printed_link_opens_its_job_signed_in_and_works_once(tab, ballast, restarted):
+    link = ballast("page", restarted.id).stdout.strip()
+    tab.open(link)
+    tab.wait_for(".facts", restarted.id)
+    assert tab.evaluate("location.hash") == f"#/jobs/{restarted.id}"
+    assert token(ballast) not in tab.evaluate("JSON.stringify(sessionStorage)")
+    assert_clean(tab, ballast)
+    tab.click("#sign-out")
+    tab.open(link)
+    tab.wait_for(".refusal", "has been used")
+
+
+def test_rate_throughput_and_a_smoothed_loss_are_plotted(tab, ballast, restarted):
+    visit(tab, ballast, f"jobs/{restarted.id}")
+    tab.wait_for("figure.tokens_per_second .traceline")
+
+    def values(plot, uid):
+        return tab.each(
+            f"figure.{plot} .js-plotly-plot", f"node.data.find(t => t.uid === '{uid}').y"
+        )[0]
+
+    assert values("learning_rate", "line") == pytest.approx(restarted.column("learning_rate"))
+    rates = [int(row["tokens"]) / row["seconds"] for row in restarted.steps()]
+    assert values("tokens_per_second", "line") == pytest.approx(rates)
+    tab.each("[name=smoothing]", "(node.value = 0.5) && node.oninput()")
+    first, second = restarted.column("loss")[:2]
+    assert values("loss", "smoothed")[:2] == pytest.approx([first, (first + 2 * second) / 3])
+    assert f"{restarted.show()['results']['validation_loss']:#.4g}" in tab.texts(".tile")[0]
+
+
+def test_jobs_are_found_by_label_sorted_by_result_and_compared(tab, ballast, swept):
+    ids = [trial["job_id"] for trial in swept["trials"]]
+    visit(tab, ballast, "jobs?labels=page&where=step<6&order_by=validation_loss")
+    until(lambda: tab.texts(".jobs code") == ids[1:], "the two that lost")
+    tab.click(".jobs .label")
+    until(lambda: len(tab.texts(".jobs code")) == 3, "all with that label")
+    for job in ids[:2]:
+        tab.click(f"[data-key={job}] input")
+    tab.click("button.compare")
+    assert "0.003" in tab.wait_for(".differences", "optimizer.learning_rate")
+    assert tab.texts(".results strong")[0] == f"{swept['trials'][0]['value']:#.4g}"
+    tab.wait_for(".partings", "part at step 1.")
+    assert curves(tab, "validation_loss") == {
+        job: [(each["step"], each["loss"]) for each in ballast.records("evaluations", job)]
+        for job in ids[:2]
+    }
+    assert_clean(tab, ballast)
+
+
+def test_a_sweep_leads_to_its_best_job_with_its_samples_and_rows(tab, ballast, swept):
+    visit(tab, ballast, "sweeps/page/sweep 100%")
+    tab.wait_for(".trials", "Paused after round 1")
+    tab.click("#menu [href='#/sweeps']")
+    tab.click(f".sweeps [data-key={swept['id']}] a")
+    assert sorted(map(len, curves(tab, "loss").values())) == [2, 2, 6]
+    tab.click(".trials a")
+    tab.wait_for(".facts", swept["best_job_id"])
+    tab.wait_for("figure")
+    tab.click("button[name=Samples]")
+    assert tab.wait_for(".samples .prompt") == HOSTILE
+    assert tab.texts(".samples td:first-child") == ["6", "3", "2", "Baseline"]
+    tab.click("button[name=Rows]")
+    rows = ballast.records("rows", swept["best_job_id"])
+    assert f"text.txt:{rows[0]['line']}" in tab.wait_for(".rows", "--step 6")
+    assert tab.each(".rows pre", "node.textContent") == [
+        "".join(p["text"] for p in row["pieces"]) for row in rows
+    ]
+    assert tab.evaluate("document.querySelector('main img, main script') === null")
     assert_clean(tab, ballast)

@@ -82,14 +82,16 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("case", LARGE)
-def test_wide_blocks_fit_at_once_as_check_foresees(simulated, tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "engine"), [*((case, "native") for case in LARGE), ("streamed", "transformers")]
+)
+def test_wide_blocks_fit_at_once_as_check_foresees(simulated, tmp_path, case, engine):
     changes, tokens, offload = LARGE[case]
     rows = reference.write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1] * tokens}])
     base = {
         "model": {"path": save_model(tmp_path / "m", "8B", num_hidden_layers=2, vocab_size=32000)},
         "data": {"train": rows, "sequence_length": tokens},
-        "training": {"steps": 1, "precision": "bf16"},
+        "training": {"steps": 1, "precision": "bf16", "engine": engine},
         "checkpoint": {"snapshots": False},
     }
     service, spec = simulated("rtx4090", dry=True, host_gib=60).up(), merged(base, changes)

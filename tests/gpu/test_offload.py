@@ -135,9 +135,10 @@ def test_a_job_offloads_while_another_process_holds_the_card_and_then_comes_back
     with gpus.hogged(LEFT):
         job.resume()
         until(lambda: 4 in job.column("attempt"), "a step after the fallback", 0.2)
+    until(lambda: 5 in job.column("attempt"), "a step with the whole card again", 0.2)
     gpus("cancel", job.id)
-    assert job.causes()[:3] == ["RESIZED", "PAUSED", "OUT_OF_MEMORY"]
-    assert job.attempts("offload") == ["optimizer", "none", "none", "optimizer"]
+    assert job.causes()[:4] == ["RESIZED", "PAUSED", "OUT_OF_MEMORY", "RESIZED"]
+    assert job.attempts("offload") == ["optimizer", "none", "none", "optimizer", "none"]
     assert "Another process leaves a rank only" in job.events("WARNING")[0]
     assert "the job goes back once that is free" in job.attempts("action")[2]
     assert job.attempts("lost_steps")[0] == 0

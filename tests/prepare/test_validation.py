@@ -70,7 +70,7 @@ def test_a_resume_drops_validation_files_or_keeps_the_fraction(job):
     train.unlink()
     request = {"previous": previous}
     assert "validation" not in job.plan(train, request=request)
-    assert job.plan(train, validation_fraction=0.5, request=request) == previous
+    assert job.plan(train, validation_fraction=0.5, request=request) | {"warnings": []} == previous
 
 
 def numbered(*numbers):

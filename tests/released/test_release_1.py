@@ -23,14 +23,19 @@ def upgraded(tmp_path_factory):
     team.close()
 
 
-def with_new_fields(steps):
-    return [step | {"logged": {}} for step in steps]
+NEW_FIELDS = {"logged": {}, "tokens": "0", "rows_seen": "0", "rows": 0, "evaluation_seconds": 0}
+# As CHANGELOG.md has them. A stored job needs neither.
+OLD_DEFAULTS = {
+    "full": {"training": {"evaluate_every": 0}},
+    "lora": {"model": {"lora": {"alpha": 16}}},
+}
 
 
 def assert_goes_on_as_released(team, job, expected):
     """To the bit on the kind of processor that the release ran on, and elsewhere to rounding."""
     found = outcome(job.wait())
-    rows = with_new_fields(expected["rows"][-len(found["rows"]) :])
+    found["rows"] = [{k: v for k, v in row.items() if k not in NEW_FIELDS} for row in found["rows"]]
+    rows = expected["rows"][-len(found["rows"]) :]
     assert job.column("loss") == pytest.approx([row["loss"] for row in rows], rel=2e-3)
     if processor() == team.facts["processor"]:
         assert found == expected | {"rows": rows}
@@ -42,7 +47,7 @@ def test_a_job_has_its_whole_history_and_resumes_to_the_same_bits(upgraded, name
     job, before = Job(upgraded, facts["id"]), facts["history"]
     now = history(job)
     assert (now["steps"], now["events"][:-1]) == (
-        with_new_fields(before["steps"]),
+        [step | NEW_FIELDS for step in before["steps"]],
         before["events"],
     )
     assert "Its folder has moved" in now["events"][-1]["message"]
@@ -52,7 +57,8 @@ def test_a_job_has_its_whole_history_and_resumes_to_the_same_bits(upgraded, name
     ]
 
     brought_in = {"training": {"steps": 8}, "checkpoint": {"resume_from": checkpoint["path"]}}
-    new = upgraded.submit(merged(specs(upgraded.storage)[name], brought_in))
+    spec = merged(specs(upgraded.storage)[name], OLD_DEFAULTS.get(name, {}))
+    new = upgraded.submit(merged(spec, brought_in))
     assert_goes_on_as_released(upgraded, new, facts["outcome"])
     if name != "script":
         reference.load_model(job.export(*["--merge"] * (name == "lora")))

@@ -335,7 +335,7 @@ TEST_F(ClusterTest, AnAgentOfTheReleaseBeforeKeepsItsTaskAndGetsNoOther) {
   EXPECT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
   Crash();
   EXPECT_THAT(cluster_->OrdersFor("n").tasks(), IsEmpty());
-  EXPECT_THAT(job().state_reason(), HasSubstr("of the release before"));
+  EXPECT_THAT(job().state_reason(), HasSubstr("of an earlier release"));
   cluster_->Detach("n", session_, now_);
   session_ = Attach("upgraded").value();
   EXPECT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);

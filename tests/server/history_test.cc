@@ -144,5 +144,34 @@ TEST_F(History, APlotKeepsEveryRowOfAScriptThatReportsOnlySomeSteps) {
   EXPECT_EQ(overflows, 200);
 }
 
+TEST(Upgrade, AJobKeepsItsWholeEpochsAndGetsResultsFromItsSteps) {
+  const Scratch scratch;
+  const Path path = scratch / "ballast.db";
+  v1::JobRecord old;
+  old.mutable_job()->set_id("j");
+  old.mutable_job()->set_step(2);
+  // Field 2 with the value 3.
+  ASSERT_TRUE(old.mutable_job()->mutable_spec()->mutable_training()->ParseFromString("\x10\x03"));
+  {
+    const auto db = OpenWriter(path, Migrations().first(3)).value();
+    SQLite::Statement insert(*db,
+                             "INSERT INTO jobs (id, name, user, state, create_time, record) "
+                             "VALUES ('j', '', '', 'PAUSED', 0, ?)");
+    const std::string bytes = old.SerializeAsString();
+    insert.bind(1, bytes.data(), static_cast<int>(bytes.size()));
+    insert.exec();
+    db->exec(
+        "INSERT INTO steps VALUES ('j', 1, 1, 5, 1, 1, 1, 0, 9, 1, 0, 0.5, 0, NULL), "
+        "('j', 2, 1, 3, 1, 1, 1, 0, 9, 1, 0, 0.75, 0, NULL)");
+  }
+  Store store(OpenWriter(path).value());
+  store.UpgradeJobs();
+  const Job job = store.FindJob("j").value_or(v1::JobRecord()).job();
+  EXPECT_EQ(job.spec().training().epochs(), 3);
+  EXPECT_EQ(job.results().loss(), 4);
+  EXPECT_EQ(job.results().validation_loss(), 0.75);
+  EXPECT_EQ(job.results().best_step(), 1);
+}
+
 }  // namespace
 }  // namespace ballast

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,10 +45,25 @@ class Machine:
             "SIMULATED_COUNTS": str(counts or ""),
             "LD_PRELOAD": ":".join(str(_BUILD / "simulator" / name) for name in libraries),
             "PYTHONPATH": ":".join(filter(None, [wheel, os.environ.get("PYTHONPATH")])),
-            "BALLAST_TRAINER": str(_BUILD / "bin/ballast-trainer"),
+            "BALLAST_TRAINER": str(
+                _dry_trainer(folder) if self.dry else _BUILD / "bin/ballast-trainer"
+            ),
             # What was meant for a real machine's cards does not hold for these.
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(self.cards)))),
         }
+
+
+def _dry_trainer(folder: Path) -> Path:
+    """The trainer, beside a ballast-transformers whose proof runs but passes: it needs values."""
+    (folder / "bin").mkdir(exist_ok=True)
+    trainer, script = folder / "bin/ballast-trainer", folder / "bin/ballast-transformers"
+    trainer.unlink(missing_ok=True)
+    trainer.symlink_to(_BUILD / "bin/ballast-trainer")
+    real = (_BUILD / "bin/ballast-transformers").read_text()
+    dry = Path(__file__).with_name("dry_transformers.py")
+    script.write_text(real.replace("-m ballast_transformers", shlex.quote(str(dry))))
+    script.chmod(0o755)
+    return trainer
 
 
 def _cards(text: str) -> list[str]:

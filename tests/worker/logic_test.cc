@@ -3,11 +3,11 @@
 #include <numeric>
 #include <random>
 
+#include "common/data/batch_order.h"
+#include "common/job/room_watch.h"
 #include "tests/support.h"
 #include "worker/trainer/engine/stragglers.h"
-#include "worker/trainer/policy/batch_order.h"
 #include "worker/trainer/policy/divergence.h"
-#include "worker/trainer/policy/room_watch.h"
 #include "worker/trainer/sharding/shard_layout.h"
 
 namespace ballast {

@@ -3,10 +3,10 @@
 
 #include "common/base/proto_json.h"
 #include "common/checkpoint/retention.h"
+#include "common/data/batch_order.h"
 #include "common/job/out_of_memory.h"
 #include "common/job/spec.h"
 #include "tests/support.h"
-#include "worker/trainer/policy/batch_order.h"
 #include "worker/trainer/policy/replay.h"
 #include "worker/trainer/policy/saving.h"
 #include "worker/trainer/policy/scaler.h"

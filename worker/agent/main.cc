@@ -194,6 +194,7 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
                          .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
                          .gpu_host_memory_bytes = OffloadBytes(node.memory_bytes()) / shares,
                          .gpu_host_cores = DefaultCpuSlots() / shares,
+                         .cores = std::min(UsableCores(), flags.cpu_slots),
                          .oom_kill_counter = OomKillCounter(),
                          .allows_commands = flags.allow_commands,
                          .stop_grace = *stop_grace,

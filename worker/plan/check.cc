@@ -7,6 +7,7 @@
 #include "common/checkpoint/snapshot_slot.h"
 #include "common/job/memory_advice.h"
 #include "common/job/records.h"
+#include "common/job/run_length.h"
 #include "common/job/spec.h"
 #include "common/machine/gpus.h"
 #include "common/machine/machine.h"
@@ -61,6 +62,16 @@ Machine FindMachine(const v1::PlanRequest& request, v1::CheckResult& result) {
 void FillInSpec(const Workload& work, const v1::Layout& layout, v1::JobSpec& spec) {
   spec.mutable_resources()->set_device(layout.device());
   v1::TrainingSpec& training = *spec.mutable_training();
+  if (work.plan.has_validation() || work.plan.has_prompts()) {
+    training.set_evaluate_every(static_cast<int32_t>(
+        EvaluationInterval(spec, work.plan.train().rows(), work.plan.validation().rows())));
+  }
+  const auto pin = [&](auto& source) {
+    if (source.has_dataset())
+      source.set_revision(work.plan.dataset_revisions().at(source.dataset()));
+  };
+  pin(*spec.mutable_data());
+  for (auto& [name, source] : *spec.mutable_data()->mutable_sources()) pin(source);
   training.set_micro_batch_size(layout.micro_batch_size());
   training.set_sharding(layout.sharding());
   training.set_recompute_activations(layout.recompute_activations());
@@ -100,24 +111,20 @@ void SizeMemory(const Workload& work, const v1::Layout& layout, const Budget& bu
                                    ". Leave training.micro_batch_size out to avoid that."));
 }
 
-void SizeSnapshots(const Machine& machine, v1::CheckResult& result) {
+void SizeSnapshots(const Machine& machine, const v1::Plan& plan, v1::CheckResult& result) {
   const v1::JobSpec& spec = result.spec();
   const int ranks = spec.resources().ranks();
   result.set_snapshot_budget_bytes(
       DefaultSnapshotBytes(machine.memory_bytes, machine.capability > 0));
   if (!spec.checkpoint().snapshots()) return;
-  const int64_t each = SnapshotBytesPerRank(result.checkpoint_bytes(), ranks);
-  result.set_snapshot_bytes(ranks * each);
+  result.set_snapshot_bytes(ranks * SnapshotBytesPerRank(plan.checkpoint_bytes(), ranks));
   if (machine.memory_bytes == 0) return;
-  // State that is offloaded is its own first slot.
-  const int64_t offloaded = result.host_memory_per_rank_bytes();
-  std::string why;
+  std::string why = WhyNoRoomForSnapshots(plan, ranks, result.host_memory_per_rank_bytes(),
+                                          /*in_place=*/true, machine.budget);
   if (result.snapshot_bytes() > result.snapshot_budget_bytes()) {
     why = absl::StrCat("they need ", FormatBytes(result.snapshot_bytes()),
                        ", and this machine allows ", FormatBytes(result.snapshot_budget_bytes()),
                        " unless the agent's --snapshot-memory says otherwise");
-  } else if (offloaded > 0 && !machine.budget.HasHostRoomFor(offloaded + (each / 2))) {
-    why = "what is offloaded leaves too little of the host";
   }
   if (!why.empty()) result.add_warnings(NoSnapshots(why, spec.checkpoint()));
 }
@@ -153,7 +160,7 @@ absl::StatusOr<v1::CheckResult> CheckPlan(const v1::PlanRequest& request, const 
                                      " lacks. Use fp16."));
   }
   SizeMemory(work, layout, machine.budget, result);
-  SizeSnapshots(machine, result);
+  SizeSnapshots(machine, plan, result);
   if (plan.model().weights_absent()) {
     result.add_warnings("The model's weights are not here, so only its config was checked.");
   }

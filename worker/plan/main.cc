@@ -7,6 +7,7 @@
 #include "common/base/version.h"
 #include "common/ipc/line_channel.h"
 #include "worker/plan/check.h"
+#include "worker/plan/origin.h"
 #include "worker/plan/planner.h"
 #include "worker/plan/resume_from.h"
 
@@ -27,14 +28,24 @@ absl::Status Answer(LineChannel& channel) {
   };
   // A wrong folder is found before a download that may take an hour.
   std::optional<v1::Manifest> source;
-  if (request.spec().checkpoint().has_resume_from() && !request.has_previous()) {
+  if (request.spec().checkpoint().has_resume_from() && !request.has_previous() &&
+      !request.has_origin()) {
     ASSIGN_OR_RETURN(source, OpenResumeSource(request.spec()));
+  }
+  if (request.origin().is_model()) {
+    progress(absl::StrCat("Taking the model of ", request.spec().model().job(), "."));
+    ASSIGN_OR_RETURN(*request.mutable_spec()->mutable_model()->mutable_path(),
+                     InheritModel(request));
+    request.clear_origin();
   }
   ASSIGN_OR_RETURN(*report.mutable_plan(), MakePlan(request, source, progress));
   if (source) RETURN_IF_ERROR(CheckResumeSource(*source, request, report.plan()));
   if (source && !request.check_only()) {
     progress("Taking in checkpoint.resume_from.");
     ASSIGN_OR_RETURN(*report.mutable_imported(), ImportCheckpoint(*source, request, report.plan()));
+  }
+  if (!request.origin().checkpoint().empty()) {
+    ASSIGN_OR_RETURN(*report.mutable_imported(), InheritCheckpoint(request, report.plan()));
   }
   if (request.check_only()) {
     const v1::Plan plan = report.plan();

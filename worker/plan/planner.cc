@@ -7,15 +7,17 @@
 #include "common/ipc/process.h"
 #include "common/job/plan_child.h"
 #include "common/job/records.h"
+#include "common/job/run_length.h"
+#include "common/job/schedule.h"
 #include "common/job/spec.h"
 #include "worker/plan/engine_choice.h"
+#include "worker/plan/origin.h"
 #include "worker/trainer/data/token_file.h"
 #include "worker/trainer/memory/estimate.h"
 #include "worker/trainer/model/bitsandbytes.h"
 #include "worker/trainer/model/families/registry.h"
 #include "worker/trainer/model/template_tokens.h"
 #include "worker/trainer/model/weight_files.h"
-#include "worker/trainer/optim/schedule.h"
 
 namespace ballast {
 namespace {
@@ -71,6 +73,35 @@ absl::Status CheckData(std::string_view field, const v1::TokenSet& set, const Mo
   return TokenFile::Open(set).status();
 }
 
+absl::Status CheckPrompts(const v1::TrainingSpec& training, const v1::Prompts& prompts,
+                          const ModelConfig& config) {
+  for (int number = 1; const v1::Prompts::Prompt& prompt : prompts.prompts()) {
+    const std::string which = absl::StrCat("training.samples: prompt ", number++);
+    if (prompt.ids().empty() || std::ranges::max(prompt.ids()) >= config.vocabulary) {
+      return Invalid(which, " has no tokens, or one beyond the model's vocabulary.");
+    }
+    if (config.learns_positions &&
+        prompt.ids_size() + training.sample_tokens() > config.max_positions) {
+      return Invalid(which, " has ", prompt.ids_size(),
+                     " tokens, which with training.sample_tokens is more than the model's ",
+                     config.max_positions, " positions.");
+    }
+  }
+  return absl::OkStatus();
+}
+
+void WarnOfOddRates(const v1::OptimizerSpec& optimizer, int64_t steps, v1::Plan& plan) {
+  if (const int64_t warmup = WarmupSteps(optimizer, steps); warmup >= steps) {
+    plan.add_warnings(absl::StrCat("The warm-up takes ", Count(warmup, "step"),
+                                   " and the job only ", steps,
+                                   ", so the rate never reaches optimizer.learning_rate."));
+  }
+  if (optimizer.learning_rate() >= 0.1) {
+    plan.add_warnings(absl::StrCat("optimizer.learning_rate is ", optimizer.learning_rate(),
+                                   ". AdamW's usual rates are from 1e-5 to 1e-3."));
+  }
+}
+
 absl::Status ChooseTrainedTokens(const v1::ModelSpec& spec, v1::Plan& plan) {
   ASSIGN_OR_RETURN(Model model, DescribeModel(spec, plan.model()));
   ASSIGN_OR_RETURN(const WeightFiles files, WeightFiles::Open(plan.model(), model));
@@ -91,10 +122,11 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request,
                                   const std::optional<v1::Manifest>& resumed,
                                   const ProgressSink& progress) {
   const v1::JobSpec& spec = request.spec();
-  ASSIGN_OR_RETURN(v1::Plan plan, Prepare(request, progress));
+  ASSIGN_OR_RETURN(v1::Plan plan,
+                   request.has_origin() ? InheritPlan(request) : Prepare(request, progress));
   if (resumed) {
     *plan.mutable_model()->mutable_trained_tokens() = resumed->plan().model().trained_tokens();
-  } else if (spec.model().has_lora() && !request.has_previous()) {
+  } else if (spec.model().has_lora() && !request.has_previous() && !request.has_origin()) {
     RETURN_IF_ERROR(ChooseTrainedTokens(spec.model(), plan));
   }
   ASSIGN_OR_RETURN(const Model model, DescribeModel(spec.model(), plan.model()));
@@ -108,6 +140,9 @@ absl::StatusOr<v1::Plan> MakePlan(const v1::PlanRequest& request,
   }
   RETURN_IF_ERROR(CheckSchedule(spec.optimizer(), steps));
   plan.set_checkpoint_bytes(CheckpointBytes(model, spec));
+  RETURN_IF_ERROR(CheckPrompts(spec.training(), plan.prompts(), model.config));
+  if (request.has_origin()) return plan;
+  WarnOfOddRates(spec.optimizer(), steps, plan);
   if (plan.train().longest_row() > model.config.max_positions) {
     plan.add_warnings(absl::StrCat("Rows have up to ", plan.train().longest_row(),
                                    " tokens, beyond the model's max_position_embeddings of ",

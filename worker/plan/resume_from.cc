@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/checkpoint/manifest.h"
+#include "common/job/run_length.h"
 #include "common/job/spec.h"
 #include "common/storage/job_folder.h"
 
@@ -16,7 +17,14 @@ v1::JobSpec WithoutPlaces(v1::JobSpec spec) {
   spec.mutable_model()->clear_path();
   spec.mutable_model()->clear_revision();
   if (spec.model().has_adapter()) spec.mutable_model()->set_adapter("");
+  spec.mutable_model()->clear_job();
   spec.mutable_data()->clear_train();
+  spec.mutable_data()->clear_revision();
+  for (auto& [name, source] : *spec.mutable_data()->mutable_sources()) {
+    source.clear_train();
+    source.clear_validation();
+    source.clear_revision();
+  }
   spec.mutable_data()->clear_tokenizer();
   spec.mutable_data()->clear_template_();
   spec.mutable_checkpoint()->clear_resume_from();

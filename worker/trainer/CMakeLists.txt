@@ -12,8 +12,8 @@ add_library(ballast_trainer_logic STATIC
   ${families}
   model/bitsandbytes.cc model/builder.cc model/lora.cc model/model.cc model/rope.cc model/settings.cc
   model/template_tokens.cc model/weight_files.cc
-  kernels/code_book.cc optim/schedule.cc
-  policy/batch_order.cc policy/divergence.cc policy/replay.cc policy/room_watch.cc
+  kernels/code_book.cc
+  policy/divergence.cc policy/early_stopping.cc policy/replay.cc
   policy/saving.cc policy/scaler.cc
   memory/estimate.cc memory/ladder.cc memory/remedies.cc
   sharding/shard_layout.cc)
@@ -43,8 +43,8 @@ add_library(ballast_trainer OBJECT
   checkpoint/export.cc checkpoint/scattered.cc checkpoint/shards.cc checkpoint/snapshots.cc checkpoint/writer.cc
   data/micro_batch.cc
   device/cpu_allocator.cc device/device.cc device/transfers.cc device/wait_clock.cc
-  engine/agent_link.cc engine/agreement.cc engine/block_inputs.cc engine/loop.cc engine/passes.cc
-  engine/rank.cc engine/restore.cc engine/saver.cc engine/stepper.cc engine/verdict.cc
+  engine/agent_link.cc engine/agreement.cc engine/block_inputs.cc engine/evaluator.cc
+  engine/loop.cc engine/passes.cc engine/rank.cc engine/restore.cc engine/saver.cc engine/stepper.cc engine/verdict.cc
   model/initial_weights.cc model/layers.cc model/native_network.cc model/projection.cc
   optim/adamw.cc
   sharding/bucket.cc sharding/collectives.cc sharding/gloo_backend.cc sharding/rendezvous.cc)

@@ -36,7 +36,7 @@ int Run(const std::vector<std::string>& words) {
   }
   if (command == "export" && words.size() == 5) return ballast::RunExport(words, {});
   std::cerr << "ballast-trainer is run by `ballast` and ballast-agent, as one of:\n"
-               "  ranks\n  devices\n  try-device N\n  export CHECKPOINT FOLDER fp32|bf16|fp16 "
+               "  ranks\n  devices\n  try-device N\n  export CHECKPOINT FOLDER auto|fp32|bf16|fp16 "
                "plain|merged|quantized|original\n";
   return 2;
 }

@@ -82,6 +82,12 @@ def _read_pem(path: Path) -> bytes:
     return pem
 
 
+def find_program() -> str | None:
+    """The command line, on PATH or beside the interpreter."""
+    folders = [*os.get_exec_path(), str(Path(sys.executable).parent)]
+    return shutil.which("ballast", path=os.pathsep.join(folders))
+
+
 class Home:
     """This user's local service, in $BALLAST_HOME."""
 
@@ -113,8 +119,7 @@ class Home:
 
     def start(self) -> None:
         """Any command starts the service, and returns once it is ready."""
-        folders = [*os.get_exec_path(), str(Path(sys.executable).parent)]
-        program = shutil.which("ballast", path=os.pathsep.join(folders))
+        program = find_program()
         if program is None:
             raise UnavailableError(
                 f"No Ballast is up in {self.folder}, and the program `ballast` is not on PATH to "

@@ -29,7 +29,7 @@ class ParsedJob:
         self._file = file
         request: dict[str, Any] = {
             "base": base,
-            "overrides": [_assignment(*each) for some in overrides for each in some.items()],
+            "overrides": [each for some in overrides for each in assignments(some)],
             "home_folder": os.environb.get(b"HOME"),
         }
         # If it has been deleted, relative paths stay so, and are refused.
@@ -41,20 +41,35 @@ class ParsedJob:
         try:
             parsed = connection.call("ParseJob", **request)
         except InvalidArgumentError as refusal:
-            raise InvalidArgumentError(str(refusal).removeprefix(f"{_OVERRIDE}: ")) from None
-        self.spec, self._origins = parsed.spec, parsed.origins
-        # As in transformers, a folder wins over a hub name.
-        for field, path in parsed.local_paths.items():
-            if os.access(path, os.F_OK):
-                section, name = field.split(".")
-                setattr(getattr(self.spec, section), name, path)
+            raise InvalidArgumentError(re.sub(f"(?m)^{_OVERRIDE}: ", "", str(refusal))) from None
+        self._origins = dict(parsed.origins)
+        self.spec = _with_local_folders(parsed)
+        #: For CreateSweep.
+        self.trials = [
+            {"spec": _with_local_folders(each), "settings": each.settings} for each in parsed.trials
+        ]
 
     def locate(self, refusal: InvalidArgumentError) -> InvalidArgumentError:
-        """Puts the file and line before a message that begins with the field."""
-        origin = self._origins.get(re.split("[ :]", str(refusal))[0], self._file)
-        return (
-            refusal if origin in (None, _OVERRIDE) else InvalidArgumentError(f"{origin}: {refusal}")
-        )
+        """Puts the file and line before each line of the message that begins with a field."""
+        lines = []
+        for line in str(refusal).split("\n"):
+            origin = self._origins.get(re.split("[ :]", line)[0], self._file)
+            lines.append(line if origin in (None, _OVERRIDE) else f"{origin}: {line}")
+        return InvalidArgumentError("\n".join(lines))
+
+
+def _with_local_folders(parsed: Any) -> Any:
+    """As in transformers, a folder wins over a hub name."""
+    for field, path in parsed.local_paths.items():
+        section, name = field.split(".")
+        if getattr(parsed.spec, section).HasField(name) and os.access(path, os.F_OK):
+            setattr(getattr(parsed.spec, section), name, path)
+    return parsed.spec
+
+
+def assignments(overrides: Mapping[str, Any]) -> list[bytes]:
+    """As --set takes them."""
+    return [_assignment(*each) for each in overrides.items()]
 
 
 def _read(file: Path) -> bytes:

@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,27 @@ _ADVICE = " Name what the job does not need in .ballastignore."
 Entry = dict[str, Any]
 
 
-def upload_inputs(connection: Connection, **request: Any) -> list[dict[str, str]]:
-    """`request` is a ListInputsRequest. Returns the Uploads."""
-    listed = connection.call("ListInputs", **request).inputs
+def check_inputs_are_here(connection: Connection, **request: Any) -> None:
+    """For the local service, which sees all. `request` is a ListInputsRequest."""
+    spec = request.get("spec")
+    # The job before it may be what makes them.
+    if spec is None or spec.after or spec.model.job:
+        return
+    for each in connection.call("ListInputs", **request).inputs:
+        path, is_glob = Path(each.path), each.kind == each.FILES
+        if not os.path.lexists(path) and not (is_glob and _inputs.match_files(path)[1]):
+            raise InvalidArgumentError(
+                f"{'No file matches' if is_glob else 'There is no folder'} {path}."
+            )
+
+
+def upload_inputs(
+    connection: Connection, done: Container[str] = (), **request: Any
+) -> list[dict[str, str]]:
+    """`request` is a ListInputsRequest. Returns the Uploads of all but the paths in `done`."""
+    listed = [
+        each for each in connection.call("ListInputs", **request).inputs if each.path not in done
+    ]
     try:
         for each in listed:
             for stamp in _inputs.stamps(each.Kind.Name(each.kind), Path(each.path)):

@@ -17,22 +17,22 @@ export const token = {
   forget: () => sessionStorage.removeItem(TOKEN_KEY),
 };
 
-// Leaves out empty values.
+// Leaves out empty values. A list repeats its key.
 export function queryString(parameters) {
-  const given = Object.entries(parameters).filter(([, value]) => value !== "" && value != null);
+  const given = Object.entries(parameters)
+    .flatMap(([key, values]) => [values].flat().map((value) => [key, value]))
+    .filter(([, value]) => value !== "" && value != null);
   return given.length > 0 ? `?${new URLSearchParams(given)}` : "";
 }
 
-export async function getText(path, parameters, signal) {
-  // fetch() rejects other characters with the same error as a dead server.
-  if (!/^[!-~]+$/.test(token.get())) throw new ApiError(401, "That is not a token.");
+async function request(path, options, signals) {
   let response, text;
   try {
     // Relative, so that the page works under a proxy's prefix.
-    response = await fetch(`api/${path}${queryString(parameters)}`, {
-      headers: { Authorization: `Bearer ${token.get()}` },
+    response = await fetch(`api/${path}`, {
+      ...options,
       cache: "no-store",
-      signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
+      signal: AbortSignal.any([...signals, AbortSignal.timeout(TIMEOUT_MS)]),
     });
     text = await response.text();
   } catch {
@@ -40,6 +40,18 @@ export async function getText(path, parameters, signal) {
   }
   if (response.ok) return text;
   throw new ApiError(response.status, text.trim() || `The server answered ${response.status}.`);
+}
+
+// Spends a link's code, which works once.
+export async function signInWith(code) {
+  token.set(await request("session", { method: "POST", body: code }, []));
+}
+
+export async function getText(path, parameters, signal) {
+  // fetch() rejects other characters with the same error as a dead server.
+  if (!/^[!-~]+$/.test(token.get())) throw new ApiError(401, "That is not a token.");
+  const headers = { Authorization: `Bearer ${token.get()}` };
+  return request(path + queryString(parameters), { headers }, [signal]);
 }
 
 export async function getJson(path, parameters, signal) {

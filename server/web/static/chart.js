@@ -1,6 +1,7 @@
 // One plot of a series' columns against the step, as Plotly's traces and layout.
 
 import { powerOfTwo, words } from "./format.js";
+import { smoothed } from "./smoothing.js";
 
 const MARGIN = { l: 48, r: 16, t: 10, b: 24, pad: 4 };
 const LABEL_PX = 110;
@@ -54,7 +55,8 @@ function powersOfTwo(values) {
 }
 
 // `plot` names its columns: `line`, a band from `low` to `high`, and sparse `dots`. Only `line` is
-// required, and it may be `sparse` too. `colour` gives the value of one of the theme's colours.
+// required, and it may be `sparse` or `noisy` too. `baseline` is a dot at step 0.
+// `colour` gives the value of one of the theme's colours.
 export function chartOf(plot, scene, colour) {
   const { series, range, width } = scene;
   const column = (name, more) => ({ x: series.step, y: series[name], mode: "lines", ...more });
@@ -63,6 +65,8 @@ export function chartOf(plot, scene, colour) {
   const band = { line: { color, width: 1 }, opacity: 0.22, fillcolor: color };
   const count = (name) => series[name]?.filter((value) => value !== null).length;
   const modeOf = (name) => (count(name) <= MOST_DOTS ? "lines+markers" : "lines");
+  const isSmoothed = plot.noisy && scene.smoothing > 0 && series.step.length > 1;
+  const first = plot.baseline != null && range[0] === 0 ? [plot.baseline] : [];
   const data = [
     ...(series.width > 1 && plot.high
       ? [column(plot.low ?? plot.line, band), column(plot.high, { ...band, fill: "tonexty" })]
@@ -74,10 +78,20 @@ export function chartOf(plot, scene, colour) {
       line: { color, width: 1.5, shape: plot.stairs ? "hv" : "linear" },
       // The pointer is followed on this one, and the page writes the read-out.
       hoverinfo: "none",
+      opacity: isSmoothed ? 0.3 : 1,
     }),
-    count(plot.dots) > 0 &&
+    isSmoothed &&
+      column(plot.line, {
+        uid: "smoothed",
+        y: smoothed(series[plot.line], scene.smoothing),
+        connectgaps: true,
+        line: { color, width: 1.5 },
+      }),
+    count(plot.dots) + first.length > 0 &&
       column(plot.dots, {
         uid: "validation",
+        x: [...first.map(() => 0), ...series.step],
+        y: [...first, ...series[plot.dots]],
         mode: modeOf(plot.dots),
         connectgaps: true,
         cliponaxis: false,
@@ -85,12 +99,18 @@ export function chartOf(plot, scene, colour) {
       }),
     ...marks(plot, scene, colour),
   ];
+  const nticks = plot.height < 150 ? 4 : 7;
   const scale = plot.stairs
     ? powersOfTwo(series[plot.line])
-    : { type: plot.logarithmic ? "log" : "linear", exponentformat: "e", nticks: 7 };
+    : { type: plot.logarithmic ? "log" : "linear", exponentformat: "e", nticks };
+  return figureOf(data, { width, height: plot.height, range, scale }, colour);
+}
+
+// What Plotly needs to draw `traces` against the step.
+export function figureOf(traces, { width, height, range, scale }, colour) {
   const layout = {
     width,
-    height: plot.height,
+    height,
     margin: MARGIN,
     showlegend: false,
     paper_bgcolor: "transparent",
@@ -116,7 +136,7 @@ export function chartOf(plot, scene, colour) {
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
   };
   return {
-    data: data.filter(Boolean).map((trace) => ({ hoverinfo: "skip", ...trace })),
+    data: traces.filter(Boolean).map((trace) => ({ hoverinfo: "skip", ...trace })),
     layout,
     config: { displayModeBar: false, doubleClick: false, showTips: false },
   };

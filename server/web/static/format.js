@@ -26,8 +26,8 @@ export function powerOfTwo(value) {
     .replace(/\d/g, (digit) => SUPERSCRIPTS[digit])}`;
 }
 
-export function percent(share) {
-  return `${Math.round(100 * share)}%`;
+export function percent(share, decimals = 0) {
+  return Number.isFinite(share) ? `${(100 * share).toFixed(decimals)}%` : "–";
 }
 
 export function bytes(value) {

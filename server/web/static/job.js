@@ -7,6 +7,8 @@ import { logPanel } from "./log.js";
 import { setTitle } from "./parts.js";
 import { plotsPanel } from "./plots.js";
 import { checkpointsPanel, eventsPanel } from "./records.js";
+import { rowsPanel } from "./rows.js";
+import { samplesPanel } from "./samples.js";
 import { specPanel } from "./spec.js";
 import { summary } from "./summary.js";
 
@@ -42,14 +44,21 @@ function tabs(panels, refresh) {
   return { element, open, load: (job, signal) => current.load(job, signal) };
 }
 
-// A panel is {element, load(job, signal)}.
+// A panel is {element, load(job, signal)}. `id` may be a name.
 export function jobView(id, refresh) {
   setTitle(id);
   const head = html("div", { class: "stack summary" });
   const plots = plotsPanel(refresh);
   const log = logPanel(refresh);
   const details = tabs(
-    { Events: eventsPanel(), Log: log, Checkpoints: checkpointsPanel(), Spec: specPanel() },
+    {
+      Events: eventsPanel(),
+      Samples: samplesPanel(),
+      Rows: rowsPanel(refresh),
+      Log: log,
+      Checkpoints: checkpointsPanel(),
+      Spec: specPanel(),
+    },
     refresh,
   );
   const attempts = attemptsPanel((attempt, rank) => {
@@ -66,9 +75,12 @@ export function jobView(id, refresh) {
   );
 
   async function load(signal) {
-    const job = await getJson(`jobs/${id}`, {}, signal);
+    const job = await getJson("job", { id }, signal);
+    const settings = await getJson(`jobs/${job.id}/settings`, {}, signal);
+    // From here on, another job of the same name cannot make it ambiguous.
+    id = job.id;
     setTitle(job.name);
-    patch(head, summary(job));
+    patch(head, summary(job, settings));
     element.hidden = false;
     await Promise.all([attempts, plots, details].map((panel) => panel.load(job, signal)));
   }

@@ -3,7 +3,8 @@
 // A view is {element, load(signal), close()}; only `element` is required. It calls the `refresh`
 // that it was given to be loaded again at once.
 
-import { ApiError, token } from "./api.js";
+import { ApiError, signInWith, token } from "./api.js";
+import { compareView } from "./compare.js";
 import { dateTime } from "./format.js";
 import { jobListView } from "./job_list.js";
 import { jobView } from "./job.js";
@@ -11,6 +12,7 @@ import { nodesView } from "./nodes.js";
 import { patch } from "./dom.js";
 import { Poller } from "./poller.js";
 import { signInView } from "./sign_in.js";
+import { sweepListView, sweepView } from "./sweeps.js";
 
 const menu = document.getElementById("menu");
 const problem = document.getElementById("problem");
@@ -60,22 +62,40 @@ async function load(signal) {
   }
 }
 
-function route() {
+async function route() {
   if (location.hash.startsWith("#token=")) {
     // Browsers record an address before any script could clean it.
     history.replaceState(null, "", "#/jobs");
-    return signOut("A token in a link stays in the browser's history. Replace it, and type it here.");
+    return signOut(
+      "A token in a link stays in the browser's history. Replace it, and type it here.",
+    );
+  }
+  const [, section = "jobs", written, search] =
+    location.hash.match(/^#\/(jobs|compare|sweeps|nodes)(?:\/([^?]+))?(\?.*)?$/) ?? [];
+  const query = new URLSearchParams(search);
+  if (query.has("code")) {
+    const code = query.get("code");
+    query.delete("code");
+    history.replaceState(null, "", location.hash.split("?")[0] + (query.size ? `?${query}` : ""));
+    try {
+      await signInWith(code);
+    } catch (error) {
+      // A tab that is signed in already has no need of the code.
+      if (!token.get()) return signOut(error.message);
+    }
   }
   if (!token.get()) return signOut("");
-  const [, section, id, query] =
-    location.hash.match(/^#\/(jobs|nodes)(?:\/([\w-]+))?(\?.*)?$/) ?? [];
   for (const link of menu.querySelectorAll("a")) {
-    link.ariaCurrent = link.hash === `#/${section ?? "jobs"}` ? "page" : null;
+    link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
   }
+  // Unlike decodeURIComponent, this takes a name with a bare percent sign.
+  const id =
+    written && new URLSearchParams(`=${written.replace(/[+&]/g, encodeURIComponent)}`).get("");
   const refresh = () => poller.now();
   if (section === "nodes") show(nodesView(refresh));
-  else if (id) show(jobView(id, refresh));
-  else show(jobListView(new URLSearchParams(query), refresh));
+  else if (section === "compare") show(compareView(query.getAll("ids")));
+  else if (section === "sweeps") show(id ? sweepView(id) : sweepListView());
+  else show(id ? jobView(id, refresh) : jobListView(query, refresh));
 }
 
 document.getElementById("sign-out").onclick = () => signOut("");

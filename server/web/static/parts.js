@@ -1,5 +1,6 @@
 // Pieces that several views share.
 
+import { queryString } from "./api.js";
 import { html } from "./dom.js";
 import { integer, words } from "./format.js";
 
@@ -17,6 +18,7 @@ const TONES = {
     "STEP_WIDENED",
     "STORAGE_SLOW",
     "STRAGGLER",
+    "SETTINGS_CHANGED",
   ],
   bad: [
     "FAILED",
@@ -70,6 +72,34 @@ export function shareTile(label, part, whole, toneName) {
 // A command that has reported no steps, so that its step of 0 means nothing.
 export function isSilentCommand(job) {
   return job.spec.command?.length > 0 && job.step === 0 && job.total_steps === 0;
+}
+
+export function jobLink(id, text = id) {
+  return html("a", { href: `#/jobs/${id}`, title: text }, text);
+}
+
+// Each leads to the jobs that have it.
+export function labelsOf(job) {
+  return Object.entries(job.spec.labels ?? {})
+    .toSorted(([a], [b]) => a.localeCompare(b))
+    .map(([name, value]) => `${name}=${value}`)
+    .map((labels) =>
+      html("a", { class: "label", href: `#/jobs${queryString({ labels })}` }, labels),
+    );
+}
+
+export function card(title, ...children) {
+  return html(
+    "section",
+    { class: "card" },
+    html("header", {}, html("h2", {}, title)),
+    html("div", { class: "scrolls" }, children),
+  );
+}
+
+export function facts(entries) {
+  const fact = ([label, value]) => html("div", {}, html("dt", {}, label), html("dd", {}, value));
+  return html("dl", { class: "facts" }, entries.filter(Boolean).map(fact));
 }
 
 export function empty(message) {

@@ -7,6 +7,7 @@ import { html, patch } from "./dom.js";
 import { integer, powerOfTwo, real } from "./format.js";
 import { empty, isSilentCommand, tone } from "./parts.js";
 import { readOut } from "./read_out.js";
+import { smoothingControl } from "./smoothing.js";
 
 const PX_PER_POINT = 2;
 const POINTS = { least: 50, most: 2000 };
@@ -27,6 +28,7 @@ function restartsOf(job) {
 // `logged` is the name of the script's own value to plot, if it has any.
 function plotsOf(job, series, logarithmic, logged) {
   const free = { logarithmic, format: real };
+  const has = (column) => series[column].some((value) => value > 0);
   const scaled =
     job.spec.training?.precision === "fp16" || series.loss_scale.some((scale) => scale !== 1);
   return [
@@ -37,8 +39,10 @@ function plotsOf(job, series, logarithmic, logged) {
       low: "loss_min",
       high: "loss_max",
       dots: "validation_loss",
-      height: scaled ? 230 : 330,
+      height: scaled ? 230 : 290,
       labelled: true,
+      noisy: true,
+      baseline: job.results?.baseline_validation_loss,
     },
     scaled && {
       title: "Loss scale",
@@ -52,7 +56,16 @@ function plotsOf(job, series, logarithmic, logged) {
       title: "Gradient norm",
       line: "grad_norm",
       high: "grad_norm_max",
-      height: scaled ? 130 : 190,
+      height: 130,
+      noisy: true,
+    },
+    has("learning_rate") && { ...free, title: "Learning rate", line: "learning_rate", height: 110 },
+    has("tokens_per_second") && {
+      title: "Tokens a second",
+      line: "tokens_per_second",
+      height: 110,
+      noisy: true,
+      format: (value) => integer(Math.round(value)),
     },
     logged && { format: real, title: logged, line: "chosen", height: 160, sparse: true },
   ].filter(Boolean);
@@ -95,6 +108,7 @@ export function plotsPanel(refresh) {
   }
   const key = html("ul", { class: "legend" });
   const logarithmic = html("input", { type: "checkbox", onchange: draw });
+  const smoothing = smoothingControl(draw);
   const choice = html("select", { name: "logged", onchange: draw });
   const chooser = html("label", { hidden: true }, "Logged", choice);
   const zoomControl = html("span", { class: "zoom muted" });
@@ -114,6 +128,7 @@ export function plotsPanel(refresh) {
       key,
       zoomControl,
       chooser,
+      smoothing.element,
       html("label", {}, logarithmic, "Log axes"),
     ),
     area,
@@ -190,9 +205,13 @@ export function plotsPanel(refresh) {
     }
     const plots = plotsOf(job, series, logarithmic.checked, choice.value);
     const steps = [Math.max(0, series.step[0] - series.width), series.step.at(-1)];
-    scene = { series, restarts, range: steps, width, plots };
+    scene = { series, restarts, range: steps, width, plots, smoothing: smoothing.weight() };
     const wanted = plots.map(figureOf);
-    if (figures.children.length !== wanted.length) figures.replaceChildren(...wanted);
+    if (
+      wanted.some((figure, index) => figure !== figures.children[index]) ||
+      figures.children.length > wanted.length
+    )
+      figures.replaceChildren(...wanted);
     plots.forEach((plot, index) => {
       const { firstChild: heading, lastChild: drawing } = wanted[index];
       const style = getComputedStyle(drawing);

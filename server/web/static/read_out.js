@@ -26,6 +26,11 @@ export function readOut({ series, restarts, range, width, plots }, index) {
     ],
     [many ? "Mean norm" : "Gradient norm", real(at("grad_norm"))],
     many && ["Highest norm", real(at("grad_norm_max"))],
+    at("learning_rate") > 0 && ["Learning rate", real(at("learning_rate"))],
+    at("tokens_per_second") > 0 && [
+      "Tokens a second",
+      integer(Math.round(at("tokens_per_second"))),
+    ],
     series.chosen?.[index] != null && [plots.at(-1).title, real(at("chosen"))],
     at("overflows") > 0 && ["Overflows", integer(at("overflows"))],
     at("checkpoints") > 0 && ["Checkpoints", integer(at("checkpoints"))],

@@ -1,16 +1,23 @@
 // What a job is and how far it has come.
 
 import { html } from "./dom.js";
-import { bytes, count, dateTime, duration, elapsed, integer, percent } from "./format.js";
-import { badge, isSilentCommand, shareTile, tile, tone } from "./parts.js";
+import { bytes, count, dateTime, duration, elapsed, integer, percent, real } from "./format.js";
+import {
+  badge,
+  facts,
+  isSilentCommand,
+  jobLink,
+  labelsOf,
+  shareTile,
+  tile,
+  tone,
+} from "./parts.js";
 
 // The spec has all of it.
 const LONGEST_COMMAND = 160;
 
-function work({ spec, model_revision: revision }) {
-  if (!spec.command?.length) {
-    return { Model: spec.model.path + (revision && ` at ${revision.slice(0, 12)}`) };
-  }
+function commandOf({ spec }) {
+  if (!spec.command?.length) return {};
   const words = spec.command.map((word) => (/^\S+$/.test(word) ? word : JSON.stringify(word)));
   const line = words.join(" ");
   const shown = line.length > LONGEST_COMMAND ? `${line.slice(0, LONGEST_COMMAND)}…` : line;
@@ -27,21 +34,56 @@ function safeState(job) {
   };
 }
 
-function facts(job) {
-  return Object.entries({
-    ID: html("code", {}, job.id),
-    User: job.user,
-    Priority: job.spec.priority ?? 0,
-    ...work(job),
-    Submitted: dateTime(job.create_time),
-    ...safeState(job),
-  }).map(([label, value]) => html("div", {}, html("dt", {}, label), html("dd", {}, value)));
+// A tracker's run is an address or a folder.
+function trackerRun([name, run]) {
+  return [name, /^https?:\/\//.test(run) ? html("a", { href: run, rel: "noreferrer" }, run) : run];
 }
 
-function tiles(job) {
+function identity(job) {
+  const labels = labelsOf(job);
+  const forked = ({ id, name, step }) => [jobLink(id, name), ` at step ${integer(step)}`];
+  return facts([
+    ...Object.entries({
+      ID: html("code", {}, job.id),
+      User: job.user,
+      Priority: job.spec.priority ?? 0,
+      ...commandOf(job),
+      Submitted: dateTime(job.create_time),
+      ...safeState(job),
+    }),
+    labels.length > 0 && ["Labels", labels],
+    job.spec.after && ["After", jobLink(job.spec.after)],
+    ...job.lineage.map((each, index) => [index ? "and that from" : "Forked from", forked(each)]),
+    job.sweep && ["Sweep", html("a", { href: `#/sweeps/${job.sweep}` }, job.sweep)],
+    ...Object.entries(job.tracker_runs).toSorted().map(trackerRun),
+  ]);
+}
+
+function changes(job) {
+  const text = ({ step, field, before, after }) =>
+    `${field} from ${before || "none"} to ${after || "none"}, after step ${integer(step)}`;
+  return job.changes.length > 0 && ["Changed", job.changes.map(text).join("\n")];
+}
+
+function resultTiles({ results }) {
+  const { best_validation_loss: best, baseline_validation_loss: baseline } = results;
+  return [
+    results.validation_loss != null &&
+      tile(
+        "Validation loss",
+        real(results.validation_loss),
+        `best ${real(best)} at step ${integer(results.best_step)}` +
+          (baseline == null ? "" : `, from ${real(baseline)}`),
+      ),
+    results.token_accuracy != null &&
+      tile("Token accuracy", percent(results.token_accuracy, 1), "on the validation data"),
+    tile("Training loss", real(results.loss), "mean of the last 20 steps"),
+  ];
+}
+
+function tiles(job, precision) {
   const lost = (field) => job.attempts.reduce((total, attempt) => total + attempt[field], 0);
   const last = job.attempts.at(-1);
-  const precision = job.spec.training?.precision;
   return [
     isSilentCommand(job)
       ? tile("Steps", "–", "none reported")
@@ -51,7 +93,7 @@ function tiles(job) {
       last ? elapsed(job.attempts[0].start_time, last.end_time) : "–",
       last ? `in ${count(job.attempts.length, "attempt")}` : "not started",
     ),
-    tile("Goodput", job.step > 0 ? percent(job.goodput) : "–", "of time on kept steps"),
+    tile("Goodput", job.step > 0 ? percent(job.goodput) : "–", "of time on kept work"),
     tile(
       "Restarts",
       integer(job.restarts),
@@ -70,11 +112,11 @@ function tiles(job) {
 
 // A script's traceback can fill a screen, and its attempt shows it.
 function reason(job) {
-  if (!job.spec.command?.length) return job.state_reason;
+  if (!job.spec.command?.length) return job.activity || job.state_reason;
   return job.state_reason.replace(/( Its log ends:)?\n.*/s, "");
 }
 
-export function summary(job) {
+export function summary(job, settings) {
   return [
     html(
       "header",
@@ -86,8 +128,10 @@ export function summary(job) {
         badge(job.state),
         html("p", { class: "muted" }, reason(job)),
       ),
-      html("dl", { class: "facts" }, facts(job)),
+      identity(job),
+      facts([...settings.lines, changes(job)]),
     ),
-    html("dl", { class: "tiles" }, tiles(job)),
+    job.results?.loss != null && html("dl", { class: "tiles" }, resultTiles(job)),
+    html("dl", { class: "tiles" }, tiles(job, settings.precision)),
   ];
 }

@@ -97,6 +97,7 @@ absl::Status ScriptAccount::Advance(v1::RankReport::Progress progress, absl::Tim
   RETURN_IF_ERROR(Mend(*progress.mutable_state()));
   const int step = progress.state().step();
   if (step < step_) return Invalid("its step fell from ", step_, " to ", step);
+  progress.clear_evaluation();
   step_ = step;
   stepped_ = true;
   Live(Attempt::PHASE_UNSPECIFIED);
@@ -118,6 +119,8 @@ absl::Status ScriptAccount::Advance(v1::RankReport::Progress progress, absl::Tim
     row.set_overflows(std::max(0, row.overflows()));
     row.set_target_tokens(std::max<int64_t>(0, row.target_tokens()));
     row.set_seconds(Seconds(row.seconds()));
+    row.set_evaluation_seconds(Seconds(row.evaluation_seconds()));
+    row.set_tokens(std::max<int64_t>(0, row.tokens()));
     if (!std::isfinite(row.validation_loss())) row.clear_validation_loss();
     MendLogged(*row.mutable_logged());
     const absl::Time said = row.has_end_time() ? FromProto(row.end_time()) : now;

@@ -35,6 +35,15 @@ absl::StatusOr<std::vector<std::string>> FilesOf(const PlanField& field,
   return paths;
 }
 
+absl::Status NameFilesAsTheUserDoes(const v1::TokenSet& set, const StagedTask& staged) {
+  constexpr int64_t kMostBytes = 256 << 20;
+  const Path list = set.path() + ".files";
+  if (!Exists(list)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string names, ReadFile(list, kMostBytes));
+  const std::string shown = staged.Shown(names);
+  return shown == names ? absl::OkStatus() : PublishFile(list, shown);
+}
+
 // Spares this node the download.
 absl::Status LinkTree(const v1::FileTree& tree, const Path& from, const Path& to) {
   for (const v1::FileTree::Entry& entry : tree.entries()) {
@@ -84,7 +93,10 @@ absl::StatusOr<v1::Plan> UploadPlan(v1::Plan plan, const StagedTask& staged,
                                     const NodeStorage& storage, const Meter& meter) {
   const v1::Task& task = staged.task;
   const v1::ModelSource model = plan.model();
-  if (!task.upload_only()) plan.clear_uploads();
+  if (!task.upload_only()) {
+    plan.clear_uploads();
+    RETURN_IF_ERROR(NameFilesAsTheUserDoes(plan.train(), staged));
+  }
   for (const PlanField& field : PlanFieldsOf(plan)) {
     if (task.upload_only() && UploadOf(plan.uploads(), field.folder) != nullptr) continue;
     const auto copy = std::ranges::find_if(staged.copies, [&](const StagedTask::Copy& each) {

@@ -126,13 +126,34 @@ class Stager {
     return absl::OkStatus();
   }
 
+  absl::Status FetchOrigin(v1::Origin& origin, const Path& fetched) {
+    RETURN_IF_ERROR(FetchPlan(*origin.mutable_plan()));
+    if (!task_.staged()) return absl::OkStatus();
+    std::vector<PlanField> fields = PlanFieldsOf(*origin.mutable_plan());
+    fields.emplace_back(origin.mutable_checkpoint(), origin.checkpoint());
+    for (const PlanField& field : fields) {
+      if (!IsWithin(field.folder.native(), task_.storage())) continue;
+      const Path copy = fetched / field.folder.filename();
+      *field.path = Moved(*field.path, field.folder, copy);
+      if (Exists(copy)) continue;
+      staged_.names.emplace_back(copy, field.folder);
+      // The preparation says what is wrong with one that is not there.
+      const absl::Status got = DownloadFolder(storage_.store(), field.folder, copy, meter_);
+      if (!absl::IsNotFound(got)) RETURN_IF_ERROR(got);
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status FetchInputs(v1::PlanRequest& request) {
     if (request.has_previous()) RETURN_IF_ERROR(FetchPlan(*request.mutable_previous()));
     const Path fetched = folder_ / "fetched";
     staged_.names.emplace_back(fetched / "s3" / "", kS3Scheme);
+    if (request.has_origin())
+      RETURN_IF_ERROR(FetchOrigin(*request.mutable_origin(), fetched / "origin"));
+    if (request.has_origin() && !request.origin().is_model()) return absl::OkStatus();
     for (const InputField& field : InputFieldsOf(*request.mutable_spec())) {
       const bool is_fixed = field.name.starts_with("model.") || field.name == "data.train" ||
-                            field.kind == v1::Input::CHECKPOINT;
+                            field.name == "data.sources" || field.kind == v1::Input::CHECKPOINT;
       if (field.kind == v1::Input::CODE || (request.has_previous() && is_fixed)) continue;
       if (const v1::Upload* upload = UploadOf(task_.uploads(), *field.path)) {
         ASSIGN_OR_RETURN(const Path root, Fetch(*upload));
@@ -247,6 +268,7 @@ bool NeedsStaging(const v1::Task& task) {
   return task.staged() || task.upload_only() || task.snapshot_shards() > 0 ||
          (!task.has_rescue() && !task.uploads().empty()) ||
          !task.train().plan().uploads().empty() || !task.prepare().previous().uploads().empty() ||
+         !task.prepare().origin().plan().uploads().empty() ||
          std::ranges::any_of(InputFieldsOf(spec),
                              [](const InputField& field) { return IsS3(*field.path); });
 }

@@ -27,6 +27,7 @@ struct NodeResources {
   int64_t slot_memory_bytes = 0;
   int64_t gpu_host_memory_bytes = 0;
   int gpu_host_cores = 0;
+  int cores = 0;
   Path oom_kill_counter;
   bool allows_commands = false;
   // From a command's SIGTERM to its SIGKILL.

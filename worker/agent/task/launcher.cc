@@ -47,11 +47,14 @@ absl::Status Launcher::Warm(const Path& program) {
   const Fd theirs(ends[1]);
   const timeval limit = absl::ToTimeval(kWarmUpDeadline);
   setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  // Jobs share the node's cores, and a thread that spins while it waits takes them from the others.
+  Environment environment = JobEnvironment();
+  environment.try_emplace("OMP_WAIT_POLICY", "PASSIVE");
   ASSIGN_OR_RETURN(const pid_t pid,
                    Spawn({.arguments = {program, "ranks"},
                           .descriptors = {{STDIN_FILENO, nothing.fd()}, {kChannelFd, theirs.get()}},
                           .own_session = true,
-                          .environment = EntriesOf(JobEnvironment())}));
+                          .environment = EntriesOf(environment)}));
   parents_[program] = {.pid = pid, .socket = std::move(socket)};
   return absl::OkStatus();
 }

@@ -1,5 +1,7 @@
 #include "worker/agent/trainer/trainer_group.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <csignal>
 
@@ -51,6 +53,7 @@ absl::Status TrainerGroup::StartRanks() {
   start.set_slot_memory_bytes(node_.slot_memory_bytes);
   start.set_gpu_host_memory_bytes(node_.gpu_host_memory_bytes);
   start.set_gpu_host_cores(node_.gpu_host_cores);
+  start.set_cores(node_.cores / task_.devices_size());
   start.set_snapshots_copied(CopiesSnapshots());
   start.set_snapshots(!node_.snapshots.SlotsOf(task_.job_id(), 0).empty());
   v1::Report report;
@@ -81,6 +84,7 @@ absl::Status TrainerGroup::StartRank(int index, const Fd& rendezvous) {
       task_.train().plan().model().has_module() ? TransformersProgram() : TrainerProgram();
   ASSIGN_OR_RETURN(const pid_t pid, node_.launcher.ForkRank(program, member.log, descriptors));
   processes_.push_back({.pid = pid, .channel = std::move(ends.first)});
+  member.inherited_bytes = AnonymousBytes(pid);
   members_.push_back(std::move(member));
   return absl::OkStatus();
 }
@@ -183,7 +187,7 @@ void TrainerGroup::Take(int index, v1::RankReport said) {
 
 void TrainerGroup::OnEnded(int index, absl::Time now) {
   NoteOomKills();
-  auto& [log, activity, exit] = members_[index];
+  auto& [log, activity, exit, inherited_bytes] = members_[index];
   Reap(index, exit, now);
   if (exit.signal() != SIGKILL) {  // It got there first.
     exit.set_killed_by_agent(false);
@@ -197,11 +201,21 @@ void TrainerGroup::OnEnded(int index, absl::Time now) {
     exit.set_silent_seconds(absl::ToDoubleSeconds(watchdog_.Silence(index)));
   }
   *outcome_.add_exits() = exit;
+  // The last to end has the say, since a rank that is dying seems to hold nothing.
+  for (v1::RankExit& each : *outcome_.mutable_exits()) {
+    if (each.killed_for_memory()) each.set_host_room_bytes(HostRoomBytes());
+  }
   if (!exit.has_finished()) AbortAfter(exit, now);
 }
 
 std::vector<SignsOfLife> TrainerGroup::Look() {
   NoteOomKills();
+  if (task_.wanted_room_bytes() > 0 && room_.Look(HostRoomBytes(), SteadyNow())) {
+    room_.BeginAgain();
+    v1::RankReport said;
+    said.set_room_again(true);
+    Report(task_.first_rank(), said);
+  }
   std::vector<SignsOfLife> ranks;
   for (const Member& member : members_) {
     if (!member.activity) continue;
@@ -210,6 +224,20 @@ std::vector<SignsOfLife> TrainerGroup::Look() {
                      .phase = static_cast<v1::Attempt::Phase>(member.activity->phase.load())});
   }
   return ranks;
+}
+
+int64_t TrainerGroup::HostRoomBytes() const {
+  int64_t bytes = AvailableMemoryBytes();
+  for (int index = 0; index < std::ssize(processes_); ++index) {
+    if (const pid_t pid = processes_[index].pid; pid != 0) {
+      bytes += std::max<int64_t>(0, AnonymousBytes(pid) - members_[index].inherited_bytes);
+    }
+    for (const int slot : node_.snapshots.SlotsOf(task_.job_id(), index)) {
+      struct stat info{};
+      if (fstat(slot, &info) == 0) bytes += info.st_blocks * S_BLKSIZE;
+    }
+  }
+  return bytes;
 }
 
 // The count covers the whole control group, so a kill is ours only if one of ours is dying of it.

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "common/ipc/rank_process.h"
+#include "common/job/room_watch.h"
 #include "worker/agent/task/group.h"
 
 namespace ballast {
@@ -19,6 +20,8 @@ class TrainerGroup final : public Group {
     // Ranks only.
     std::shared_ptr<RankActivity> activity = {};
     v1::RankExit exit = {};
+    // What it shares with its warm parent.
+    int64_t inherited_bytes = 0;
   };
 
   void Launch() override;
@@ -36,9 +39,12 @@ class TrainerGroup final : public Group {
                             const google::protobuf::Message& request, std::vector<int> descriptors);
   void Take(int index, v1::RankReport said);
   void NoteOomKills();
+  // Of the node's memory, what other processes leave to this job.
+  int64_t HostRoomBytes() const;
 
   std::vector<Member> members_;
   int64_t oom_kills_ = 0;
+  RoomWatch room_{task_.wanted_room_bytes(), task_.train().attempt()};
   absl::Time close_time_ = absl::InfiniteFuture();
 };
 

@@ -13,10 +13,11 @@ from .errors import BadRowError, InvalidInputError
 from .examples import Conversation, Example, Tokens, identity_of, make_example
 from .files import BLOCK, DataFile
 from .holdout import Holdout
-from .part import Part, Place, Tally
+from .part import Part, Tally
 from .reports import Json, Reporter
 from .rows import RowReader
 from .settings import Settings
+from .token_files import Place
 
 
 @dataclass
@@ -152,7 +153,7 @@ class _Builder:
         try:
             for taken, document in self._holdout.divide(blocks):
                 empty = False
-                self._parts[taken].add_document(document)
+                self._parts[taken].add_document(document, (index, 0))
         except BadRowError as error:
             raise file.error(0, str(error)) from None
         if empty:
@@ -182,7 +183,7 @@ class _Builder:
         if isinstance(example, str):
             self._used_tokenizer = True
             if example.strip():
-                part.add_document([example])
+                part.add_document([example], place)
             else:
                 part.left_out.add('"text" is empty.', place)
         elif not isinstance(example, Conversation):

@@ -70,6 +70,14 @@ class Cache:
                 _sync(path)
         return kept
 
+    def keep_beside(self, token_set: Json, kind: str, content: str) -> None:
+        """Adds a file that is the job's own to a set that it has kept."""
+        if self._inputs is not None:
+            path = Path(f"{token_set['path']}.{kind}")
+            path.unlink(missing_ok=True)  # It may be a link to another job's.
+            path.write_text(content, "utf-8", "surrogateescape")
+            _sync(path)
+
     def trim(self, limit_bytes: int) -> None:
         """Drops the entries that have gone unused for longest."""
         entries = []

@@ -87,6 +87,12 @@ class ChatEncoder:
             labels = np.insert(labels[first:], 0, IGNORE)
         return Tokens(ids, labels)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """As the user's first turn, up to where the assistant would speak."""
+        rendered = self._render([{"role": "user", "content": text}], prompt=True)
+        ids: list[int] = self._tokenizer.encode_with_offsets(rendered)[0].tolist()
+        return ids
+
     def _with_input(self, message: Json) -> Json:
         """Only the Alpaca format has a place for an instruction's input."""
         if "input" not in message or self.template.endswith(ALPACA):

@@ -34,14 +34,17 @@ class DataFile:
     gzipped: bool
     size: int
     modified_ns: int
+    # What people call it, if not by its path.
+    label: str = ""
     # The file as stored, while it is open.
     _raw: BinaryIO | None = None
 
     def where(self, line: int) -> str:
         """Names a row for people. Line 0 is the whole file."""
+        name = self.label or str(self.path)
         if line == 0:
-            return str(self.path)
-        return f"{self.path}: row {line}" if self.format == "parquet" else f"{self.path}:{line}"
+            return name
+        return f"{name}: row {line}" if self.format == "parquet" else f"{name}:{line}"
 
     def error(self, line: int, message: str) -> InvalidInputError:
         return InvalidInputError(f"{self.where(line)}: {message}")
@@ -111,7 +114,9 @@ class DataFile:
 def find_files(field: str, patterns: list[str]) -> list[DataFile]:
     """In the order of the patterns, and sorted within each."""
     try:
-        return [_describe(field, path) for text in patterns for path in _matches(field, Path(text))]
+        return [
+            describe_file(field, path) for text in patterns for path in _matches(field, Path(text))
+        ]
     except PermissionError as error:
         raise InvalidInputError(f"{field}: {error.filename}: {error.strerror}.") from None
 
@@ -133,7 +138,7 @@ def _matches(field: str, pattern: Path) -> list[Path]:
     return paths
 
 
-def _describe(field: str, path: Path) -> DataFile:
+def describe_file(field: str, path: Path) -> DataFile:
     name = path.name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
     if suffix not in _FORMATS:

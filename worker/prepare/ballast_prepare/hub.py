@@ -27,8 +27,11 @@ _REDUNDANT = {"vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiec
 class Repository:
     """One commit of a repository. What is in the cache works without the network."""
 
-    def __init__(self, field: str, name: str, revision: str | None, reporter: Reporter) -> None:
+    def __init__(
+        self, field: str, name: str, revision: str | None, reporter: Reporter, kind: str = "model"
+    ) -> None:
         self._field = field
+        self._kind = kind
         self._name = name
         self._revision = revision
         self._reporter = reporter
@@ -37,7 +40,7 @@ class Repository:
         self._folder = self._download([])
         self.commit = self._revision = self._folder.name
         try:
-            listing = get_cached_repo_tree(name, revision=self.commit)
+            listing = get_cached_repo_tree(name, repo_type=kind, revision=self.commit)
             self._sizes, self._listed = {file.path: file.size for file in listing}, True
         except errors.CachedRepoTreeNotFoundError:
             # The hub is out of reach, and from_pretrained has fetched single files and no list.
@@ -79,6 +82,7 @@ class Repository:
                     return Path(
                         snapshot_download(
                             self._name,
+                            repo_type=self._kind,
                             revision=self._revision,
                             allow_patterns=patterns,
                             tqdm_class=bar,
@@ -127,14 +131,19 @@ class Repository:
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         field, name = self._field, self._name
-        neither = f"{field}: {name} is not a local folder, and"
+        is_model = self._kind == "model"
+        noun = "model" if is_model else "data set"
+        neither = (
+            f"{field}: {name} is not a local folder, and" if is_model else f"{field}: for {name},"
+        )
         try:
             yield
         except errors.HFValidationError:
             raise InvalidInputError(f"{neither} is not a hub name (owner/model) either.") from None
         except errors.RevisionNotFoundError:
             raise InvalidInputError(
-                f"model.revision: {name} has no branch, tag or commit {self._revision}."
+                f"{field.rpartition('.')[0]}.revision: {name} has no branch, tag or commit "
+                f"{self._revision}."
             ) from None
         except (
             errors.LocalEntryNotFoundError,
@@ -156,8 +165,8 @@ class Repository:
                 ) from None
             if status in _REFUSALS:
                 raise InvalidInputError(
-                    f"{neither} the hub has no such model that it will give out (HTTP {status}). "
-                    "Check the spelling; a private model needs a token in HF_TOKEN."
+                    f"{neither} the hub has no such {noun} that it will give out (HTTP {status}). "
+                    f"Check the spelling; a private {noun} needs a token in HF_TOKEN."
                 ) from None
             raise TransientError(
                 f"{neither} the hub could not be reached for what its cache lacks: "

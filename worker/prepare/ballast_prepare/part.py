@@ -1,25 +1,24 @@
 """Tokenizes examples into one token set, counting what is cut off or left out."""
 
 import array
+import functools
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .examples import Tokens
 from .overlap import write_identities
 from .reports import Json
 from .settings import Settings
-from .token_files import TokenWriter
+from .token_files import Place, TokenWriter
 from .tokenizer import Piece
 
 # Text is handed to the tokenizer in batches, which it spreads over the cores.
 _BATCH_CHARACTERS = 1 << 20
 _BATCH_PIECES = 4096
-
-# A file's position among the files, and a line in it.
-Place = tuple[int, int]
 
 
 class Tally(dict[str, list[int]]):
@@ -40,16 +39,19 @@ class Part:
         self.writer = TokenWriter(path, settings.text_length, settings.overlap)
         self.left_out = Tally()
         self._truncated = Tally()
-        # Each with whether it starts its document and whether it ends it.
-        self._batch: list[tuple[Piece, bool, bool]] = []
+        # Each with whether it starts its document, whether it ends it, and the document's place.
+        self._batch: list[tuple[Piece, bool, bool, Place]] = []
+        # That the text file has reached.
+        self._line = 1
         self._batch_characters = 0
         self._first_row_is_ids = False
 
-    def add_document(self, blocks: Iterable[str]) -> None:
+    def add_document(self, blocks: Iterable[str], place: Place) -> None:
+        """Line 0 is a whole text file, whose lines are then counted."""
         pieces = itertools.chain(self._settings.tokenizer.tokenizer.split(blocks), [None])
         for index, (piece, following) in enumerate(itertools.pairwise(pieces)):
             assert piece
-            self._batch.append((piece, index == 0, following is None))
+            self._batch.append((piece, index == 0, following is None, place))
             self._batch_characters += len(piece.text)
             if self._batch_characters >= _BATCH_CHARACTERS or len(self._batch) >= _BATCH_PIECES:
                 self._flush()
@@ -61,7 +63,7 @@ class Part:
         if truncated:
             self._truncated.add("", place)
         if self.writer.add_row(
-            row.ids[:length], None if row.labels is None else row.labels[:length]
+            row.ids[:length], None if row.labels is None else row.labels[:length], place
         ):
             if self.writer.rows == 1:
                 self._first_row_is_ids = from_ids
@@ -111,18 +113,31 @@ class Part:
             return " ".join(map(str, ids))
         return self._settings.tokenizer.tokenizer.decode(ids)
 
+    @functools.cached_property
+    def _line_breaks(self) -> NDArray[np.int64]:
+        """In each token."""
+        return np.array(
+            [each.count(b"\n") for each in self._settings.tokenizer.tokenizer.vocabulary]
+        )
+
     def _flush(self) -> None:
         if not self._batch:
             return
         tokenizer = self._settings.tokenizer.tokenizer
-        encoded = tokenizer.encode([piece for piece, _, _ in self._batch])
-        joined = []
-        for ids, (_, starts, ends) in zip(encoded, self._batch, strict=True):
+        encoded = tokenizer.encode([piece for piece, *_ in self._batch])
+        joined, places = [], []
+        for ids, (_, starts, ends, place) in zip(encoded, self._batch, strict=True):
             # Text that was written with its own BOS or EOS does not get a second one.
             if starts and tokenizer.bos is not None and ids[:1].tolist() != [tokenizer.bos]:
-                joined.append(np.array([tokenizer.bos], np.int32))
-            joined.append(ids)
+                ids = np.concatenate([np.array([tokenizer.bos], np.int32), ids])
             if ends and tokenizer.eos is not None and ids[-1:].tolist() != [tokenizer.eos]:
-                joined.append(np.array([tokenizer.eos], np.int32))
-        self.writer.add_text(np.concatenate(joined))
+                ids = np.concatenate([ids, np.array([tokenizer.eos], np.int32)])
+            joined.append(ids)
+            places.append(np.full((len(ids), 2), place, np.int64))
+            if place[1] == 0:
+                breaks = self._line_breaks[ids]
+                first = 1 if starts else self._line
+                places[-1][:, 1] = first + breaks.cumsum() - breaks
+                self._line = first + int(breaks.sum())
+        self.writer.add_text(np.concatenate(joined), np.concatenate(places))
         self._batch, self._batch_characters = [], 0

@@ -4,6 +4,7 @@ tokenizer.json decides the tokens. transformers is asked only for the special to
 chat templates, since its classes build pipelines of their own in place of the file's.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -50,6 +51,24 @@ def _load(field: str, folder: Path) -> tuple[Any, Any]:
         ) from None
 
 
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as letters from 256 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+    others = sorted(set(range(256)).difference(printable))
+    return {chr(b): b for b in printable} | {chr(256 + n): b for n, b in enumerate(others)}
+
+
+def _raw_bytes(token: str) -> bytes:
+    """Of a token that is only part of a character."""
+    if re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    alphabet = _byte_alphabet()
+    return (
+        bytes(map(alphabet.__getitem__, token)) if alphabet.keys() >= {*token} else token.encode()
+    )
+
+
 class PretrainedTokenizer:
     def __init__(self, field: str, folder: Path) -> None:
         tokenizer, backend = _load(field, folder)
@@ -88,6 +107,20 @@ class PretrainedTokenizer:
         )
         # It would add special tokens, and trim the offsets of tokens that hold spaces.
         backend.post_processor = None
+
+    @functools.cached_property
+    def vocabulary(self) -> list[bytes]:
+        backend = self._backend
+        count = max(backend.get_vocab().values()) + 1
+        # After another token, since decoders strip the space that a text begins with.
+        first = self._ids("a")
+        skipped = len(self.decode(first))
+        pairs = [[*first, number] for number in range(count)]
+        texts = backend.decode_batch(pairs, skip_special_tokens=False)
+        return [
+            _raw_bytes(backend.id_to_token(number)) if "\ufffd" in text else text[skipped:].encode()
+            for number, text in enumerate(texts)
+        ]
 
     def save(self, folder: Path, templates: dict[str, str]) -> None:
         """Over the original files, so that transformers 4 and 5 take tokenizer.json as it is."""

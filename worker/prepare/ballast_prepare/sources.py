@@ -44,6 +44,7 @@ def resolve_model(spec: Json, check_only: bool, reporter: Reporter) -> Json:
         repository.fetch(*(file for file in repository.files if file.endswith(_PROCESSOR)))
         if spec.get("trust_remote_code"):
             repository.fetch(*(file for file in repository.files if file.endswith(".py")))
+        absent = pretrained and check_only and not _has_cached_weights(name, folder)
         if pretrained and not check_only:
             # The single file wins, as in transformers. Repositories hold other copies too.
             if _WEIGHTS in repository.files:
@@ -55,7 +56,7 @@ def resolve_model(spec: Json, check_only: bool, reporter: Reporter) -> Json:
                 repository.fetch(*shards)
         source["folder"] = str(folder)
         source["revision"] = repository.commit
-        source["weights_absent"] = pretrained and check_only
+        source["weights_absent"] = absent
     if adapter := spec.get("adapter"):
         source["adapter_folder"] = str(_resolve_adapter(adapter, reporter))
     return source
@@ -113,6 +114,12 @@ def _refuse_pickles(field: str, name: str, files: list[str]) -> None:
             f"{field}: {name} has only pickled weights ({pickles[0]}), which can run code when "
             "loaded, so Ballast never opens them. Convert them to safetensors."
         )
+
+
+def _has_cached_weights(name: str, folder: Path) -> bool:
+    if (folder / _WEIGHTS).exists() or not (folder / _WEIGHT_INDEX).exists():
+        return (folder / _WEIGHTS).exists()
+    return all((folder / shard).exists() for shard in _shard_names(name, folder))
 
 
 def _shard_names(name: str, folder: Path) -> list[str]:

@@ -16,6 +16,9 @@ Ids = NDArray[np.int32]
 IGNORE = -100
 
 _ROW = struct.Struct("<3q")
+# A file's position among the files, and a line in it.
+Place = tuple[int, int]
+_PLACE = struct.Struct("<2q")
 
 
 class TokenWriter:
@@ -28,6 +31,9 @@ class TokenWriter:
         self._files = contextlib.ExitStack()
         self._ids = self._create("ids")
         self._rows = self._create("rows")
+        self._places = self._create("places")
+        # The place of each token of the running text, from _next_start on.
+        self._text_places: NDArray[np.int64] = np.empty((0, 2), np.int64)
         self._labels: BinaryIO | None = None
         # Indices into ids: its end, where the next sequence of text starts, and the end of
         # what rows already cover.
@@ -36,21 +42,23 @@ class TokenWriter:
         self.tokens = 0
         self._targets = self._longest = self._most_targets = self._largest_id = 0
 
-    def add_text(self, ids: Ids) -> None:
-        """Continues the running text."""
+    def add_text(self, ids: Ids, places: NDArray[np.int64]) -> None:
+        """Continues the running text. `places` has a row for each token."""
         self._append(ids, None)
+        self._text_places = np.concatenate([self._text_places, places])
         while self._next_start + self._length <= self._end:
-            self._index(self._next_start, self._length, self._length - 1)
+            self._index_text(self._length)
             self._next_start += self._stride
+            self._text_places = self._text_places[self._stride :]
 
-    def add_row(self, ids: Ids, labels: Ids | None) -> bool:
+    def add_row(self, ids: Ids, labels: Ids | None, place: Place) -> bool:
         """Ends the running text and adds a row that fits. False if it has no targets."""
         targets = len(ids) - 1 if labels is None else int(np.count_nonzero(labels[1:] != IGNORE))
         if targets < 1:
             return False
         self._end_text()
         self._append(ids, labels)
-        self._index(self._end - len(ids), len(ids), targets)
+        self._index(self._end - len(ids), len(ids), targets, place)
         self._next_start = self._end
         return True
 
@@ -90,8 +98,12 @@ class TokenWriter:
     def _end_text(self) -> None:
         length = self._end - self._next_start
         if length >= 2 and self._end > self._covered:
-            self._index(self._next_start, length, length - 1)
+            self._index_text(length)
         self._next_start = self._end
+        self._text_places = self._text_places[:0]
+
+    def _index_text(self, length: int) -> None:
+        self._index(self._next_start, length, length - 1, self._text_places[0].tolist())
 
     def _append(self, ids: Ids, labels: Ids | None) -> None:
         if labels is not None and self._labels is None:
@@ -106,8 +118,9 @@ class TokenWriter:
                 self._largest_id = int(values.max(initial=self._largest_id))
         self._end += len(ids)
 
-    def _index(self, start: int, length: int, targets: int) -> None:
+    def _index(self, start: int, length: int, targets: int, place: Place) -> None:
         self._rows.write(_ROW.pack(start, length, targets))
+        self._places.write(_PLACE.pack(*place))
         self._covered = start + length
         self.rows += 1
         self.tokens += length

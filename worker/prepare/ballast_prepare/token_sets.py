@@ -1,5 +1,6 @@
 """Gets token sets from the cache, or has them built, and words what there is to warn of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from .settings import Settings
 
 FORMAT_VERSION = 1
 # Raise it when the same input would give other tokens, so that old entries are not used.
-RULES_VERSION = 2
-_DATE = "date"
+RULES_VERSION = 3
+DATE_FILE = "date"
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Prepared:
     # As in a Plan.
     template_tokens: list[int]
     end_of_turn_tokens: list[int]
+    # The keys of data.columns whose column no file has.
+    unused_columns: list[str]
 
 
 def prepare(
@@ -36,10 +39,10 @@ def prepare(
     settings: Settings,
     cache: Cache,
     reporter: Reporter,
-    apart_from: Json | None = None,
+    apart_from: Sequence[Json] = (),
 ) -> Prepared:
-    """With `apart_from`, another TokenSet, it leaves out the examples that are in that one."""
-    fields = [field, "data.validation_fraction"]
+    """Leaves out the examples in the TokenSets `apart_from`. The result is the cache's."""
+    fields = [field, field.rpartition(".")[0] + ".validation_fraction"]
     contents = [file.fingerprint(reporter) for file in files]
     name = f"tokens-{digest(contents, held_out, settings.fingerprint())}"
 
@@ -55,23 +58,20 @@ def prepare(
                 if part["set"]["rows"] == "0":
                     raise InvalidInputError(_why_empty(each, part, facts, files, settings))
             if settings.date:
-                (folder / _DATE).write_text(settings.date)
+                (folder / DATE_FILE).write_text(settings.date)
             return facts
 
         rules = [FORMAT_VERSION, RULES_VERSION, settings.text_length, settings.date, excluded]
         return cache.get(f"{name}-{digest(rules)[:12]}", make)
 
     entry, facts = get([])
-    if apart_from and (shared := _shared(entry / "tokens", Path(apart_from["path"]), cache)):
-        entry, facts = get(shared)
-    entry = cache.keep(entry)
-    if field == "data.train" and facts["unused_columns"]:
-        known = facts["unused_columns"][0]
-        raise InvalidInputError(
-            f"data.columns.{known}: no file of data.train has a column named "
-            f'"{settings.columns.renames[known]}".'
-        )
-
+    shared = {
+        each
+        for other in apart_from
+        for each in _shared(entry / "tokens", Path(other["path"]), cache)
+    }
+    if shared:
+        entry, facts = get(sorted(shared))
     # The entry knows files only by position, since the same content may have other names.
     warnings = facts["warnings"] + _summarize_notes(facts["notes"], files)
     warnings += [f"{field}: {text}" for text in _counted(field, facts, files)]
@@ -85,13 +85,26 @@ def prepare(
         sets.append(
             part["set"] | {"path": str(entry / part["name"]), "format_version": FORMAT_VERSION}
         )
-    names = ["sample", "used_tokenizer", "used_templates", "template_tokens", "end_of_turn_tokens"]
+    names = [
+        "sample",
+        "used_tokenizer",
+        "used_templates",
+        "template_tokens",
+        "end_of_turn_tokens",
+        "unused_columns",
+    ]
     return Prepared(sets, warnings, **{name: facts[name] for name in names})
+
+
+def kept(token_set: Json, cache: Cache) -> Json:
+    """The same, by the job's own links."""
+    path = Path(token_set["path"])
+    return token_set | {"path": str(cache.keep(path.parent) / path.name)}
 
 
 def date_of(token_set: Json) -> str:
     """The one that its template was given; empty for none."""
-    file = Path(token_set["path"]).with_name(_DATE)
+    file = Path(token_set["path"]).with_name(DATE_FILE)
     return file.read_text() if file.is_file() else ""
 
 
@@ -104,13 +117,13 @@ def _shared(ours: Path, theirs: Path, cache: Cache) -> list[int]:
     # Earlier releases did not record what went into a set.
     if not Path(f"{theirs}.examples").is_file():
         return []
-    names = [path.parent.name for path in (ours, theirs)]
+    names = [path.parts[-2:] for path in (ours, theirs)]
     identities: list[int] = cache.get(f"shared-{digest(names)}", make)[1]["identities"]
     return identities
 
 
 def _counted(field: str, facts: Json, files: list[DataFile]) -> list[str]:
-    other = "validation" if field == "data.train" else "training"
+    other = "training" if ".validation" in field else "validation"
     return [
         f"{_count(count, kind)} {'was' if count == 1 else 'were'} left out for being {other} data "
         f"too, first {files[index].where(line)}."
@@ -151,10 +164,10 @@ def _why_empty(
 ) -> str:
     if losses := _losses(part | {"truncated": {}}, files, settings) + _counted(field, facts, files):
         return f"{field}: no row is left. {' '.join(losses)}"
-    names = str(files[0].path)
+    names = files[0].where(0)
     if len(files) > 1:
         names += f" and {_count(len(files) - 1, 'more file')}"
-    if field == "data.validation_fraction":
+    if field.endswith(".validation_fraction"):
         return f"{field}: there is too little in {names} to set that share aside."
     return f"{field}: there are no rows, or fewer than 2 tokens, in {names}."
 

@@ -33,6 +33,10 @@ class Tokenizer(Protocol):
     # By name: "default", and "tool_use" for rows that have tools.
     chat_templates: dict[str, str]
 
+    @property
+    def vocabulary(self) -> list[bytes]:
+        """By id, what each token adds to a text."""
+
     def split(self, blocks: Iterable[str]) -> Iterator[Piece]:
         """Cuts a document into pieces of bounded size whose tokens, joined, are its own."""
 
@@ -63,6 +67,7 @@ class ByteTokenizer:
         self.markers: list[str] = []
         self.marker_ids: list[int] = []
         self.chat_templates: dict[str, str] = {}
+        self.vocabulary = [bytes([byte]) for byte in range(256)]
 
     def split(self, blocks: Iterable[str]) -> Iterator[Piece]:
         return (Piece(block) for block in blocks if block)

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from .tokenizer import Tokenizer
 
 # Raise it when the same tokenizer would be saved as other files.
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSION = 3
+# Beside the files: a line for each token, with its bytes in hexadecimal.
+VOCABULARY = "vocabulary"
 
 
 class TokenizerSource:
@@ -79,6 +81,7 @@ class TokenizerSource:
                 tokenizer = self.tokenizer
                 assert isinstance(tokenizer, PretrainedTokenizer)
                 tokenizer.save(folder, templates or tokenizer.chat_templates)
+                (entry / VOCABULARY).write_text("\n".join(map(bytes.hex, tokenizer.vocabulary)))
             return {}
 
         key = digest(self.fingerprint, used, templates, _LAYOUT_VERSION)

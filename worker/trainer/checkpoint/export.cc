@@ -40,6 +40,27 @@ class Exporter {
                                   Adapter(model_.head(), kTokenRows) != nullptr);
   }
 
+  // The share of what the adapter changes that is left once the sum is rounded. The rest of the
+  // rounding is noise, which the base has too.
+  absl::StatusOr<double> ShareKept() const {
+    double kept = 0;
+    double whole = 0;
+    for (const Parameter& parameter : model_.parameters) {
+      if (parameter.trainable ||
+          std::ranges::count(model_.parameters, parameter.name, &Parameter::adapts) == 0)
+        continue;
+      ASSIGN_OR_RETURN(const at::Tensor base, Read(parameter));
+      const at::Tensor merged = base.clone();
+      RETURN_IF_ERROR(
+          Merge(model_.lora.value(), parameter.name, parameter.transposed ? merged.t() : merged));
+      const at::Tensor rounded = merged.to(ToScalarType(type_)).to(at::kFloat).sub_(base);
+      const at::Tensor change = merged.sub_(base);
+      kept += rounded.mul_(change).sum(at::kDouble).item<double>();
+      whole += change.square_().sum(at::kDouble).item<double>();
+    }
+    return whole == 0 ? 1 : kept / whole;
+  }
+
   // Writes either what the adapter has trained, or all the model's tensors with that merged in.
   absl::Status Write(const Path& path, bool adapter) const {
     std::vector<std::pair<std::string, const Parameter*>> tensors;
@@ -134,6 +155,15 @@ class Exporter {
   DType type_;
 };
 
+DType TypeOfBase(const v1::ModelSource& source) {
+  const auto config = nlohmann::json::parse(source.config_json());
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.value(key, nlohmann::json()) == "bfloat16") return DType::kBF16;
+    if (config.value(key, nlohmann::json()) == "float16") return DType::kF16;
+  }
+  return DType::kF32;
+}
+
 // transformers loads the weights in the type that the config names.
 std::string ConfigFor(const std::string& original, DType type, bool unties, bool has_code) {
   constexpr std::array kNames = {"float32", "float16", "bfloat16"};
@@ -182,7 +212,6 @@ absl::StatusOr<std::string> WriteFolder(const ExportRequest& request, const Path
   // It lies in STORAGE/JOB/attempt-N.
   FollowStorage(fs::absolute(request.checkpoint).parent_path().parent_path().parent_path(), plan);
   ASSIGN_OR_RETURN(Model model, DescribeModel(spec, plan.model()));
-  const DType type = DTypeOfPrecision(request.precision);
 
   const bool whole = !model.lora || request.merge;
   if (model.module && whole && !open_module) return absl::UnimplementedError("");
@@ -199,6 +228,21 @@ absl::StatusOr<std::string> WriteFolder(const ExportRequest& request, const Path
   const std::unique_ptr<TransformersModel> module =
       model.module && whole ? open_module(model, checkpoint.manifest().spec(), plan.model())
                             : nullptr;
+  DType type = request.precision == "auto" ? DType::kF32 : DTypeOfPrecision(request.precision);
+  if (const DType own = TypeOfBase(plan.model());
+      request.precision == "auto" && request.merge && own != type) {
+    constexpr double kLeastKept = 0.98;
+    ASSIGN_OR_RETURN(const double kept,
+                     Exporter(checkpoint, model, base, module.get(), own).ShareKept());
+    if (std::abs(kept - 1) <= 1 - kLeastKept) {
+      type = own;
+    } else {
+      absl::StrAppendFormat(&said,
+                            "It is in fp32, since the base's own type would keep only %.0f%% of "
+                            "what the adapter changes. --dtype overrides that.\n",
+                            100 * kept);
+    }
+  }
   const Exporter exporter(checkpoint, model, base, module.get(), type);
   RETURN_IF_ERROR(MakeFolders(folder));
   if (model.lora && !whole) {

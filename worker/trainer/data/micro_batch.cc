@@ -2,17 +2,14 @@
 
 namespace ballast {
 
-absl::StatusOr<MicroBatch> LoadMicroBatch(const TokenFile& file,
-                                          std::span<const TokenFile::Extent> rows,
-                                          at::Device device) {
+MicroBatch MakeMicroBatch(std::span<const TokenFile::Row> rows, at::Device device) {
   MicroBatch batch;
   if (rows.empty()) return batch;
   std::array<std::vector<int64_t>, 5> lists;
   auto& [ids, positions, places, targets, starts] = lists;
   starts.push_back(0);
-  for (const TokenFile::Extent& extent : rows) {
-    ASSIGN_OR_RETURN(const TokenFile::Row row, file.Read(extent));
-    for (int64_t i = 0; i < extent.length; ++i) {
+  for (const TokenFile::Row& row : rows) {
+    for (int64_t i = 0; i < std::ssize(row.ids); ++i) {
       positions.push_back(i);
       if (i == 0 || row.labels[i] == kIgnoredLabel) continue;
       places.push_back(starts.back() + i - 1);
@@ -20,7 +17,7 @@ absl::StatusOr<MicroBatch> LoadMicroBatch(const TokenFile& file,
     }
     ids.insert(ids.end(), row.ids.begin(), row.ids.end());
     starts.push_back(std::ssize(ids));
-    batch.rows.lengths.push_back(extent.length);
+    batch.rows.lengths.push_back(std::ssize(row.ids));
   }
 
   // One copy, and from pinned memory, since any other waits for all that the GPU has queued.

@@ -22,8 +22,6 @@ struct MicroBatch {
 };
 
 // It does not wait for the device.
-absl::StatusOr<MicroBatch> LoadMicroBatch(const TokenFile& file,
-                                          std::span<const TokenFile::Extent> rows,
-                                          at::Device device);
+MicroBatch MakeMicroBatch(std::span<const TokenFile::Row> rows, at::Device device);
 
 }  // namespace ballast

@@ -7,22 +7,15 @@
 
 #include "ballast/v1/plan.pb.h"
 #include "common/base/files.h"
+#include "common/data/token_format.h"
 
 namespace ballast {
-
-inline constexpr int kTokenFormatVersion = 1;
-inline constexpr int32_t kIgnoredLabel = -100;
 
 // Rows are read on demand, so memory does not grow with the data. Whatever the
 // files hold, a row that is returned is within the bounds that its TokenSet states.
 class TokenFile {
  public:
-  // One entry of the .rows file.
-  struct Extent {
-    int64_t start = 0;
-    int64_t length = 0;
-    int64_t targets = 0;
-  };
+  using Extent = RowExtent;
   struct Row {
     std::vector<int32_t> ids;
     // Unshifted: the token at i - 1 predicts labels[i].
@@ -31,6 +24,7 @@ class TokenFile {
 
   static absl::StatusOr<TokenFile> Open(const v1::TokenSet& set);
 
+  const v1::TokenSet& set() const { return set_; }
   int64_t rows() const { return set_.rows(); }
   absl::StatusOr<Extent> Locate(int64_t row) const;
   absl::StatusOr<Row> Read(const Extent& extent) const;

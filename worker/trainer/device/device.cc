@@ -42,7 +42,7 @@ class CpuCopy final : public HostCopy {
 
 absl::StatusOr<Device> Device::Open(const v1::RankCommand::Start& start) {
   const v1::JobSpec& spec = start.assignment().spec();
-  at::set_num_threads(spec.resources().threads_per_rank());
+  at::set_num_threads(1);
   Device device{at::Device(start.device())};
   if (device.device_.is_cpu()) {
     CountCpuTensors(MemoryLimitBytes(spec));

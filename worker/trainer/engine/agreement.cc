@@ -52,6 +52,17 @@ v1::Assignment AgreeOnDevices(v1::Assignment job, Device& device, Collectives& r
   return job;
 }
 
+int AgreeOnThreads(const v1::RankCommand::Start& start, const Device& device, Collectives& ranks) {
+  // More gain little, and jobs that share the node would crowd each other.
+  constexpr int kMostThreads = 16;
+  const v1::Assignment& job = start.assignment();
+  if (job.layout().threads() > 0) return job.layout().threads();
+  if (job.spec().resources().has_threads_per_rank())
+    return job.spec().resources().threads_per_rank();
+  if (!device.get().is_cpu()) return 1;
+  return static_cast<int>(Least(std::clamp(start.cores(), 1, kMostThreads), ranks));
+}
+
 Budget AgreeOnBudget(const v1::JobSpec& spec, const Device& device, Collectives& ranks) {
   return {.device_bytes =
               Least(MemoryBudget(spec, !device.get().is_cpu(), device.memory_bytes()), ranks),
@@ -66,7 +77,12 @@ v1::Sizing AgreeOnSizing(const Workload& work, const v1::Layout& layout, const B
   v1::Layout chosen = layout;
   if (layout.micro_batch_size() == 0) {
     chosen = FirstLayout(work, budget, left, agent);
-    chosen.set_snapshots_off(layout.snapshots_off());
+    const auto keep = [&](v1::Layout& each) {
+      each.set_snapshots_off(layout.snapshots_off());
+      each.set_threads(layout.threads());
+    };
+    keep(chosen);
+    if (chosen.has_crowded()) keep(*chosen.mutable_crowded()->mutable_before());
   }
   v1::Sizing sizing = SizeUp(work, chosen, budget);
   int64_t least = sizing.present().bytes();

@@ -12,6 +12,9 @@ namespace ballast {
 v1::Assignment AgreeOnDevices(v1::Assignment job, Device& device, Collectives& ranks,
                               AgentLink& agent);
 
+// Those that the job has had so far, since another number would round differently.
+int AgreeOnThreads(const v1::RankCommand::Start& start, const Device& device, Collectives& ranks);
+
 // The least of any rank, if no other process used its device.
 Budget AgreeOnBudget(const v1::JobSpec& spec, const Device& device, Collectives& ranks);
 

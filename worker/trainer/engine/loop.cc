@@ -4,8 +4,11 @@
 #include <cmath>
 
 #include "common/base/units.h"
+#include "common/job/results.h"
+#include "common/job/run_length.h"
 #include "common/job/spec.h"
 #include "worker/trainer/engine/failure.h"
+#include "worker/trainer/policy/early_stopping.h"
 #include "worker/trainer/policy/saving.h"
 
 namespace ballast {
@@ -18,9 +21,18 @@ bool MostlyWidened(const v1::TrainState& state, bool finished) {
 
 }  // namespace
 
+absl::Status Loop::ReportBaseline() {
+  if (!evaluator || now.state().step() > 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const v1::Evaluation baseline, Evaluate());
+  Report(nullptr, &baseline);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<bool> Loop::Run() {
   const v1::TrainState& state = now.state();
-  const int evaluate_every = assignment.spec().training().evaluate_every();
+  const int64_t evaluate_every =
+      EvaluationInterval(assignment.spec(), train.rows(), assignment.plan().validation().rows());
+  bool evaluated = now.has_validation_loss();
   bool advised = false;
   v1::Step row;
   row.set_step(state.step());
@@ -33,10 +45,13 @@ absl::StatusOr<bool> Loop::Run() {
     row = *next;
     now.clear_validation_loss();
     now.clear_among_best();
-    if (validation != nullptr && evaluate_every > 0 && row.step() % evaluate_every == 0) {
-      RETURN_IF_ERROR(Evaluate(row));
+    const bool due = evaluate_every > 0 && row.step() % evaluate_every == 0;
+    evaluated = evaluator && (due || (at_stop_step() && assignment.evaluates_stop_step()));
+    if (evaluated) {
+      RETURN_IF_ERROR(EvaluateAfter(row, due));
+    } else {
+      Report(&row);
     }
-    Report(&row);
     if (!advised && MostlyWidened(state, finished())) {
       advised = true;
       agent.Announce(v1::Event::WARNING, state.step(),
@@ -55,10 +70,7 @@ absl::StatusOr<bool> Loop::Run() {
         overflowed ? "overflowed" : "diverged", " and were skipped, so nothing was learned.",
         overflowed ? " Set loss_scale.on_overflow to replay, or lower loss_scale.initial." : "");
   }
-  if (validation != nullptr && finished() && !now.has_validation_loss()) {
-    RETURN_IF_ERROR(Evaluate(row));
-    Report(&row);
-  }
+  if (evaluator && finished() && !evaluated) RETURN_IF_ERROR(EvaluateAfter(row, /*due=*/false));
   saver.MustSave(now);
   RETURN_IF_ERROR(saver.fault());
   return finished();
@@ -91,18 +103,41 @@ absl::StatusOr<std::optional<v1::Step>> Loop::Advance(Stragglers::Load& load) {
   return std::nullopt;
 }
 
-absl::Status Loop::Evaluate(v1::Step& row) {
-  ASSIGN_OR_RETURN(const double loss, stepper.Evaluate(*validation));
-  if (!std::isfinite(loss)) {
-    agent.Announce(v1::Event::WARNING, row.step(),
-                   absl::StrCat("The validation loss at step ", row.step(),
-                                " is not finite, and is left out."));
-    return absl::OkStatus();
+absl::StatusOr<v1::Evaluation> Loop::Evaluate() {
+  const int step = now.state().step();
+  v1::RankReport doing;
+  doing.set_activity(step == 0 ? "Evaluating before step 1."
+                               : absl::StrCat("Evaluating step ", step, "."));
+  agent.Announce(doing);
+  ASSIGN_OR_RETURN(const v1::Evaluation evaluation, evaluator.value().Run(step, stepper, ranks));
+  if (assignment.plan().has_validation() && !evaluation.has_loss()) {
+    agent.Announce(
+        v1::Event::WARNING, step,
+        absl::StrCat("The validation loss at step ", step, " is not finite, and is left out."));
   }
-  row.set_validation_loss(loss);
-  now.set_validation_loss(loss);
-  now.set_among_best(
-      RememberValidation(assignment.spec().checkpoint(), loss, *now.mutable_state()));
+  return evaluation;
+}
+
+absl::Status Loop::EvaluateAfter(v1::Step& row, bool due) {
+  const absl::Time began = SteadyNow();
+  ASSIGN_OR_RETURN(const v1::Evaluation evaluation, Evaluate());
+  row.set_evaluation_seconds(absl::ToDoubleSeconds(SteadyNow() - began));
+  const v1::JobSpec& spec = assignment.spec();
+  if (due && spec.training().has_early_stopping()) {
+    CountEvaluation(spec.training().early_stopping(),
+                    evaluation.has_loss() ? evaluation.loss() : NAN, *now.mutable_state());
+  }
+  if (evaluation.has_loss()) {
+    row.set_validation_loss(evaluation.loss());
+    (*row.mutable_logged())[kTokenAccuracy] = evaluation.token_accuracy();
+    now.set_validation_loss(evaluation.loss());
+    now.set_among_best(
+        RememberValidation(spec.checkpoint(), evaluation.loss(), *now.mutable_state()));
+  }
+  for (const auto& [source, loss] : evaluation.source_losses()) {
+    (*row.mutable_logged())["validation_loss/" + source] = loss;
+  }
+  Report(&row, &evaluation);
   return absl::OkStatus();
 }
 
@@ -129,13 +164,13 @@ bool Loop::Synchronize(const Stragglers::Load& load) {
   }
   if (const auto message = stragglers.Note(loads))
     agent.Announce(v1::Event::STRAGGLER, step, *message);
-  if ((requests & AgentLink::kStop) != 0 || finished()) return true;
+  if ((requests & AgentLink::kStop) != 0 || finished() || at_stop_step()) return true;
   if ((requests & AgentLink::kYield) != 0) return saver.SaveToYield(now);
   saver.Act(now, tally);
   return false;
 }
 
-void Loop::Report(const v1::Step* row) {
+void Loop::Report(const v1::Step* row, const v1::Evaluation* evaluation) {
   agent.ReportPeak(device.PeakTensorBytes());
   v1::RankReport report;
   v1::RankReport::Progress& progress = *report.mutable_progress();
@@ -144,7 +179,12 @@ void Loop::Report(const v1::Step* row) {
   progress.mutable_state()->clear_recent_losses();
   progress.mutable_state()->clear_best_losses();
   if (row != nullptr) *progress.mutable_step() = *row;
+  if (evaluation != nullptr) *progress.mutable_evaluation() = *evaluation;
   agent.Announce(report);
+}
+
+bool Loop::at_stop_step() const {
+  return assignment.stop_step() > 0 && now.state().step() >= assignment.stop_step();
 }
 
 bool Loop::finished() const { return IsFinished(assignment.spec(), train.rows(), now.state()); }

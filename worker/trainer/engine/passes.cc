@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "common/base/units.h"
+#include "common/data/batch_order.h"
 #include "common/storage/checksum.h"
 #include "worker/trainer/base/activity.h"
 #include "worker/trainer/model/native_network.h"
-#include "worker/trainer/policy/batch_order.h"
 
 namespace ballast {
 namespace {
@@ -21,15 +21,39 @@ Weights WeightsOf(const Model& model, Buckets& buckets) {
   return weights;
 }
 
+void TakePredictions(const std::vector<at::Tensor>& chunks, const MicroBatch& batch,
+                     PassResult& result) {
+  const at::Tensor both = at::stack({at::cat(chunks), batch.targets}).cpu();
+  const at::Tensor predicted = both[0].to(at::kInt);
+  result.hits += both[0].eq(both[1]).sum().item<int64_t>();
+  std::copy_n(predicted.data_ptr<int32_t>(), predicted.numel(),
+              std::back_inserter(result.predictions));
+}
+
 }  // namespace
 
 absl::StatusOr<Batch> Batch::Locate(const TokenFile& file, const std::vector<int64_t>& rows) {
   Batch batch;
-  batch.file = &file;
   for (const int64_t row : rows) {
     ASSIGN_OR_RETURN(batch.rows.emplace_back(), file.Locate(row));
     batch.targets += batch.rows.back().targets;
+    batch.tokens += batch.rows.back().length;
   }
+  batch.read = [&file, extents = batch.rows](int64_t place) { return file.Read(extents[place]); };
+  return batch;
+}
+
+Batch Batch::ToContinue(std::vector<std::vector<int32_t>> rows) {
+  Batch batch;
+  batch.rows.resize(rows.size());
+  batch.targets = std::ssize(rows);
+  batch.read = [rows = std::move(rows)](int64_t place) {
+    TokenFile::Row row{.ids = rows[place],
+                       .labels = std::vector(rows[place].size(), kIgnoredLabel)};
+    row.ids.push_back(rows[place].back());
+    row.labels.push_back(rows[place].back());
+    return row;
+  };
   return batch;
 }
 
@@ -62,7 +86,7 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
   const int64_t passes = CeilDiv(CeilDiv(rows, ranks_.size()), options.micro_batch);
   const bool training = options.loss_scale.has_value();
   PassSettings settings{.type = options.type, .drops = training, .recomputes = recompute_};
-  const auto begin = [&](int64_t index) {
+  const auto begin = [&](int64_t index) -> absl::StatusOr<MicroBatch> {
     pass_ = {.settings = settings,
              .dropout_seed = options.dropout_seed,
              .index = index,
@@ -70,7 +94,11 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
     const int64_t first = std::min(share.begin + (index * options.micro_batch), share.end);
     const int64_t count = std::min(options.micro_batch, share.end - first);
     if (recompute_ || !training) pass_.settings.mlp_chunk = count * kMlpChunk;
-    return LoadMicroBatch(*batch.file, std::span(batch.rows).subspan(first, count), device_.get());
+    std::vector<TokenFile::Row> ours;
+    for (int64_t place = first; place < first + count; ++place) {
+      ASSIGN_OR_RETURN(ours.emplace_back(), batch.read(place));
+    }
+    return MakeMicroBatch(ours, device_.get());
   };
   // The auxiliary loss is that of the whole batch, so every pass needs all the others' routes.
   const int experts = training && model_.module ? model_.module->balanced_experts() : 0;
@@ -95,6 +123,8 @@ absl::StatusOr<PassResult> Passes::Run(const Batch& batch, const PassOptions& op
     ASSIGN_OR_RETURN(const MicroBatch ours, begin(index));
     if (!ours.empty()) result.tokens += ours.ids.numel();
     Forward(ours);
+    if (!training && !ours.empty())
+      TakePredictions(std::exchange(pass_.predictions, {}), ours, result);
     if (!training) continue;
     if (experts > 0 && passes == 1) {
       if (!ours.empty()) network_->CountRoutes(routing.counts);

@@ -15,11 +15,15 @@ namespace ballast {
 
 // Rows that all ranks work on together.
 struct Batch {
-  const TokenFile* file = nullptr;
   std::vector<TokenFile::Extent> rows;
   int64_t targets = 0;
+  int64_t tokens = 0;
+  // By a place in `rows`. A rank reads only its own.
+  std::function<absl::StatusOr<TokenFile::Row>(int64_t)> read;
 
   static absl::StatusOr<Batch> Locate(const TokenFile& file, const std::vector<int64_t>& rows);
+  // Each row's one target is the token that would follow it.
+  static Batch ToContinue(std::vector<std::vector<int32_t>> rows);
 };
 
 struct PassOptions {
@@ -39,6 +43,9 @@ struct PassResult {
   // Of this rank's shards of the gradients, still scaled.
   double gradient_squares = 0;
   int64_t tokens = 0;
+  // Of a forward pass alone: the likeliest token at each target, and how many are the target.
+  std::vector<int32_t> predictions;
+  int64_t hits = 0;
 };
 
 class Passes final : UnitHooks {
@@ -50,7 +57,7 @@ class Passes final : UnitHooks {
 
   // Collective. With a loss scale, leaves the batch's gradients in the buckets'
   // shards. A rank with no rows takes part in every collective all the same.
-  // Unless there are routers to balance, it waits for the device once, at its end.
+  // Unless there are routers to balance, training waits for the device once, at its end.
   absl::StatusOr<PassResult> Run(const Batch& batch, const PassOptions& options);
   // Collective. As Network::Prove.
   absl::StatusOr<std::string> Prove();
@@ -64,6 +71,7 @@ class Passes final : UnitHooks {
     // The last unit that each direction has reached.
     int up = -1;
     int down = 0;
+    std::vector<at::Tensor> predictions = {};
   };
 
   void ForwardTo(int unit) override;
@@ -72,6 +80,9 @@ class Passes final : UnitHooks {
   void KeepInput(int unit, const at::Tensor& input) override { inputs_.Keep(unit, input); }
   at::Tensor TakeInput(int unit) override { return inputs_.Take(unit); }
   void NoteOutput(int unit, const at::Tensor& output) override;
+  void NoteLogits(const at::Tensor& logits) override {
+    pass_.predictions.push_back(logits.argmax(1));
+  }
 
   void Forward(const MicroBatch& batch);
   void FinishForward();

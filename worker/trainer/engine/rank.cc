@@ -6,6 +6,8 @@
 #include "common/base/units.h"
 #include "common/job/out_of_memory.h"
 #include "common/job/records.h"
+#include "common/job/run_length.h"
+#include "common/job/schedule.h"
 #include "common/job/spec.h"
 #include "common/storage/fence.h"
 #include "worker/trainer/base/activity.h"
@@ -14,7 +16,6 @@
 #include "worker/trainer/engine/loop.h"
 #include "worker/trainer/engine/restore.h"
 #include "worker/trainer/model/families/registry.h"
-#include "worker/trainer/optim/schedule.h"
 
 namespace ballast {
 namespace {
@@ -25,18 +26,10 @@ bool WantsSlots(const v1::RankCommand::Start& start, const v1::Sizing::Estimate&
   const v1::Assignment& job = start.assignment();
   // On several nodes, some agent may have had no room.
   if (std::ranges::min(ranks.Exchange({start.snapshots() ? 1.0 : 0.0})).front() == 0) return false;
-  const int64_t both = SnapshotBytesPerRank(job.plan().checkpoint_bytes(), ranks.size());
-  const int64_t more = in_place ? both / 2 : both;
-  if (present.host_bytes() == 0 || job.has_snapshot() ||
-      budget.HasHostRoomFor(present.host_bytes() + more)) {
-    return true;
-  }
-  agent.Announce(
-      v1::Event::WARNING, 0,
-      NoSnapshots(absl::StrCat("a rank needs ", FormatBytes(more), " for them, and offloads ",
-                               FormatBytes(present.host_bytes()), " of the ",
-                               FormatBytes(budget.host_bytes), " that it may take of the host"),
-                  job.spec().checkpoint()));
+  const std::string why =
+      WhyNoRoomForSnapshots(job.plan(), ranks.size(), present.host_bytes(), in_place, budget);
+  if (why.empty() || job.has_snapshot()) return true;
+  agent.Announce(v1::Event::WARNING, 0, NoSnapshots(why, job.spec().checkpoint()));
   return false;
 }
 
@@ -56,13 +49,12 @@ std::unique_ptr<Snapshots> OpenSnapshots(const v1::JobSpec& spec, const Stepper&
 
 absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, Collectives& ranks,
                            AgentLink& agent, const OpenTransformers& open_module) {
-  const v1::Assignment job = AgreeOnDevices(start.assignment(), device, ranks, agent);
+  v1::Assignment job = AgreeOnDevices(start.assignment(), device, ranks, agent);
+  job.mutable_layout()->set_threads(AgreeOnThreads(start, device, ranks));
+  at::set_num_threads(job.layout().threads());
   device.LimitMemory(job.spec());
   ASSIGN_OR_RETURN(const TokenFile train, TokenFile::Open(job.plan().train()));
-  std::optional<TokenFile> validation;
-  if (job.plan().has_validation()) {
-    ASSIGN_OR_RETURN(validation, TokenFile::Open(job.plan().validation()));
-  }
+  ASSIGN_OR_RETURN(const std::optional<Evaluator> evaluator, Evaluator::Open(job));
   ASSIGN_OR_RETURN(Model model, DescribeModel(job.spec().model(), job.plan().model()));
   ASSIGN_OR_RETURN(const WeightFiles files, OpenNeededFiles(job, model, ranks));
   const Workload work{model, job.spec(), job.plan(), device.compute_capability()};
@@ -116,6 +108,21 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
   }
   // Nothing is announced until every rank has verified its files.
   ranks.Barrier();
+  Loop loop{.assignment = job,
+            .train = train,
+            .evaluator = evaluator,
+            .device = device,
+            .ranks = ranks,
+            .stepper = stepper,
+            .saver = saver,
+            .agent = agent,
+            .now = first,
+            .room = {}};
+  // A node's own memory is its agent's to watch.
+  if (layout.has_crowded() && layout.crowded().node().empty()) {
+    loop.room.emplace(RoomToGoBack(work, layout.crowded(), budget), job.attempt());
+  }
+  RETURN_IF_ERROR(loop.ReportBaseline());
   *report.mutable_started()->mutable_state() = state;
   *report.mutable_started()->mutable_time() = ToProto(absl::Now());
   report.mutable_started()->set_snapshots(snapshots != nullptr);
@@ -123,21 +130,7 @@ absl::StatusOr<bool> Train(const v1::RankCommand::Start& start, Device& device, 
   Log("Training from step ", state.step(), " to ", total_steps, " in ",
       job.spec().training().precision(), ", with micro-batch ", layout.micro_batch_size(), ", ",
       layout.sharding(), " sharding and offload ", OffloadOf(layout), ".");
-  std::optional<RoomWatch> room;
-  if (layout.has_crowded())
-    room.emplace(RoomToGoBack(work, layout.crowded(), budget), job.attempt());
-
-  return Loop{.assignment = job,
-              .train = train,
-              .validation = validation ? &*validation : nullptr,
-              .device = device,
-              .ranks = ranks,
-              .stepper = stepper,
-              .saver = saver,
-              .agent = agent,
-              .now = first,
-              .room = room}
-      .Run();
+  return loop.Run();
 }
 
 // The process ends with _exit while these live on. Taking a process group apart

@@ -8,6 +8,7 @@
 #include "common/base/proto_json.h"
 #include "common/base/units.h"
 #include "common/checkpoint/finite.h"
+#include "common/job/run_length.h"
 #include "common/storage/job_folder.h"
 #include "common/storage/journal.h"
 #include "worker/trainer/base/activity.h"
@@ -48,7 +49,11 @@ absl::Status Saver::Prove(int64_t checkpoint_bytes, int64_t total_steps) {
   // An old checkpoint goes only once a new one is committed, so with less room
   // the job would stop saving for good.
   const v1::CheckpointSpec& spec = assignment_.spec().checkpoint();
-  const int best = assignment_.spec().training().has_evaluate_every() ? spec.keep_best() : 0;
+  const v1::Plan& plan = assignment_.plan();
+  const bool evaluates =
+      plan.has_validation() &&
+      EvaluationInterval(assignment_.spec(), plan.train().rows(), plan.validation().rows()) > 0;
+  const int best = evaluates ? spec.keep_best() : 0;
   const int64_t saves =
       spec.has_every_steps() && best == 0 ? CeilDiv(total_steps, spec.every_steps()) : total_steps;
   const int64_t at_once = std::min(saves, int64_t{1} + spec.keep() + best);

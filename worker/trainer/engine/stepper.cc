@@ -5,12 +5,13 @@
 
 #include "common/base/units.h"
 #include "common/job/records.h"
+#include "common/job/run_length.h"
+#include "common/job/schedule.h"
 #include "common/job/spec.h"
 #include "common/storage/checksum.h"
 #include "worker/trainer/base/activity.h"
 #include "worker/trainer/engine/failure.h"
 #include "worker/trainer/format/scalar_type.h"
-#include "worker/trainer/optim/schedule.h"
 #include "worker/trainer/policy/divergence.h"
 
 namespace ballast {
@@ -53,11 +54,7 @@ Stepper::Stepper(const Model& model, TransformersModel* module, const v1::JobSpe
 
 absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState& state,
                                           const std::function<void()>& before_update) {
-  const BatchOrder order{.rows = data.rows(),
-                         .batch_size = spec_.training().batch_size(),
-                         .shuffle = spec_.data().shuffle(),
-                         .seed = spec_.training().seed()};
-  const std::vector<int64_t> rows = order.BatchAfter(state.rows_seen());
+  const std::vector<int64_t> rows = BatchOrder::Of(spec_, data.set()).BatchAfter(state.rows_seen());
   const int64_t rows_seen = state.rows_seen() + std::ssize(rows);
   StepOutcome outcome;
   const auto is_passed = [&](int64_t place) { return place < rows_seen; };
@@ -76,7 +73,7 @@ absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState&
     } else if (replays.outcome() == Outcome::kUpdate) {
       EnterPhase(v1::Attempt::UPDATING);
       before_update();
-      outcome.row = Update(replays, batch, state);
+      outcome.row = Update(replays, batch, data.rows(), state);
     }
     *state.mutable_scaler() = scaler;
     state.set_overflows(state.overflows() + replays.overflows());
@@ -88,9 +85,10 @@ absl::StatusOr<StepOutcome> Stepper::Step(const TokenFile& data, v1::TrainState&
   return outcome;
 }
 
-v1::Step Stepper::Update(const Replays& replays, const Batch& batch, v1::TrainState& state) {
+v1::Step Stepper::Update(const Replays& replays, const Batch& batch, int64_t epoch_rows,
+                         v1::TrainState& state) {
   // Skipped batches are counted in, so that they do not stretch the schedule of an epoch.
-  const int64_t planned = TotalSteps(spec_, batch.file->rows(), state) +
+  const int64_t planned = TotalSteps(spec_, epoch_rows, state) +
                           (spec_.training().has_epochs() ? state.skipped_steps() : 0);
   v1::Step row;
   row.set_step(state.step() + 1);
@@ -99,6 +97,9 @@ v1::Step Stepper::Update(const Replays& replays, const Batch& batch, v1::TrainSt
   row.set_learning_rate(LearningRate(spec_.optimizer(), state.step(), planned));
   row.set_loss_scale(replays.scale());
   row.set_target_tokens(batch.targets);
+  row.set_tokens(batch.tokens);
+  row.set_rows(static_cast<int32_t>(batch.rows.size()));
+  row.set_rows_seen(state.rows_seen() + row.rows());
   const double clip = ClipFactor(row.grad_norm(), spec_.optimizer().max_grad_norm());
   optimizer_.Update(row.step(), row.learning_rate(), clip / replays.scale());
   state.set_step(row.step());
@@ -171,25 +172,19 @@ PassOptions Stepper::Options(int64_t micro_batch, bool widened) const {
   return options;
 }
 
-absl::StatusOr<double> Stepper::Evaluate(const TokenFile& data) {
+absl::StatusOr<PassResult> Stepper::Infer(const Batch& batch) {
   EnterPhase(v1::Attempt::EVALUATING);
-  const BatchOrder order{.rows = data.rows(), .batch_size = spec_.training().batch_size()};
-  double loss_sum = 0;
-  int64_t targets = 0;
-  for (int64_t seen = 0; seen < data.rows(); seen += order.batch_size) {
-    ASSIGN_OR_RETURN(const Batch batch, Batch::Locate(data, order.BatchAfter(seen)));
-    double sum = 0;
-    for (const bool widened : {false, true}) {
-      ASSIGN_OR_RETURN(const PassResult mine,
-                       passes_.Run(batch, Options(evaluation_micro_batch_, widened)));
-      sum = 0;
-      for (const auto& theirs : ranks_.Exchange({mine.loss_sum})) sum += theirs[0];
-      if (std::isfinite(sum) || type_ != at::kHalf) break;
+  for (bool widened = false;; widened = true) {
+    ASSIGN_OR_RETURN(PassResult result,
+                     passes_.Run(batch, Options(evaluation_micro_batch_, widened)));
+    const auto all = ranks_.Exchange(
+        {std::exchange(result.loss_sum, 0), static_cast<double>(std::exchange(result.hits, 0))});
+    for (const auto& theirs : all) {
+      result.loss_sum += theirs[0];
+      result.hits += static_cast<int64_t>(theirs[1]);
     }
-    loss_sum += sum;
-    targets += batch.targets;
+    if (std::isfinite(result.loss_sum) || type_ != at::kHalf || widened) return result;
   }
-  return loss_sum / static_cast<double>(targets);
 }
 
 }  // namespace ballast

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "ballast/v1/state.pb.h"
+#include "common/data/batch_order.h"
 #include "worker/trainer/engine/verdict.h"
 #include "worker/trainer/optim/adamw.h"
-#include "worker/trainer/policy/batch_order.h"
 
 namespace ballast {
 
@@ -42,15 +42,16 @@ class Stepper {
 
   absl::StatusOr<std::string> Prove() { return passes_.Prove(); }
 
-  // The mean loss over all of `data`. It leaves no trace on training.
-  absl::StatusOr<double> Evaluate(const TokenFile& data);
+  // A forward pass alone, which leaves no trace on training. The loss and the hits are all ranks'.
+  absl::StatusOr<PassResult> Infer(const Batch& batch);
 
  private:
   // Names the rows at fault, and fails unless the batch may be skipped.
   absl::StatusOr<v1::Event> HandleDivergence(const Replays& replays, const TokenFile& data,
                                              const std::vector<int64_t>& rows,
                                              const v1::TrainState& state);
-  v1::Step Update(const Replays& replays, const Batch& batch, v1::TrainState& state);
+  v1::Step Update(const Replays& replays, const Batch& batch, int64_t epoch_rows,
+                  v1::TrainState& state);
   // Returns the tokens that this rank computed on.
   absl::StatusOr<int64_t> Settle(Replays& replays, const Batch& batch, const v1::TrainState& state);
   PassOptions Options(int64_t micro_batch, bool widened) const;

@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "common/base/units.h"
+#include "common/checkpoint/snapshot_slot.h"
 #include "common/job/records.h"
+#include "common/job/room_watch.h"
 #include "common/job/spec.h"
 
 namespace ballast {
@@ -161,8 +163,10 @@ v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout, const Budget& 
   *sizing.mutable_present() = EstimateOf(training, layout);
   sizing.set_resting_bytes(RestingBytes(training, layout));
   sizing.set_budget_bytes(budget.device_bytes);
-  sizing.set_evaluation_rows(std::min(EvaluationMicroBatch(layout),
-                                      RowsOnARank(work.spec, work.plan.validation().rows())));
+  sizing.set_evaluation_rows(
+      std::min(EvaluationMicroBatch(layout),
+               std::max<int32_t>(RowsOnARank(work.spec, work.plan.validation().rows()),
+                                 work.plan.prompts().prompts_size())));
   const auto add = [&](const v1::Layout& each) {
     if (HostAllows(training, each, budget)) *sizing.add_fallbacks() = EstimateOf(training, each);
   };
@@ -175,11 +179,19 @@ v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout, const Budget& 
   return sizing;
 }
 
+std::string WhyNoRoomForSnapshots(const v1::Plan& plan, int ranks, int64_t offloaded_bytes,
+                                  bool in_place, const Budget& budget) {
+  const int64_t more = SnapshotBytesPerRank(plan.checkpoint_bytes(), ranks) / (in_place ? 2 : 1);
+  if (offloaded_bytes == 0 || budget.HasHostRoomFor(offloaded_bytes + more)) return "";
+  return absl::StrCat("a rank needs ", FormatBytes(more), " for them, and offloads ",
+                      FormatBytes(offloaded_bytes), " of the ", FormatBytes(budget.host_bytes),
+                      " that it may take of the host");
+}
+
 int64_t RoomToGoBack(const Workload& work, const v1::Layout::Crowded& crowded,
                      const Budget& budget) {
-  // Clearly more than it had, even if the estimate says that that was enough.
-  const int64_t more = crowded.room_bytes() + (crowded.room_bytes() / 10);
-  return std::min(budget.device_bytes, std::max(PlannedBytes(work, crowded.before()), more));
+  return std::min(budget.device_bytes, std::max(PlannedBytes(work, crowded.before()),
+                                                ClearlyMoreThan(crowded.room_bytes())));
 }
 
 }  // namespace ballast

@@ -32,6 +32,11 @@ v1::Layout ChooseLayout(const Workload& work, const Budget& budget);
 // With the fallbacks that the server chooses from if `layout` runs out of memory.
 v1::Sizing SizeUp(const Workload& work, const v1::Layout& layout, const Budget& budget);
 
+// For people; empty if the host has room for them besides what a rank offloads. State that is
+// offloaded `in_place` is its own first slot.
+std::string WhyNoRoomForSnapshots(const v1::Plan& plan, int ranks, int64_t offloaded_bytes,
+                                  bool in_place, const Budget& budget);
+
 // How much room there must be for a job that has been crowded out to go back.
 int64_t RoomToGoBack(const Workload& work, const v1::Layout::Crowded& crowded,
                      const Budget& budget);

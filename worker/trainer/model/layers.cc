@@ -313,6 +313,7 @@ class UnitRunner : LayerContext {
         logits.index_copy_(1, trained_tokens, kernels.Matmul(some, rows->value.t()));
       }
       const at::Tensor targets = pass.batch.targets.slice(0, begin, begin + chunk);
+      if (!pass.loss_factor) note_logits(logits);
       sum.add_(kernels.CrossEntropy(logits, targets, pass.loss_factor).sum());
       if (!pass.loss_factor) continue;
       // The logits are their own gradient now.

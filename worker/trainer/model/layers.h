@@ -40,6 +40,8 @@ struct LayerContext {
   const PassInput& pass;
   // For that part of the unit.
   std::function<void(int64_t part)> seed_dropout;
+  // As UnitHooks::NoteLogits.
+  std::function<void(const at::Tensor&)> note_logits;
 };
 
 // Runs the unit's nodes on `x`, which it leaves as it is. `tape` is null if no backward pass

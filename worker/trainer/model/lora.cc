@@ -403,17 +403,18 @@ std::string PeftConfig(const Model& model, const Lora& lora, const v1::ModelSpec
                                                                              : LastPart(module));
   }
   const bool transposed = std::ranges::any_of(model.parameters, &Parameter::transposed);
-  nlohmann::json config = {{"peft_type", "LORA"},
-                           {"task_type", "CAUSAL_LM"},
-                           {"base_model_name_or_path", spec.path()},
-                           {"r", lora.rank},
-                           {"lora_alpha", lora.alpha},
-                           {"lora_dropout", lora.dropout},
-                           {"use_rslora", lora.rank_stabilized},
-                           {"target_modules", targets},
-                           {"fan_in_fan_out", transposed},
-                           {"bias", "none"},
-                           {"inference_mode", true}};
+  nlohmann::json config = {
+      {"peft_type", "LORA"},
+      {"task_type", "CAUSAL_LM"},
+      {"base_model_name_or_path", spec.has_job() ? source.folder() : spec.path()},
+      {"r", lora.rank},
+      {"lora_alpha", lora.alpha},
+      {"lora_dropout", lora.dropout},
+      {"use_rslora", lora.rank_stabilized},
+      {"target_modules", targets},
+      {"fan_in_fan_out", transposed},
+      {"bias", "none"},
+      {"inference_mode", true}};
   if (lora.dora) config["use_dora"] = true;
   if (!bare.empty()) config["target_parameters"] = bare;
   for (const auto& [pattern, rank] : lora.ranks) config["rank_pattern"][pattern] = rank;

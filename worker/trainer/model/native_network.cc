@@ -98,7 +98,8 @@ at::Tensor NativeNetwork::Run(int unit, const at::Tensor& x, Tape* tape, UnitHoo
                   .trained_tokens = trained_tokens_,
                   .has_cuda_flash = IsAmpereOrLater(device_.compute_capability()),
                   .pass = pass_,
-                  .seed_dropout = seed_dropout},
+                  .seed_dropout = seed_dropout,
+                  .note_logits = std::bind_front(&UnitHooks::NoteLogits, &hooks)},
                  model_.graph[unit], x, tape);
 }
 

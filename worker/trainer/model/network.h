@@ -42,6 +42,8 @@ class UnitHooks {
   virtual at::Tensor TakeInput(int unit) = 0;
   // The head's is the sum of the losses.
   virtual void NoteOutput(int unit, const at::Tensor& output) = 0;
+  // In a forward pass alone: those of each chunk of the targets, in order.
+  virtual void NoteLogits(const at::Tensor& logits) = 0;
 };
 
 // Over a whole batch, for the routers' auxiliary loss.

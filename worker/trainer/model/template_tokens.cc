@@ -74,6 +74,14 @@ absl::StatusOr<std::vector<int32_t>> UnlearnedTokens(const v1::Plan& plan, const
   return unlearned;
 }
 
+std::vector<int32_t> StopTokens(const v1::Plan& plan) {
+  std::vector<int32_t> stops = IdsIn(BaseGenerationConfig(plan.model()), "eos_token_id");
+  stops.insert(stops.end(), plan.end_of_turn_tokens().begin(), plan.end_of_turn_tokens().end());
+  stops.insert(stops.end(), plan.prompts().stop_tokens().begin(),
+               plan.prompts().stop_tokens().end());
+  return stops;
+}
+
 std::string GenerationConfig(const v1::Plan& plan) {
   std::vector<int32_t> ends = NewEndTokens(plan);
   if (ends.empty()) return plan.model().generation_config_json();

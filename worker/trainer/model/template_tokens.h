@@ -16,6 +16,9 @@ inline constexpr char kGenerationConfig[] = "generation_config.json";
 absl::StatusOr<std::vector<int32_t>> UnlearnedTokens(const v1::Plan& plan, const Model& model,
                                                      const WeightFiles& files);
 
+// Those that end a completion.
+std::vector<int32_t> StopTokens(const v1::Plan& plan);
+
 // The base's own, with the tokens that end a turn among those that stop it. Empty if none is
 // needed.
 std::string GenerationConfig(const v1::Plan& plan);

@@ -206,6 +206,10 @@ void DefineEngine(const py::module_& module) {
            [](Engine& e, int unit, const at::Tensor& output) {
              CallEngine([&] { e.hooks->NoteOutput(unit, output); });
            })
+      .def("note_logits",
+           [](Engine& e, const at::Tensor& logits) {
+             CallEngine([&] { e.hooks->NoteLogits(logits); });
+           })
       .def("value", [](Engine& e, size_t index) { return e.weights.at(index)->Values(e.kernels); })
       .def("gradient",
            [](Engine& e, size_t index) {

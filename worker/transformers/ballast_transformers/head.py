@@ -65,6 +65,8 @@ class Head:
             # It is overwritten, and the last step may have kept its result.
             if logits is not first and factor is not None:
                 values = values.clone()
+            if factor is None:
+                engine.note_logits(values)
             losses.append(engine.cross_entropy(values, wanted, factor))
             if factor is not None:
                 with torch.autograd.set_multithreading_enabled(False):

@@ -13,7 +13,7 @@ from . import layers
 from .binding import Binding
 from .building import names_of
 from .engine import Json, Parameter
-from .mlps import find_mlps
+from .mlps import find_mlps, tokens_in
 
 _LENGTHS = (128, 256)
 # For each block, the elements of each tensor.
@@ -125,8 +125,8 @@ class Probe:
         def enter_mlp(*_: Any) -> None:
             before_mlp.update(kept)
 
-        def leave_mlp(_mlp: Any, args: Any, _result: Any) -> None:
-            if len(args) == 1:
+        def leave_mlp(mlp: Any, args: Any, kwargs: Any, _result: Any) -> None:
+            if tokens_in(mlp, (args, kwargs)) is not None:
                 in_mlps.update(kept.keys() - before_mlp)
 
         def enter(*_: Any) -> None:
@@ -146,7 +146,7 @@ class Probe:
                 stack.enter_context(block.register_forward_pre_hook(enter))
                 for mlp in find_mlps(block):
                     stack.enter_context(mlp.register_forward_pre_hook(enter_mlp))
-                    stack.enter_context(mlp.register_forward_hook(leave_mlp))
+                    stack.enter_context(mlp.register_forward_hook(leave_mlp, with_kwargs=True))
                 stack.enter_context(block.register_forward_hook(partial(leave, name)))
             stack.enter_context(self._binding.forward_pass())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None))

@@ -22,6 +22,8 @@ Rehearsal = Callable[[Call, Call | None], None]
 # The second row is the one that is tested, and only its first tokens have targets.
 _LENGTHS = [13, 9]
 _TARGETS = 5
+# So that the MLPs run as they would on a long row, and the tested row's targets are in two chunks.
+_MLP_CHUNK = 15
 _TOLERANCE = 1e-4
 
 
@@ -104,7 +106,9 @@ class Proof:
             module = runner.binding.module
             module.get_input_embeddings().register_forward_hook(tap)
             module.register_forward_hook(lambda _m, _i, output: outputs.append(output))
-            losses = runner.forward(batch, PassSettings(torch.float32, loss_factor=1))
+            losses = runner.forward(
+                batch, PassSettings(torch.float32, loss_factor=1, mlp_chunk=_MLP_CHUNK)
+            )
             assert losses is not None
             if not torch.allclose(losses, self._expected, rtol=_TOLERANCE, atol=_TOLERANCE):
                 ours, theirs = losses.mean().item(), self._expected.mean().item()

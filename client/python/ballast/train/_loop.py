@@ -174,7 +174,9 @@ class Loop:
             return
         self._validation_loss = loss
         self._poll.settle()
-        self.reporter.amend(self.totals, validation_loss=loss)
+        # The clock has run since the step's end.
+        seconds = time.monotonic() - self._clock
+        self.reporter.amend(self.totals, validation_loss=loss, evaluation_seconds=seconds)
         self._among_best, self.totals.best_losses = remember_validation(
             self._host.rules, loss, self.totals.best_losses
         )

@@ -1,4 +1,4 @@
-#include "worker/trainer/optim/schedule.h"
+#include "common/job/schedule.h"
 
 #include <algorithm>
 #include <cmath>
@@ -8,11 +8,6 @@
 
 namespace ballast {
 namespace {
-
-double WarmupSteps(const v1::OptimizerSpec& spec, int64_t total) {
-  return std::max<double>(spec.warmup_steps(),
-                          std::ceil(spec.warmup_ratio() * static_cast<double>(total)));
-}
 
 double Cosine(double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }
 
@@ -36,15 +31,38 @@ double Factor(const v1::OptimizerSpec& spec, double done, double warmup, double 
   return 1;
 }
 
+// The steps before its rate first falls.
+int64_t StepsUntilDecay(const v1::OptimizerSpec& spec, int64_t total) {
+  if (spec.schedule() == "constant") return total;
+  // A decay's first step is still at the peak.
+  return std::min(
+      total, 1 + (spec.has_decay_steps() ? total - spec.decay_steps() : WarmupSteps(spec, total)));
+}
+
 }  // namespace
 
+int64_t WarmupSteps(const v1::OptimizerSpec& spec, int64_t total) {
+  return std::max<int64_t>(
+      spec.warmup_steps(),
+      static_cast<int64_t>(std::ceil(spec.warmup_ratio() * static_cast<double>(total))));
+}
+
+int64_t StepsAtEqualRates(const v1::OptimizerSpec& a, int64_t total_a, const v1::OptimizerSpec& b,
+                          int64_t total_b) {
+  const bool warm_up_alike = a.learning_rate() == b.learning_rate() &&
+                             WarmupSteps(a, total_a) == WarmupSteps(b, total_b) &&
+                             LearningRate(a, 0, total_a) == LearningRate(b, 0, total_b);
+  return warm_up_alike ? std::min(StepsUntilDecay(a, total_a), StepsUntilDecay(b, total_b)) : 0;
+}
+
 double LearningRate(const v1::OptimizerSpec& spec, int64_t done, int64_t total) {
-  return spec.learning_rate() * Factor(spec, static_cast<double>(done), WarmupSteps(spec, total),
+  return spec.learning_rate() * Factor(spec, static_cast<double>(done),
+                                       static_cast<double>(WarmupSteps(spec, total)),
                                        static_cast<double>(total));
 }
 
 absl::Status CheckSchedule(const v1::OptimizerSpec& spec, int64_t total) {
-  const auto warmup = static_cast<int64_t>(WarmupSteps(spec, total));
+  const int64_t warmup = WarmupSteps(spec, total);
   if (!spec.has_decay_steps() || warmup + spec.decay_steps() <= total) return absl::OkStatus();
   return Invalid("optimizer.decay_steps is ", spec.decay_steps(), ", which with ", warmup,
                  " of warm-up is more than the job's ", total, " steps.");

@@ -6,6 +6,9 @@
 
 namespace ballast {
 
+// A job goes back only with more room than it had, even if the estimate says that that was enough.
+constexpr int64_t ClearlyMoreThan(int64_t room_bytes) { return room_bytes + (room_bytes / 10); }
+
 // Says when a job that another process has crowded out may go back to its layout.
 class RoomWatch {
  public:

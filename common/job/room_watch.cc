@@ -1,4 +1,4 @@
-#include "worker/trainer/policy/room_watch.h"
+#include "common/job/room_watch.h"
 
 #include <algorithm>
 
