@@ -208,7 +208,8 @@ class Estimate {
   double Dequantized() const { return Dequantized(element_); }
 
   // A native family has one matrix at a time, and transformers' module is lent the whole block's.
-  double Dequantized(double element) const {
+  // Its backward pass asks for a matrix again.
+  double Dequantized(double element, bool backward = true) const {
     int64_t all = 0;
     int64_t largest = 0;
     for (const Parameter& each : model_.parameters) {
@@ -217,17 +218,22 @@ class Estimate {
       largest = std::max(largest, each.elements());
     }
     const int64_t run = fused_ ? 0 : std::min(largest, DequantizedRun(on_cpu_) * nf4::kGroupValues);
-    return (Real(model_.module ? all + largest : largest) * element) + (Real(run) * 9);
+    return (Real(model_.module ? all + (backward ? largest : 0) : largest) * element) +
+           (Real(run) * 9);
   }
 
   // Before its first step, transformers' module runs a few tokens in fp32.
   double InProof() const {
     if (!model_.module || !layout_.rows().empty()) return 0;
+    constexpr double kTokens = 22;
     const int head = model_.head_unit();
     const bool usual = spec_.training().precision() == "fp32";
     const double block = Gathered(block_, kFloat, usual);
-    return block +
-           std::max(Gathered(head, kFloat, usual) + std::max(Unreduced(head), Dequantized(kFloat)),
+    const double saved = kTokens * Real(head - 1) * kFloat *
+                         (model_.module->saved_per_token() - model_.module->saved_in_mlps());
+    return block + saved +
+           std::max(Gathered(head, kFloat, usual) +
+                        std::max(Unreduced(head), Dequantized(kFloat, /*backward=*/false)),
                     block + Dequantized(kFloat) + Unreduced(block_) + InFlight(head));
   }
 
@@ -294,17 +300,29 @@ class Estimate {
     return has_flash_ && FlashTakes(element_ < kFloat, attention.heads.size);
   }
 
+  double InFlash(double width, double heads) const {
+    // To be repeatable it sums the queries' gradient in enough parts to fill the card.
+    const double parts = spec_.training().deterministic()
+                             ? std::ceil(multiprocessors_ / (tokens_ / length_ * heads))
+                             : 1;
+    return width * ((parts * kFloat) + (4 * element_));
+  }
+
   // For each token, in attention's backward pass, by when the MLP's activations are gone.
   double InAttention() const {
-    double bytes = model_.module ? 3 * model_.module->widest_outside_mlps() * element_ : 0;
+    if (const auto& module = model_.module) {
+      // Its heads are taken to be of the usual size.
+      constexpr int kHeadSize = 128;
+      const double hidden = Real(model_.config.hidden);
+      const bool flash = has_flash_ && FlashTakes(element_ < kFloat, kHeadSize);
+      return std::max(3 * module->widest_outside_mlps() * element_,
+                      flash ? InFlash(hidden, std::ceil(hidden / kHeadSize)) : 0);
+    }
+    double bytes = 0;
     for (const Node& node : Block()) {
       const auto* attention = std::get_if<op::Attention>(&node.op);
       if (attention == nullptr || !UsesFlash(*attention)) continue;
-      // To be repeatable it sums the queries' gradient in enough parts to fill the card.
-      const double rows_and_heads = tokens_ / length_ * Real(attention->heads.queries);
-      const double parts =
-          spec_.training().deterministic() ? std::ceil(multiprocessors_ / rows_and_heads) : 1;
-      bytes = std::max(bytes, Real(node.width) * ((parts * kFloat) + (4 * element_)));
+      bytes = std::max(bytes, InFlash(Real(node.width), Real(attention->heads.queries)));
     }
     return bytes;
   }

@@ -35,7 +35,10 @@ class Files:
     def __init__(self, module: Any, source: Json) -> None:
         self._module = module
         self._folder = Path(source["folder"])
-        opened: list[Any] = [safe_open(path, "pt") for path in weight_files(source)]
+        # PyTorch's mapping counts as memory, so it fails for a file that is larger than the host.
+        opened: list[Any] = [
+            safe_open(path, "pt", backend="pread") for path in weight_files(source)
+        ]
         stored = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
         self._files = dequantized(stored)
         # By the module's name for a tensor: its keys in the files, and how they become it.
