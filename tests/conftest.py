@@ -21,6 +21,7 @@ LONGEST = (
     "e2e/test_failing_stores",
     "e2e/test_lost_work",
     "e2e/test_published",
+    "e2e/test_fine_tuning_page",
 )
 
 

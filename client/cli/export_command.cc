@@ -19,7 +19,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<v1::Checkpoint> Choose(std::vector<v1::Checkpoint> all, const Arguments& arguments) {
+std::string HowToMakeAgain(const v1::Job& job, int step) {
+  if (!AbilitiesOf(job.spec()).has_fixed_inputs || step < 1 || step > job.step()) return "";
+  return absl::StrFormat(
+      " `ballast fork %s --step %d --set training.steps=%d` makes step %d again.", job.id(), step,
+      step, step);
+}
+
+absl::StatusOr<v1::Checkpoint> Choose(const v1::Job& job, std::vector<v1::Checkpoint> all,
+                                      const Arguments& arguments) {
   std::erase_if(all, [](const auto& each) { return each.state() != v1::Checkpoint::COMMITTED; });
   if (all.empty()) return Invalid(arguments.id, " has no checkpoint to export.");
   if (arguments.best) {
@@ -34,7 +42,7 @@ absl::StatusOr<v1::Checkpoint> Choose(std::vector<v1::Checkpoint> all, const Arg
       "--step: ", arguments.id, " has checkpoints only of step ",
       absl::StrJoin(all, ", ",
                     [](std::string* out, const auto& each) { absl::StrAppend(out, each.step()); }),
-      ".");
+      ".", HowToMakeAgain(job, arguments.step.value_or(0)));
 }
 
 // A step that was better may not have been kept.
@@ -47,9 +55,7 @@ absl::Status CheckIsBest(const v1::Job& job, const v1::Checkpoint& chosen) {
       "--best: step %d had the lowest validation loss, %.4f, and has no checkpoint "
       "(checkpoint.keep_best is %d). The best that has one is --step %d, with %.4f.%s",
       results.best_step(), results.best_validation_loss(), job.spec().checkpoint().keep_best(),
-      chosen.step(), chosen.validation_loss(),
-      AbilitiesOf(job.spec()).has_fixed_inputs ? " `ballast fork --step` can make the other again."
-                                               : ""));
+      chosen.step(), chosen.validation_loss(), HowToMakeAgain(job, results.best_step())));
 }
 
 // Only the command knows what its files mean, so they are fetched as they are.
@@ -61,7 +67,7 @@ absl::Status ExportFiles(Client& client, const v1::Job& job, const Arguments& ar
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, FetchCheckpoints(client, job.id()));
   std::optional<v1::Checkpoint> checkpoint;
   if (!all.empty() || arguments.step || arguments.best) {
-    ASSIGN_OR_RETURN(checkpoint, Choose(all, arguments));
+    ASSIGN_OR_RETURN(checkpoint, Choose(job, all, arguments));
   }
   if (arguments.best) RETURN_IF_ERROR(CheckIsBest(job, *checkpoint));
   RETURN_IF_ERROR(FetchCommandFiles(client, job, checkpoint, draft));
@@ -146,7 +152,7 @@ absl::Status ExportModel(Client& client, const Arguments& arguments) {
   const bool is_whole = !has_adapter || arguments.merge || is_gguf;
   RETURN_IF_ERROR(CheckFlags(job, arguments, has_adapter, is_whole));
   ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, FetchCheckpoints(client, job.id()));
-  ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, Choose(all, arguments));
+  ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, Choose(job, all, arguments));
   if (arguments.best) RETURN_IF_ERROR(CheckIsBest(job, checkpoint));
   ASSIGN_OR_RETURN(
       const std::string card,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import textwrap
 from pathlib import Path
@@ -27,3 +28,14 @@ def evaluate(code, *arguments):
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def chat(model, prompt):
+    """What llama-cli prints."""
+    command = [LLAMA_CPP / "llama-cli", "-m", model, "--single-turn", "--temp", "0", "-p", prompt]
+    return subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=PATIENCE)
+
+
+def reply_in(output):
+    """It stands between the prompt, with a spinner that is rubbed out, and the speeds."""
+    return re.search(r"^> .*\n+(?:.*\x08)?((?s:.*))\n\n\[ Prompt", output, re.MULTILINE)[1]

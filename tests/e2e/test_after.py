@@ -45,3 +45,10 @@ def test_it_reads_what_the_first_wrote_and_fails_if_that_does(ballast, scripts, 
     second.resume()
     assert second.wait().show()["step"] == 1
     assert "after:" in ballast("submit", ballast.write(spec | {"after": "nobody"}), status=2).stderr
+
+
+def test_it_fails_if_the_first_is_cancelled(ballast, scripts):
+    first = ballast.submit(scripts("hear('go')"))
+    second = ballast.submit(scripts("pass", after=first.id))
+    ballast("cancel", first.id)
+    assert f"after {first.id}, which is CANCELLED" in second.failure()

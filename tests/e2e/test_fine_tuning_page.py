@@ -55,7 +55,7 @@ def test_the_day_ends_with_a_model_that_says_the_same_in_llama_cpp_and_transform
     )[0, inputs["input_ids"].shape[1] :]
     assert tokens[-1] == tokenizer.eos_token_id
     reply = tokenizer.decode(tokens[:-1])
-    assert re.search(rf"[\n\x08]{re.escape(reply)}\n\n\[ Prompt", output("llama-cli"))
+    assert extras.reply_in(output("llama-cli")) == reply
     first, *_, last = (each["samples"][0]["completion"] for each in final.evaluations())
     assert reply.startswith(last)
     assert first != last

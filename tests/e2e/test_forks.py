@@ -57,6 +57,15 @@ def test_a_change_begins_after_an_unsaved_step_as_a_resume_from_there_would(ball
     assert "optimizer.learning_rate 0.003 -> 0.01" in fork.events("SETTINGS_CHANGED")[0]
 
 
+def test_a_fork_that_ends_at_its_step_makes_that_steps_checkpoint(ballast, spec, parent):
+    saving = ballast.train(merged(spec, {"checkpoint": {"every_steps": 13}}))
+    refusal = ballast("export", parent.id, ballast.folder / "none", "--step=13", status=2).stderr
+    assert f"ballast fork {parent.id} --step 13 --set training.steps=13" in refusal
+    folders = parent.fork(13, "training.steps=13").wait().export(), saving.export("--step=13")
+    ours, theirs = ((each / "model.safetensors").read_bytes() for each in folders)
+    assert ours == theirs
+
+
 def test_a_replay_follows_the_parents_own_changes_and_outlives_a_kill(ballast, spec):
     job = ballast.train(merged(spec, {"training": {"steps": 6}, "checkpoint": {"keep": 1}}))
     job.resume("training.steps=100", "optimizer.learning_rate=1e-3", "resources.ranks=1")

@@ -52,7 +52,8 @@ def test_a_recovery_an_end_and_a_failure_are_each_posted_once(alone, hook, scrip
 
 
 def test_no_other_host_is_called_by_a_job_file_or_a_redirect(alone, hook, scripts):
-    alone.up(f"--notify-host={hook.host}")
+    alone.env["BALLAST_NOTIFY_HOSTS"] = f"127.0.0.1:1,{hook.host}"
+    alone.up()
     for host in (f"localhost:{hook.server_port}", f"{hook.host}@localhost:{hook.server_port}"):
         refusal = alone("submit", alone.write(scripts("pass", notify=f"http://{host}/")), status=2)
         assert "notify" in refusal.stderr
