@@ -11,7 +11,7 @@ namespace {
 
 absl::StatusOr<std::string> MakeLink(Client& client, const std::string& view, bool signs_in) {
   ASSIGN_OR_RETURN(const std::string site, SiteOf(client));
-  const std::string link = absl::StrCat(site, "/#/", view);
+  std::string link = absl::StrCat(site, "/#/", view);
   if (!signs_in) return link;
   ASSIGN_OR_RETURN(const auto made, client.Call(&Client::Stub::CreateSignInCode, {}));
   return absl::StrCat(link, absl::StrContains(view, '?') ? "&" : "?", "code=", made.code());

@@ -54,7 +54,7 @@ void PrintTable(const v1::Sweep& sweep) {
 absl::StatusOr<v1::Sweep> AwaitSweep(Client& client, const std::string& id,
                                      const std::function<void(const v1::Sweep&)>& take) {
   while (true) {
-    ASSIGN_OR_RETURN(const v1::Sweep sweep, client.GetSweep(id));
+    ASSIGN_OR_RETURN(v1::Sweep sweep, client.GetSweep(id));
     take(sweep);
     if (sweep.has_end_time()) return sweep;
     absl::SleepFor(absl::Milliseconds(250));

@@ -138,7 +138,7 @@ std::vector<YAML::Node> LoadDocuments(const std::string& text) {
 std::string WhyInvalid(const std::string& text, const YAML::Exception& error) {
   const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
   const std::string_view line =
-      lines.at(std::clamp<int>(error.mark.line, 0, std::ssize(lines) - 1));
+      lines.at(std::clamp<ptrdiff_t>(error.mark.line, 0, std::ssize(lines) - 1));
   const bool asks = line.find('?', line.find_first_of("[{")) != std::string_view::npos;
   return absl::StrCat("not valid YAML: ", error.msg, ".",
                       asks ? " Within brackets, text with a question mark needs quotes." : "");

@@ -72,7 +72,7 @@ absl::StatusOr<v1::SavedCheckpoint> InheritCheckpoint(const v1::PlanRequest& req
 }
 
 absl::StatusOr<std::string> InheritModel(const v1::PlanRequest& request) {
-  const Path model = Path(request.inputs_folder()) / "model";
+  std::string model = Path(request.inputs_folder()) / "model";
   if (Exists(model)) return model;
   // The manifest must name the plan's files as this node has them.
   const Path source = Path(request.folder()) / "origin";

@@ -109,7 +109,7 @@ absl::StatusOr<v1::Evaluation> Loop::Evaluate() {
   doing.set_activity(step == 0 ? "Evaluating before step 1."
                                : absl::StrCat("Evaluating step ", step, "."));
   agent.Announce(doing);
-  ASSIGN_OR_RETURN(const v1::Evaluation evaluation, evaluator.value().Run(step, stepper, ranks));
+  ASSIGN_OR_RETURN(v1::Evaluation evaluation, evaluator.value().Run(step, stepper, ranks));
   if (assignment.plan().has_validation() && !evaluation.has_loss()) {
     agent.Announce(
         v1::Event::WARNING, step,
