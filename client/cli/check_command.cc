@@ -50,9 +50,9 @@ absl::StatusOr<v1::CheckResult> Plan(const v1::PlanRequest& request) {
 }
 
 std::string Describe(const v1::TokenSet& set) {
-  return absl::StrCat(Grouped(set.rows()), " rows, ", Grouped(set.tokens()), " tokens, ",
-                      Grouped(set.target_tokens()), " of them targets; the longest row has ",
-                      Grouped(set.longest_row()));
+  return absl::StrCat(Grouped(set.rows()), set.rows() == 1 ? " row, " : " rows, ",
+                      Grouped(set.tokens()), " tokens, ", Grouped(set.target_tokens()),
+                      " of them targets; the longest row has ", Grouped(set.longest_row()));
 }
 
 std::string Of(int64_t budget) { return budget > 0 ? ", of " + FormatBytes(budget) : ""; }

@@ -40,7 +40,7 @@ def test_halving_finds_the_grids_winner_in_two_fifths_of_its_steps(ballast, spec
     winner = min(losses, key=losses.get)
     assert [each["best_job_id"] for each in results] == [full[winner].id, halved[winner].id]
     assert steps_made(full.values()) == 9 * 45
-    assert steps_made(halved.values()) <= 0.4 * 9 * 45
+    assert steps_made(halved.values()) == 105
     assert [trial["step"] for trial in results[1]["trials"]] == [45, 15, 15, *[5] * 6]
     assert halved[winner].state_bytes() == full[winner].state_bytes()
     assert halved[winner].column("loss") == full[winner].column("loss")
@@ -68,7 +68,7 @@ def test_decay_lengths_share_the_steps_before_them_and_equal_separate_runs(
     )
     field = "optimizer.decay_steps"
     trials = jobs_of(ballast, sweep(ballast, spec, grid={field: [6, 12, 3, 18]}), field)
-    assert steps_made(trials.values()) <= 4 * 60 / 2
+    assert steps_made(trials.values()) == 93
     separate = {
         n: ballast.submit(merged(spec, {"optimizer": {"decay_steps": int(n)}})) for n in trials
     }
