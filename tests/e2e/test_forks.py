@@ -9,8 +9,6 @@ from tests.e2e import reference
 from tests.e2e.apart import assert_same_run
 from tests.e2e.service import merged, until
 
-pytestmark = pytest.mark.service
-
 STEPS = 24
 
 
@@ -66,6 +64,7 @@ def test_a_fork_that_ends_at_its_step_makes_that_steps_checkpoint(ballast, spec,
     assert ours == theirs
 
 
+@pytest.mark.service
 def test_a_replay_follows_the_parents_own_changes_and_outlives_a_kill(ballast, spec):
     job = ballast.train(merged(spec, {"training": {"steps": 6}, "checkpoint": {"keep": 1}}))
     job.resume("training.steps=100", "optimizer.learning_rate=1e-3", "resources.ranks=1")
@@ -76,6 +75,7 @@ def test_a_replay_follows_the_parents_own_changes_and_outlives_a_kill(ballast, s
     assert "CRASH" in fork.causes()
 
 
+@pytest.mark.service
 def test_it_keeps_its_history_and_can_be_forked_when_its_parent_is_gone(ballast, spec, parent):
     doomed = ballast.train(merged(spec, {"name": "doomed"}))
     fork = doomed.fork(20).wait()
@@ -91,6 +91,7 @@ def test_it_keeps_its_history_and_can_be_forked_when_its_parent_is_gone(ballast,
     assert (second.export() / "model.safetensors").exists()
 
 
+@pytest.mark.service
 def test_a_parent_keeps_its_files_until_a_waiting_fork_has_taken_them(team, spec, parent):
     job = team.serve().join("a", slots=2).train(spec)
     team.agents["a"].terminate()
@@ -103,6 +104,7 @@ def test_a_parent_keeps_its_files_until_a_waiting_fork_has_taken_them(team, spec
     until(lambda: not folder.exists(), "the parent's folder to go")
 
 
+@pytest.mark.service
 def test_it_needs_no_shared_disk(apart, spec, parent):
     laptop = apart().join("a", "b")
     job = laptop.train(laptop.own(spec))
@@ -150,6 +152,7 @@ def test_rows_are_what_the_step_trained_on_with_their_files_and_lines(
     assert "It is at step 5" in ballast("rows", job.id, "--step=6", status=2).stderr
 
 
+@pytest.mark.service
 def test_rows_show_text_and_mark_the_targets(ballast, text_spec, tmp_path):
     pairs = [{"prompt": "Grüße?", "completion": "<b>Ja\x1b[0m"}]
     data = {"train": reference.write_rows(tmp_path / "pairs.jsonl", pairs)}

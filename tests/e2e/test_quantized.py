@@ -149,11 +149,18 @@ def test_a_merge_says_its_base_and_by_default_keeps_trainings_loss(
     said, loss = merge(tmp_path / "default")
     assert "merged into the 4-bit base" in said
     assert loss == pytest.approx(trained, rel=1e-6)
-    said, loss = merge(tmp_path / "original", "--merge-base=original")
+    said, loss = merge(tmp_path / "original", "--merge-base=original", "--dtype=fp32")
     assert "merged into the original weights" in said
     assert loss != pytest.approx(trained, rel=1e-5)
     on_original = load_adapter(peer.original, job.export())
     assert loss == pytest.approx(reference.batch_loss(on_original, ROWS[:3]).item(), rel=1e-6)
+
+
+def test_a_merge_has_the_type_that_training_dequantised_to(ballast, qlora_spec, peers):
+    changes = {"training": {"precision": "fp16"}, "optimizer": {"learning_rate": 1e-2}}
+    folder = ballast.train(qlora_spec(peers["llama"], **changes)).export("--merge")
+    types = {each.dtype for each in load_file(folder / "model.safetensors").values()}
+    assert types == {torch.float16}
 
 
 def test_a_killed_run_ends_bit_identical(ballast, rows_spec, llama):

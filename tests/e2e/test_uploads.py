@@ -58,6 +58,8 @@ def trees_of(job):
 def assert_same_folders(ours, theirs):
     names = sorted(path.name for path in theirs.iterdir())
     assert sorted(path.name for path in ours.iterdir()) == names
+    # A model card tells of its own job.
+    names.remove("README.md")
     assert filecmp.cmpfiles(ours, theirs, names, shallow=False)[0] == names
 
 

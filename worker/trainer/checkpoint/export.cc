@@ -155,7 +155,9 @@ class Exporter {
   DType type_;
 };
 
-DType TypeOfBase(const v1::ModelSource& source) {
+DType TypeOfBase(const Model& model, const v1::JobSpec& spec, const v1::ModelSource& source) {
+  // 4-bit values have the type that training dequantised them to.
+  if (model.IsQuantized()) return DTypeOfPrecision(spec.training().precision());
   const auto config = nlohmann::json::parse(source.config_json());
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (config.value(key, nlohmann::json()) == "bfloat16") return DType::kBF16;
@@ -199,8 +201,7 @@ absl::StatusOr<std::string> ChooseBase(const std::string& wanted, const v1::Mode
   }
   for (Parameter& parameter : model.parameters) parameter.quantization = Quantization::kNone;
   return "The adapter was merged into the original weights. It was trained on their 4-bit values, "
-         "so "
-         "the loss differs from training's.\n";
+         "so the loss differs from training's.\n";
 }
 
 // Returns what to tell the user.
@@ -229,7 +230,7 @@ absl::StatusOr<std::string> WriteFolder(const ExportRequest& request, const Path
       model.module && whole ? open_module(model, checkpoint.manifest().spec(), plan.model())
                             : nullptr;
   DType type = request.precision == "auto" ? DType::kF32 : DTypeOfPrecision(request.precision);
-  if (const DType own = TypeOfBase(plan.model());
+  if (const DType own = TypeOfBase(model, checkpoint.manifest().spec(), plan.model());
       request.precision == "auto" && request.merge && own != type) {
     constexpr double kLeastKept = 0.98;
     ASSIGN_OR_RETURN(const double kept,
