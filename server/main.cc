@@ -92,14 +92,14 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
   grpc::ServerBuilder builder;
   int grpc_port = 0;
   RETURN_IF_ERROR(Listen(listen, flags.transport, tokens, builder, &grpc_port));
-  HttpServer web(*core, tokens);
-  ASSIGN_OR_RETURN(const int http_port, web.Start(http, flags.transport));
   ReportOptions reporting = flags.reporting;
   reporting.tensorboard_folder = reporting.tensorboard_folder.empty()
                                      ? database.parent_path() / "tensorboard"
                                      : std::filesystem::absolute(reporting.tensorboard_folder);
-  const Reporter reporter(*core, reporting);
   CoordinatorService coordinator(*core, tokens, reporting);
+  HttpServer web(*core, tokens, coordinator);
+  ASSIGN_OR_RETURN(const int http_port, web.Start(http, flags.transport));
+  const Reporter reporter(*core, reporting);
   AgentService agents(*core, tokens);
   StorageService storage(*core, tokens);
   builder.RegisterService(&storage);

@@ -9,11 +9,15 @@ namespace ballast {
 
 namespace {
 
-absl::StatusOr<std::string> MakeLink(Client& client, const std::string& view, bool signs_in) {
+enum class Access : uint8_t { kNone, kRead, kChange };
+
+absl::StatusOr<std::string> MakeLink(Client& client, const std::string& view, Access access) {
   ASSIGN_OR_RETURN(const std::string site, SiteOf(client));
   std::string link = absl::StrCat(site, "/#/", view);
-  if (!signs_in) return link;
-  ASSIGN_OR_RETURN(const auto made, client.Call(&Client::Stub::CreateSignInCode, {}));
+  if (access == Access::kNone) return link;
+  v1::CreateSignInCodeRequest request;
+  request.set_may_change(access == Access::kChange);
+  ASSIGN_OR_RETURN(const auto made, client.Call(&Client::Stub::CreateSignInCode, request));
   return absl::StrCat(link, absl::StrContains(view, '?') ? "&" : "?", "code=", made.code());
 }
 
@@ -29,7 +33,9 @@ absl::StatusOr<std::string> SiteOf(Client& client) {
 }
 
 absl::StatusOr<std::string> LinkTo(Client& client, const std::string& view) {
-  return MakeLink(client, view, client.is_local() || isatty(STDOUT_FILENO) != 0);
+  // Nobody asked for this link, and output is pasted and logged, so it changes nothing.
+  const bool signs_in = client.is_local() || isatty(STDOUT_FILENO) != 0;
+  return MakeLink(client, view, signs_in ? Access::kRead : Access::kNone);
 }
 
 absl::Status PrintPageLink(Client& client, const Arguments& arguments) {
@@ -38,7 +44,7 @@ absl::Status PrintPageLink(Client& client, const Arguments& arguments) {
     ASSIGN_OR_RETURN(const v1::Job job, client.GetJob(arguments.id));
     absl::StrAppend(&view, "/", job.id());
   }
-  ASSIGN_OR_RETURN(const std::string link, MakeLink(client, view, /*signs_in=*/true));
+  ASSIGN_OR_RETURN(const std::string link, MakeLink(client, view, Access::kChange));
   Print(link);
   return absl::OkStatus();
 }

@@ -137,19 +137,21 @@ absl::StatusOr<Token> Tokens::Revoke(const std::string& id) {
   return revoked.token;
 }
 
-std::string Tokens::Issue(Passes& passes, const Token& maker, absl::Duration life) {
+std::string Tokens::Issue(Passes& passes, const Pass& pass) {
   constexpr size_t kMost = 10'000;
   if (passes.size() >= kMost)
     passes.erase(
         std::ranges::min_element(passes, {}, [](const auto& each) { return each.second.expiry; }));
   std::string secret = RandomHex(16);
-  passes[HashOf(secret)] = {.maker = maker, .expiry = SteadyNow() + life};
+  passes[HashOf(secret)] = pass;
   return secret;
 }
 
-std::string Tokens::MakeSignInCode(const Token& maker) {
+std::string Tokens::MakeSignInCode(const Token& maker, bool may_change) {
   const std::scoped_lock lock(mutex_);
-  return Issue(codes_, maker, absl::Minutes(10));
+  return Issue(
+      codes_,
+      {.maker = maker, .may_change = may_change, .expiry = SteadyNow() + absl::Minutes(10)});
 }
 
 absl::StatusOr<std::string> Tokens::OpenSession(std::string_view code) {
@@ -159,17 +161,24 @@ absl::StatusOr<std::string> Tokens::OpenSession(std::string_view code) {
     return absl::UnauthenticatedError(
         "That link has been used, or is too old. `ballast page` prints a new one.");
   }
-  return Issue(sessions_, used.mapped().maker, absl::Hours(12));
+  used.mapped().expiry = SteadyNow() + absl::Hours(12);
+  return Issue(sessions_, used.mapped());
 }
 
-absl::Status Tokens::CheckForPage(std::string_view header, Right right) const {
+absl::StatusOr<Token> Tokens::CheckForPage(std::string_view header, Right right,
+                                           bool changes) const {
   {
     const std::shared_lock lock(mutex_);
     const auto session = sessions_.find(HashOf(absl::StripPrefix(header, "Bearer ")));
-    if (session != sessions_.end() && SteadyNow() < session->second.expiry)
-      return CheckRight(session->second.maker, right);
+    if (session != sessions_.end() && SteadyNow() < session->second.expiry) {
+      RETURN_IF_ERROR(CheckRight(session->second.maker, right));
+      if (!changes || session->second.may_change) return session->second.maker;
+      return absl::PermissionDeniedError(
+          "The link that signed this tab in is only for reading. Open one from `ballast page`, or "
+          "sign in with a token.");
+    }
   }
-  return Check(header, right).status();
+  return Check(header, right);
 }
 
 void HideSecrets(const Token& caller, v1::Job& job) {

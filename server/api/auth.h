@@ -42,20 +42,22 @@ class Tokens {
   // A link may carry a code, which works once and soon lapses, where a token must never go. It buys
   // a session: a secret that only the web page's data takes, until it lapses or its maker is
   // revoked.
-  std::string MakeSignInCode(const v1::Token& maker);
+  std::string MakeSignInCode(const v1::Token& maker, bool may_change);
   absl::StatusOr<std::string> OpenSession(std::string_view code);
-  // As Check, but a session stands for its maker.
-  absl::Status CheckForPage(std::string_view header, Right right) const;
+  // As Check, but a session stands for its maker. `changes` needs one that may change jobs.
+  absl::StatusOr<v1::Token> CheckForPage(std::string_view header, Right right,
+                                         bool changes = false) const;
 
  private:
   struct Pass {
     v1::Token maker;
+    bool may_change = false;
     absl::Time expiry;
   };
   // By the hash of the secret.
   using Passes = std::map<std::string, Pass>;
 
-  static std::string Issue(Passes& passes, const v1::Token& maker, absl::Duration life);
+  static std::string Issue(Passes& passes, const Pass& pass);
 
   Core& core_;
   mutable std::shared_mutex mutex_;

@@ -22,6 +22,10 @@ class CoordinatorService final : public v1::Coordinator::Service {
     description_ = description;
   }
 
+  // ForkJob and LabelJob, for a caller who has the right to submit. The web page shares them.
+  absl::Status Fork(const v1::Token& caller, const v1::ForkJobRequest& request, v1::Job& job);
+  absl::Status Label(const v1::Token& caller, const v1::LabelJobRequest& request, v1::Job& job);
+
   using Context = grpc::ServerContext;
 
   // job_calls.cc

@@ -7,6 +7,16 @@
 #include "server/job/requests.h"
 
 namespace ballast {
+namespace {
+
+absl::StatusOr<v1::ParseJobResponse> ParseWithinLimit(const v1::ParseJobRequest& request) {
+  if (request.ByteSizeLong() > 4 * kMaxSpecBytes)
+    return Invalid("The spec is larger than the limit of ", FormatBytes(kMaxSpecBytes), ".");
+  return ParseJob(request);
+}
+
+}  // namespace
+
 absl::Status CoordinatorService::CheckAllowed(const v1::Token& caller,
                                               const v1::JobSpec& spec) const {
   for (const std::string& url : spec.notify()) RETURN_IF_ERROR(reporting_.CheckWebhook(url));
@@ -60,47 +70,54 @@ grpc::Status CoordinatorService::CreateJob(Context* context, const v1::CreateJob
   });
 }
 
+absl::Status CoordinatorService::Fork(const v1::Token& caller, const v1::ForkJobRequest& request,
+                                      v1::Job& job) {
+  ASSIGN_OR_RETURN(v1::JobRecord parent, ReadRecord(core_, request.id()));
+  HideSecrets(caller, *parent.mutable_job());
+  v1::ParseJobRequest changes;
+  *changes.mutable_base() = request.has_spec() ? request.spec() : parent.job().spec();
+  *changes.mutable_overrides() = request.overrides();
+  ASSIGN_OR_RETURN(const v1::ParseJobResponse parsed, ParseWithinLimit(changes));
+  v1::CreateJobRequest fork;
+  v1::JobSpec& spec = *fork.mutable_spec() = parsed.spec();
+  // Another user's webhooks are not the caller's to use.
+  google::protobuf::erase(*spec.mutable_notify(), std::string(kHidden));
+  fork.set_request_id(request.request_id());
+  if (request.has_environment()) *fork.mutable_environment() = request.environment();
+  *fork.mutable_uploads() = request.uploads();
+  RETURN_IF_ERROR(CheckAllowed(caller, spec));
+  RETURN_IF_ERROR(CheckInputs(fork.environment(), fork.uploads()));
+  const std::optional<int> step = request.has_step() ? std::optional(request.step()) : std::nullopt;
+  RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
+    ASSIGN_OR_RETURN(job, cluster.Fork(parent.job().id(), step, fork, caller,
+                                       std::bind_front(NewId, "job"), now));
+    return absl::OkStatus();
+  }));
+  return Refer(job.id(), fork.uploads());
+}
+
 grpc::Status CoordinatorService::ForkJob(Context* context, const v1::ForkJobRequest* request,
                                          v1::Job* response) {
-  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    ASSIGN_OR_RETURN(v1::JobRecord parent, ReadRecord(core_, request->id()));
-    HideSecrets(caller, *parent.mutable_job());
-    v1::CreateJobRequest fork;
-    v1::JobSpec& spec = *fork.mutable_spec() =
-        request->has_spec() ? request->spec() : parent.job().spec();
-    // Another user's webhooks are not the caller's to use.
-    google::protobuf::erase(*spec.mutable_notify(), std::string(kHidden));
-    fork.set_request_id(request->request_id());
-    if (request->has_environment()) *fork.mutable_environment() = request->environment();
-    *fork.mutable_uploads() = request->uploads();
-    RETURN_IF_ERROR(CheckAllowed(caller, spec));
-    RETURN_IF_ERROR(CheckInputs(fork.environment(), fork.uploads()));
-    const std::optional<int> step =
-        request->has_step() ? std::optional(request->step()) : std::nullopt;
-    RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
-      ASSIGN_OR_RETURN(*response, cluster.Fork(parent.job().id(), step, fork, caller,
-                                               std::bind_front(NewId, "job"), now));
-      return absl::OkStatus();
-    }));
-    return Refer(response->id(), fork.uploads());
-  });
+  return Serve(*context, Right::kSubmit,
+               [&](const v1::Token& caller) { return Fork(caller, *request, *response); });
+}
+
+absl::Status CoordinatorService::Label(const v1::Token& caller, const v1::LabelJobRequest& request,
+                                       v1::Job& job) {
+  return Change(caller, request.id(), &job,
+                [&](JobEdit& edit) { return ballast::LabelJob(edit, request); });
 }
 
 grpc::Status CoordinatorService::LabelJob(Context* context, const v1::LabelJobRequest* request,
                                           v1::Job* response) {
-  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    return Change(caller, request->id(), response,
-                  [&](JobEdit& edit) { return ballast::LabelJob(edit, *request); });
-  });
+  return Serve(*context, Right::kSubmit,
+               [&](const v1::Token& caller) { return Label(caller, *request, *response); });
 }
 
 grpc::Status CoordinatorService::ParseJob(Context* context, const v1::ParseJobRequest* request,
                                           v1::ParseJobResponse* response) {
   return Serve(*context, Right::kSubmit, [&](const v1::Token& /*caller*/) -> absl::Status {
-    if (request->ByteSizeLong() > 4 * kMaxSpecBytes) {
-      return Invalid("The spec is larger than the limit of ", FormatBytes(kMaxSpecBytes), ".");
-    }
-    ASSIGN_OR_RETURN(*response, ballast::ParseJob(*request));
+    ASSIGN_OR_RETURN(*response, ParseWithinLimit(*request));
     return absl::OkStatus();
   });
 }

@@ -135,10 +135,10 @@ grpc::Status CoordinatorService::CompareJobs(Context* context,
 }
 
 grpc::Status CoordinatorService::CreateSignInCode(Context* context,
-                                                  const v1::CreateSignInCodeRequest* /*request*/,
+                                                  const v1::CreateSignInCodeRequest* request,
                                                   v1::CreateSignInCodeResponse* response) {
   return Serve(*context, Right::kRead, [&](const v1::Token& caller) {
-    response->set_code(tokens_.MakeSignInCode(caller));
+    response->set_code(tokens_.MakeSignInCode(caller, request->may_change()));
     return absl::OkStatus();
   });
 }

@@ -44,7 +44,8 @@ absl::StatusOr<Answer> StaticFile(const std::string& name) {
 
 }  // namespace
 
-HttpServer::HttpServer(Core& core, Tokens& tokens) : core_(core), tokens_(tokens) {}
+HttpServer::HttpServer(Core& core, Tokens& tokens, CoordinatorService& coordinator)
+    : core_(core), tokens_(tokens), coordinator_(coordinator) {}
 
 HttpServer::~HttpServer() {
   if (!thread_.joinable()) return;
@@ -73,10 +74,19 @@ void HttpServer::AddRoutes(bool on_loopback) {
                         : secret.status(),
             response);
   });
+  // No cookie is involved, so another site cannot make these calls for the user.
+  server_->Post("/api/(.{1,300})", [this](const Request& request, Response& response) {
+    const absl::StatusOr<v1::Token> caller = tokens_.CheckForPage(
+        request.get_header_value("Authorization"), Right::kSubmit, /*changes=*/true);
+    Respond(caller.ok()
+                ? AnswerChange(coordinator_, *caller, request.matches[1].str(), request.body)
+                : caller.status(),
+            response);
+  });
   server_->Get("/api/(.{1,300})", [this](const Request& request, Response& response) {
     const Right right = request.path.ends_with("/rows") ? kRightToRows : Right::kRead;
     const absl::Status allowed =
-        tokens_.CheckForPage(request.get_header_value("Authorization"), right);
+        tokens_.CheckForPage(request.get_header_value("Authorization"), right).status();
     Respond(allowed.ok() ? AnswerApi(core_, request.matches[1].str(),
                                      {request.params.begin(), request.params.end()})
                          : allowed,

@@ -4,6 +4,7 @@
 #include <string>
 #include <thread>
 
+#include "server/api/coordinator_service.h"
 #include "server/api/transport.h"
 
 namespace httplib {
@@ -15,7 +16,7 @@ namespace ballast {
 // Serves /healthz, /metrics and the web page until it is destroyed.
 class HttpServer {
  public:
-  HttpServer(Core& core, Tokens& tokens);
+  HttpServer(Core& core, Tokens& tokens, CoordinatorService& coordinator);
   ~HttpServer();
 
   // Port 0 picks a free one. Returns the port.
@@ -26,6 +27,7 @@ class HttpServer {
 
   Core& core_;
   Tokens& tokens_;
+  CoordinatorService& coordinator_;
   std::unique_ptr<httplib::Server> server_;
   std::thread thread_;
 };

@@ -152,4 +152,23 @@ absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path, const Query&
   return answer;
 }
 
+absl::StatusOr<Answer> AnswerChange(CoordinatorService& coordinator, const v1::Token& caller,
+                                    std::string_view path, std::string_view body) {
+  v1::Job job;
+  if (path == "fork") {
+    v1::ForkJobRequest request;
+    RETURN_IF_ERROR(FromJson(body, request));
+    // A link is worth less than a token, and an environment could make the fork run any code.
+    request.clear_environment();
+    RETURN_IF_ERROR(coordinator.Fork(caller, request, job));
+  } else if (path == "label") {
+    v1::LabelJobRequest request;
+    RETURN_IF_ERROR(FromJson(body, request));
+    RETURN_IF_ERROR(coordinator.Label(caller, request, job));
+  } else {
+    return absl::NotFoundError("There is no such page.");
+  }
+  return Answer{.body = ToJson(Shown(std::move(job)))};
+}
+
 }  // namespace ballast

@@ -1,11 +1,12 @@
 """The real server's page, in headless Chromium."""
 
+import contextlib
 import re
 
 import pytest
 
 from tests.e2e.browser import CHROMIUM, Browser, Tab
-from tests.e2e.service import merged, until
+from tests.e2e.service import Job, merged, until
 from tests.e2e.test_logged import logging
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium: apt-get install chromium")
@@ -369,9 +370,100 @@ def test_a_sweep_leads_to_its_best_job_with_its_samples_and_rows(tab, ballast, s
     assert tab.texts(".samples td:first-child") == ["6", "3", "2", "Baseline"]
     tab.click("button[name=Rows]")
     rows = ballast.records("rows", swept["best_job_id"])
-    assert f"text.txt:{rows[0]['line']}" in tab.wait_for(".rows", "--step 6")
+    assert f"text.txt:{rows[0]['line']}" in tab.wait_for(".rows li")
     assert tab.each(".rows pre", "node.textContent") == [
         "".join(p["text"] for p in row["pieces"]) for row in rows
     ]
     assert tab.evaluate("document.querySelector('main img, main script') === null")
     assert_clean(tab, ballast)
+
+
+def retype(tab, selector, text):
+    tab.click(selector)
+    tab.each(selector, "node.select()")
+    tab.call("Input.insertText", text=text)
+
+
+def open_form(tab, name):
+    # The plots move it as they appear.
+    tab.wait_for("figure.tokens_per_second .traceline")
+    tab.click(f"button[name={name}]")
+
+
+def fork_on_page(tab, step, changes):
+    open_form(tab, "Fork")
+    retype(tab, ".fork input", str(step))
+    retype(tab, ".fork textarea", changes)
+    tab.click(".fork button")
+
+
+def test_a_fork_made_on_the_page_is_the_one_that_the_command_makes(tab, ballast, restarted):
+    tab.open(ballast("page", restarted.id).stdout.strip())
+    for step, changes, refusal in [
+        (STEPS + 1, " ", f"has steps 0 to {STEPS}"),
+        (27, "lr=1e-4", "learning_rate"),
+        (27, "training.seed=5", "training.seed"),
+        (27, "data.validation=[more.txt]", "absolute"),
+    ]:
+        fork_on_page(tab, step, changes)
+        tab.wait_for(".fork .refusal", refusal)
+        assert tab.each(".fork textarea", "node.value") == [changes]
+
+    fork_on_page(tab, 27, " name=from the page \n\noptimizer.learning_rate=1e-4\n")
+    tab.wait_for("h1", "from the page")
+    assert "at step 27" in tab.wait_for(".facts", "Forked from")
+    ours = Job(ballast, tab.evaluate("location.hash").removeprefix("#/jobs/")).wait()
+    assert ours.column("loss")[-1] != restarted.column("loss")[-1]
+    ours.assert_same_run_as(restarted.fork(27, "optimizer.learning_rate=1e-4").wait())
+
+
+def test_labels_are_edited_and_those_that_were_not_touched_stay(tab, ballast, restarted):
+    job = restarted.fork(STEPS).wait()
+    ballast("label", job.id, "kept=1", "dropped=2", "changed=3", "lines=a\nb=c")
+    visit(tab, ballast, f"jobs/{job.id}")
+    open_form(tab, "Labels")
+    area = "form.labels textarea"
+    until(lambda: tab.each(area, "node.value") == ["changed=3\ndropped=2\nkept=1"], "the labels")
+    retype(tab, area, "kept")
+    tab.click("form.labels button")
+    tab.wait_for("form.labels .refusal", "kept: write it as NAME=VALUE")
+
+    ballast("label", job.id, "kept=by another", "meanwhile=4")
+    tab.wait_for(".label", "meanwhile=4")
+    retype(tab, area, f"kept=1\n changed = {HOSTILE}\n\nempty=")
+    tab.click("form.labels button")
+    tab.wait_for(".label", HOSTILE)
+    assert job.show()["spec"]["labels"] == {
+        "kept": "by another",
+        "changed": HOSTILE,
+        "empty": "",
+        "lines": "a\nb=c",
+        "meanwhile": "4",
+    }
+    assert_clean(tab, ballast)
+
+
+def test_the_page_changes_only_what_its_token_or_link_may(browser, ballast, swept):
+    ids = [trial["job_id"] for trial in swept["trials"]]
+    before = ballast.records("jobs")
+
+    def link_of(role):
+        return ballast("page", env=ballast.as_role(role)).stdout.strip()
+
+    [in_passing] = re.findall(r"http://\S+", ballast("compare", *ids).stdout)
+    for link, refusal, may_fork in [
+        (in_passing, "only for reading", False),
+        (link_of("reader"), "needs the role submitter", False),
+        (link_of("submitter"), "Only they or an admin", True),
+    ]:
+        with contextlib.closing(Tab(browser)) as tab:
+            tab.open(link)
+            tab.wait_for("#sign-out")
+            tab.open(f"{origin(ballast)}#/jobs/{ids[0]}")
+            open_form(tab, "Labels")
+            retype(tab, "form.labels textarea", "mine=now")
+            tab.click("form.labels button")
+            tab.wait_for("form.labels .refusal", refusal)
+            fork_on_page(tab, 1, "priority=5")
+            tab.wait_for(".fork .refusal", "the token allows at most 0" if may_fork else refusal)
+    assert ballast.records("jobs") == before

@@ -47,13 +47,21 @@ export async function signInWith(code) {
   token.set(await request("session", { method: "POST", body: code }, []));
 }
 
-export async function getText(path, parameters, signal) {
+function authorization() {
   // fetch() rejects other characters with the same error as a dead server.
   if (!/^[!-~]+$/.test(token.get())) throw new ApiError(401, "That is not a token.");
-  const headers = { Authorization: `Bearer ${token.get()}` };
-  return request(path + queryString(parameters), { headers }, [signal]);
+  return { Authorization: `Bearer ${token.get()}` };
+}
+
+export async function getText(path, parameters, signal) {
+  return request(path + queryString(parameters), { headers: authorization() }, [signal]);
 }
 
 export async function getJson(path, parameters, signal) {
   return JSON.parse(await getText(path, parameters, signal));
+}
+
+export async function postJson(path, message) {
+  const options = { method: "POST", headers: authorization(), body: JSON.stringify(message) };
+  return JSON.parse(await request(path, options, []));
 }

@@ -2,6 +2,7 @@
 
 import { getJson } from "./api.js";
 import { attemptsPanel } from "./attempts.js";
+import { forkPanel, labelsPanel } from "./changes.js";
 import { html, patch } from "./dom.js";
 import { logPanel } from "./log.js";
 import { setTitle } from "./parts.js";
@@ -50,6 +51,7 @@ export function jobView(id, refresh) {
   const head = html("div", { class: "stack summary" });
   const plots = plotsPanel(refresh);
   const log = logPanel(refresh);
+  const forms = { Labels: labelsPanel(refresh), Fork: forkPanel() };
   const details = tabs(
     {
       Events: eventsPanel(),
@@ -58,6 +60,7 @@ export function jobView(id, refresh) {
       Log: log,
       Checkpoints: checkpointsPanel(),
       Spec: specPanel(),
+      ...forms,
     },
     refresh,
   );
@@ -82,7 +85,9 @@ export function jobView(id, refresh) {
     setTitle(job.name);
     patch(head, summary(job, settings));
     element.hidden = false;
-    await Promise.all([attempts, plots, details].map((panel) => panel.load(job, signal)));
+    // The forms ask the server nothing, and must know the job by the time that they are opened.
+    const panels = [attempts, plots, details, ...Object.values(forms)];
+    await Promise.all(panels.map((panel) => panel.load(job, signal)));
   }
 
   return { element, load, close: plots.close };

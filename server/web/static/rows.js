@@ -24,12 +24,16 @@ function rowOf({ index, source, file, line, pieces, truncated }) {
 
 export function rowsPanel(refresh) {
   const input = html("input", { type: "number", name: "step", min: 1, oninput: refresh });
-  const fork = html("small");
   const list = html("ol", { class: "scrolls" });
   const element = html(
     "div",
     { class: "pane log rows" },
-    html("div", { class: "controls" }, html("label", {}, "Step", input), fork),
+    html(
+      "div",
+      { class: "controls" },
+      html("label", {}, "Step", input),
+      html("small", {}, "Targets are marked."),
+    ),
     list,
   );
   // Rows are read from the token files, so they are not asked for at every poll.
@@ -41,7 +45,6 @@ export function rowsPanel(refresh) {
     const wanted = `${step} ${job.attempts.length} ${job.step >= step}`;
     if (wanted === shown) return;
     let content = empty(job.step > 0 ? "Give a step." : "No step has finished.");
-    let command = "";
     try {
       if (step) {
         const page = await getJson(`jobs/${job.id}/rows`, { step, page_size: ROWS_SHOWN }, signal);
@@ -50,14 +53,12 @@ export function rowsPanel(refresh) {
           page.rows.map(rowOf),
           page.next_page_token && empty(["For all, run ", all, "."]),
         ];
-        command = `ballast fork ${job.id} --step ${step}`;
       }
     } catch (error) {
       if (!(error instanceof ApiError && [400, 403, 409].includes(error.status))) throw error;
       content = empty(error.message);
     }
     patch(list, content);
-    patch(fork, command && ["Targets are marked. To go on from here: ", html("code", {}, command)]);
     if (job.step > 0) shown = wanted;
   }
   return { element, load };
