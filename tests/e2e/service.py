@@ -108,11 +108,13 @@ class Ballast:
             "--http-port=0",
             f"--cpu-slots={cpu_slots}",
         ]
+        # One that was killed leaves its file. A command given too soon would start a rival.
+        stale = (None, self.endpoint())
         with (self.folder / "up.log").open("a") as log:
             self.process = subprocess.Popen(
                 [*command, *flags], env=self.env, stdout=log, stderr=log
             )
-        until(lambda: self.process.poll() is not None or self.endpoint(), "ballast up")
+        until(lambda: self.process.poll() is not None or self.endpoint() not in stale, "ballast up")
         assert self.process.poll() is None, (self.folder / "up.log").read_text()
         return self
 
@@ -123,8 +125,10 @@ class Ballast:
         self("down")
 
     def endpoint(self):
-        path = self.home / "endpoint.json"
-        return json.loads(path.read_text()) if path.exists() else None
+        try:
+            return json.loads((self.home / "endpoint.json").read_text())
+        except FileNotFoundError:
+            return None
 
     def __call__(self, *words, status=0, env=None, **options):
         result = subprocess.run(

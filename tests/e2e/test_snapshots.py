@@ -192,7 +192,8 @@ def resident_kib(pid):
 
 
 def test_many_restarts_of_jobs_at_once_leak_nothing(alone, moving_spec):
-    pids = [alone.up().endpoint()[name] for name in ("agent_pid", "server_pid")]
+    alone.up()
+    pids = [alone.endpoint()[name] for name in ("agent_pid", "server_pid")]
     spec = merged(moving_spec, {"training": {"steps": 10**6}})
 
     def churn():
