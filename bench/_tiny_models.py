@@ -87,6 +87,8 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8},
     "mllama": {"cross_attention_layers": [1]},
     "nemotron": {"num_key_value_heads": 2},
+    # With 48, two experts tie for a token, and rounding picks one.
+    "nemotron_h": {"intermediate_size": 40, "moe_intermediate_size": 40},
     **dict.fromkeys(["qwen4_exp", "qwen4_exp_text"], _INDEXER),
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 8},
     "xlm": {"causal": True},
