@@ -38,4 +38,8 @@ if(NOT BALLAST_CUDA)
   target_link_libraries(ballast_remote PUBLIC ballast_rpc OpenSSL::Crypto
     PRIVATE ${AWS_S3_LIBRARY} ${AWS_CORE_LIBRARY} ${AWS_CRT_LIBRARY})
   target_precompile_headers(ballast_remote REUSE_FROM ballast_rpc)
+
+  add_library(ballast_export STATIC export/export_task.cc export/model_card.cc)
+  target_link_libraries(ballast_export PUBLIC ballast_job_file ballast_remote)
+  target_precompile_headers(ballast_export REUSE_FROM ballast_rpc)
 endif()

@@ -97,11 +97,11 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
                                      ? database.parent_path() / "tensorboard"
                                      : std::filesystem::absolute(reporting.tensorboard_folder);
   CoordinatorService coordinator(*core, tokens, reporting);
-  HttpServer web(*core, tokens, coordinator);
+  StorageService storage(*core, tokens);
+  HttpServer web({.core = *core, .tokens = tokens, .coordinator = coordinator, .storage = storage});
   ASSIGN_OR_RETURN(const int http_port, web.Start(http, flags.transport));
   const Reporter reporter(*core, reporting);
   AgentService agents(*core, tokens);
-  StorageService storage(*core, tokens);
   builder.RegisterService(&storage);
   const std::unique_ptr<grpc::Server> server =
       builder.RegisterService(&coordinator).RegisterService(&agents).BuildAndStart();

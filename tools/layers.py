@@ -9,6 +9,7 @@ from pathlib import Path
 # Top first. A folder may include those on later lines of its own stack and of the stacks that it
 # rests on, and none on its own line.
 _COMMON = [
+    "common/export",
     "common/checkpoint common/data common/job_file common/remote",
     "common/storage",
     "common/job common/machine",
@@ -33,7 +34,7 @@ _TRAINER = [
 ]
 _AGENT = [
     "worker/agent",
-    "worker/agent/trainer worker/agent/command",
+    "worker/agent/trainer worker/agent/command worker/agent/export",
     "worker/agent/task",
     "worker/agent/staging",
     "worker/agent/snapshots",

@@ -87,7 +87,8 @@ absl::Status Client::Retry(const std::function<grpc::Status(grpc::ClientContext&
     }
     if (heard_ >= failing_since) failing_since = SteadyNow();
     const bool expected = home_ || heard_ != absl::InfinitePast();
-    if (SteadyNow() - failing_since > (expected ? kPatience : kFirstPatience)) {
+    if (!waits_without_limit_ &&
+        SteadyNow() - failing_since > (expected ? kPatience : kFirstPatience)) {
       return absl::UnavailableError(
           absl::StrCat("No answer from the server at ", address_, ": ", status.message(),
                        home_ ? ""

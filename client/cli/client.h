@@ -45,6 +45,9 @@ class Client {
     return absl::OkStatus();
   }
 
+  // For a server that is away.
+  void WaitWithoutLimit() { waits_without_limit_ = true; }
+
   // Only then is this process's environment one that a job could run in.
   bool is_local() const { return home_.has_value(); }
   // Known after the first call.
@@ -74,6 +77,7 @@ class Client {
   Trust trust_;
   std::shared_ptr<grpc::Channel> channel_;
   std::shared_ptr<Stub> stub_;
+  bool waits_without_limit_ = false;
   // When the server last answered.
   absl::Time heard_ = absl::InfinitePast();
 };

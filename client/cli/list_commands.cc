@@ -11,6 +11,7 @@
 #include "common/base/suggest.h"
 #include "common/base/units.h"
 #include "common/job/records.h"
+#include "common/job/results.h"
 
 namespace ballast {
 namespace {

@@ -4,10 +4,12 @@
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
 #include "client/cli/completion.h"
+#include "client/cli/node_export.h"
 #include "client/cli/output.h"
 #include "client/cli/supervisor.h"
 #include "common/base/proto_json.h"
 #include "common/base/suggest.h"
+#include "common/export/export_task.h"
 #include "common/rpc/command_line.h"
 
 namespace ballast {
@@ -323,7 +325,9 @@ class CommandLine {
   std::function<absl::Status()> action_;
 };
 
-int Main(int argc, char** argv) { return CommandLine().Run(argc, argv); }
+int Main(int argc, char** argv) {
+  return std::string_view(argv[0]) == kExporterName ? RunExporter() : CommandLine().Run(argc, argv);
+}
 
 }  // namespace
 }  // namespace ballast

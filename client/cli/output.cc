@@ -52,10 +52,6 @@ std::string StepsOf(const v1::Job& job, std::string_view separator) {
   return absl::StrCat(job.step(), separator, job.total_steps());
 }
 
-std::string FormatLoss(bool present, double loss) {
-  return present ? absl::StrFormat("%.4f", loss) : "";
-}
-
 std::string Marked(const google::protobuf::RepeatedPtrField<v1::SamplePiece>& pieces) {
   std::string text;
   for (const v1::SamplePiece& piece : pieces) {

@@ -26,8 +26,6 @@ std::string Grouped(int64_t number);
 // Its step, and its total if that is known; "-" for a command that reports neither.
 std::string StepsOf(const v1::Job& job, std::string_view separator);
 
-// To four decimals; empty for none.
-std::string FormatLoss(bool present, double loss);
 // The text, with its targets in «».
 std::string Marked(const google::protobuf::RepeatedPtrField<v1::SamplePiece>& pieces);
 // With `indent` before each line but the first.

@@ -3,6 +3,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "common/base/proto_json.h"
+#include "common/job/results.h"
 
 namespace ballast {
 

@@ -76,4 +76,8 @@ std::string DescribeOutcome(const v1::Sweep& sweep) {
                                        ", ", absl::PairFormatter("=")));
 }
 
+std::string FormatLoss(bool present, double loss) {
+  return present ? absl::StrFormat("%.4f", loss) : "";
+}
+
 }  // namespace ballast

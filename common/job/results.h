@@ -26,4 +26,7 @@ std::string DescribeResults(const v1::Results& results);
 // Of a sweep that has ended.
 std::string DescribeOutcome(const v1::Sweep& sweep);
 
+// To four decimals; empty for none.
+std::string FormatLoss(bool present, double loss);
+
 }  // namespace ballast

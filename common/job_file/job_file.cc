@@ -75,6 +75,7 @@ void ResolvePaths(const v1::ParseJobRequest& request, v1::ParseJobResponse& pars
     }
   }
   for (const auto& [field, value] : ModelFields(spec)) {
+    if (!parsed.origins().contains(field)) continue;
     static const std::regex kHubName(R"(\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)");
     const bool may_be_on_hub = std::regex_match(*value, kHubName);
     resolve(field, may_be_on_hub ? (*parsed.mutable_local_paths())[field] = *value : *value);
@@ -147,17 +148,6 @@ absl::StatusOr<v1::ParseJobResponse> ParseFile(const Path& file,
   return ParseHere(std::move(request), overrides);
 }
 
-absl::StatusOr<v1::JobSpec> Completed(v1::ParseJobResponse parsed, const std::string& file) {
-  v1::JobSpec& spec = *parsed.mutable_spec();
-  // As in transformers, a folder wins over a hub name.
-  const std::map<std::string, std::string*> fields = ModelFields(spec);
-  for (const auto& [field, path] : parsed.local_paths()) {
-    if (fields.contains(field) && Exists(path)) *fields.at(field) = path;
-  }
-  RETURN_IF_ERROR(Located(CompleteSpec(spec), parsed.origins(), file));
-  return spec;
-}
-
 void AppendYaml(const nlohmann::ordered_json& object, const std::string& indent, std::string& out) {
   static const std::regex kPlain(R"([A-Za-z/][\w./-]{0,300})");
   const auto plain = [](const nlohmann::ordered_json& value) {
@@ -209,10 +199,36 @@ absl::StatusOr<v1::ParseJobResponse> ParseJob(const v1::ParseJobRequest& request
   return parsed;
 }
 
+absl::StatusOr<v1::JobSpec> CompleteJob(v1::ParseJobResponse parsed, const std::string& file,
+                                        const PathTest& exists) {
+  v1::JobSpec& spec = *parsed.mutable_spec();
+  // As in transformers, a folder wins over a hub name.
+  const std::map<std::string, std::string*> fields = ModelFields(spec);
+  for (const auto& [field, path] : parsed.local_paths()) {
+    if (fields.contains(field) && exists(path)) *fields.at(field) = path;
+  }
+  RETURN_IF_ERROR(Located(CompleteSpec(spec), parsed.origins(), file));
+  return spec;
+}
+
+absl::StatusOr<v1::CreateSweepRequest> CompleteTrials(const v1::ParseJobResponse& parsed,
+                                                      const std::string& file,
+                                                      const PathTest& exists) {
+  v1::CreateSweepRequest request;
+  *request.mutable_spec() = parsed.spec();
+  for (v1::ParseJobResponse each : parsed.trials()) {
+    v1::CreateSweepRequest::Trial& trial = *request.add_trials();
+    *trial.mutable_settings() = each.settings();
+    each.mutable_origins()->insert(parsed.origins().begin(), parsed.origins().end());
+    ASSIGN_OR_RETURN(*trial.mutable_spec(), CompleteJob(std::move(each), file, exists));
+  }
+  return request;
+}
+
 absl::StatusOr<v1::JobSpec> LoadJobFile(const Path& file,
                                         const std::vector<std::string>& overrides) {
   ASSIGN_OR_RETURN(v1::ParseJobResponse parsed, ParseFile(file, overrides));
-  return Completed(std::move(parsed), file);
+  return CompleteJob(std::move(parsed), file, Exists);
 }
 
 absl::StatusOr<v1::CreateSweepRequest> LoadSweepFile(const Path& file,
@@ -222,15 +238,7 @@ absl::StatusOr<v1::CreateSweepRequest> LoadSweepFile(const Path& file,
     return absl::NotFoundError(file.native() +
                                " has no `sweep` section. `ballast run` takes it as it is.");
   }
-  v1::CreateSweepRequest request;
-  *request.mutable_spec() = parsed.spec();
-  for (v1::ParseJobResponse each : parsed.trials()) {
-    v1::CreateSweepRequest::Trial& trial = *request.add_trials();
-    *trial.mutable_settings() = each.settings();
-    each.mutable_origins()->insert(parsed.origins().begin(), parsed.origins().end());
-    ASSIGN_OR_RETURN(*trial.mutable_spec(), Completed(std::move(each), file));
-  }
-  return request;
+  return CompleteTrials(parsed, file, Exists);
 }
 
 absl::StatusOr<v1::JobSpec> ChangeSpec(v1::JobSpec spec,
@@ -238,7 +246,7 @@ absl::StatusOr<v1::JobSpec> ChangeSpec(v1::JobSpec spec,
   v1::ParseJobRequest request;
   *request.mutable_base() = std::move(spec);
   ASSIGN_OR_RETURN(v1::ParseJobResponse parsed, ParseHere(std::move(request), overrides));
-  return Completed(std::move(parsed), "");
+  return CompleteJob(std::move(parsed), "", Exists);
 }
 
 std::string SpecAsYaml(const v1::JobSpec& spec) {

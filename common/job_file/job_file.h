@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -12,11 +13,20 @@ namespace ballast {
 // It touches no file.
 absl::StatusOr<v1::ParseJobResponse> ParseJob(const v1::ParseJobRequest& request);
 
-// ParseJob on this machine's files, then the defaults and the checks of values.
+// What follows ParseJob: the defaults and the checks of values. `file` is for messages, and
+// `exists` tells a model's folder from a name on the hub.
+using PathTest = std::function<bool(const Path&)>;
+absl::StatusOr<v1::JobSpec> CompleteJob(v1::ParseJobResponse parsed, const std::string& file,
+                                        const PathTest& exists);
+// Likewise for each trial. It fills in the specs and the settings.
+absl::StatusOr<v1::CreateSweepRequest> CompleteTrials(const v1::ParseJobResponse& parsed,
+                                                      const std::string& file,
+                                                      const PathTest& exists);
+
+// ParseJob on this machine's files, then CompleteJob.
 absl::StatusOr<v1::JobSpec> LoadJobFile(const Path& file,
                                         const std::vector<std::string>& overrides);
-// Likewise, for a file with a `sweep`. It fills in the specs and the settings. NOT_FOUND if it has
-// none.
+// Likewise, for a file with a `sweep`. NOT_FOUND if it has none.
 absl::StatusOr<v1::CreateSweepRequest> LoadSweepFile(const Path& file,
                                                      const std::vector<std::string>& overrides);
 

@@ -150,6 +150,7 @@ std::optional<Input::Stamp> StampOf(const Path& path) {
 }
 
 bool Sees(const Input& input) {
+  if (input.stamps().empty()) return Exists(input.path());
   return std::ranges::all_of(input.stamps(), [](const Input::Stamp& theirs) {
     const std::optional<Input::Stamp> ours = StampOf(theirs.path());
     // A file that is being written to, such as a running job's log, is later here by now.

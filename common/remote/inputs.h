@@ -47,7 +47,7 @@ bool MatchesGlob(const Path& pattern, const Path& path);
 
 // Nothing if the file is not there.
 std::optional<v1::Input::Stamp> StampOf(const Path& path);
-// Whether this machine has the very files that were stamped.
+// Whether this machine has the very files that were stamped; with no stamps, the path.
 bool Sees(const v1::Input& input);
 
 }  // namespace ballast

@@ -45,6 +45,10 @@ void FollowStorage(const Path& storage, v1::Plan& plan);
 // By content, wherever they lie.
 bool HaveSameValidation(const v1::Plan& a, const v1::Plan& b);
 
+inline Path ExportFolder(const Path& job_folder, const std::string& id) {
+  return job_folder / "exports" / id;
+}
+
 inline Path PreparationLog(const Path& job_folder) { return job_folder / "prepare.log"; }
 inline Path RescueLog(const Path& job_folder) { return job_folder / "rescue.log"; }
 

@@ -1,12 +1,16 @@
-"""ballast-integration tensorboard | mlflow | wandb | webhook | gguf [FOLDER FILE TYPE NAME]
+"""ballast-integration tensorboard | mlflow | wandb | webhook
+ballast-integration gguf [FOLDER FILE TYPE NAME]
+ballast-integration zip FOLDER FILE NAME
 
-All but the last read Deliveries and write Receipts, as proto/ballast/v1/report.proto has them.
+The first four read Deliveries and write Receipts, as proto/ballast/v1/report.proto has them.
 """
 
 import json
 import os
 import sys
+import zipfile
 from collections.abc import Callable
+from pathlib import Path
 
 from . import gguf_export, trackers, webhook
 from .errors import RefusalError
@@ -34,6 +38,13 @@ def _serve(deliver: Callable[[Json], str]) -> int:
     return 0
 
 
+def _zip(folder: Path, file: str, name: str) -> None:
+    # Not compressed: weights hardly shrink.
+    with zipfile.ZipFile(file, "w") as archive:
+        for path in sorted(folder.rglob("*")):
+            archive.write(path, name / path.relative_to(folder))
+
+
 def main(words: list[str]) -> int:
     os.environ.update(_NO_TELEMETRY)
     match words:
@@ -47,6 +58,9 @@ def main(words: list[str]) -> int:
             except RefusalError as error:
                 print(f"--format gguf: {error}", file=sys.stderr)
                 return 2
+            return 0
+        case ["zip", folder, file, name]:
+            _zip(Path(folder), file, name)
             return 0
     print(__doc__, file=sys.stderr)
     return 2

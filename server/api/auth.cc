@@ -16,6 +16,7 @@ namespace {
 using v1::Token;
 
 constexpr size_t kMaxUserBytes = 64;
+constexpr absl::Duration kCodeLife = absl::Minutes(10);
 
 // Secrets are long and random, so a fast hash is safe, and so is looking it up in a map.
 std::string HashOf(std::string_view secret) { return Sha256Of(secret); }
@@ -132,7 +133,7 @@ absl::StatusOr<Token> Tokens::Revoke(const std::string& id) {
   }));
   const std::scoped_lock lock(mutex_);
   by_hash_.erase(revoked.hash);
-  for (Passes* passes : {&codes_, &sessions_})
+  for (Passes* passes : {&codes_, &sessions_, &downloads_})
     std::erase_if(*passes, [&](const auto& each) { return each.second.maker.id() == id; });
   return revoked.token;
 }
@@ -149,9 +150,8 @@ std::string Tokens::Issue(Passes& passes, const Pass& pass) {
 
 std::string Tokens::MakeSignInCode(const Token& maker, bool may_change) {
   const std::scoped_lock lock(mutex_);
-  return Issue(
-      codes_,
-      {.maker = maker, .may_change = may_change, .expiry = SteadyNow() + absl::Minutes(10)});
+  return Issue(codes_,
+               {.maker = maker, .may_change = may_change, .expiry = SteadyNow() + kCodeLife});
 }
 
 absl::StatusOr<std::string> Tokens::OpenSession(std::string_view code) {
@@ -179,6 +179,20 @@ absl::StatusOr<Token> Tokens::CheckForPage(std::string_view header, Right right,
     }
   }
   return Check(header, right);
+}
+
+std::string Tokens::MakeDownloadCode(const Token& maker, const std::string& address) {
+  const std::scoped_lock lock(mutex_);
+  return Issue(downloads_, {.maker = maker, .address = address, .expiry = SteadyNow() + kCodeLife});
+}
+
+absl::StatusOr<std::pair<Token, std::string>> Tokens::CheckDownloadCode(
+    std::string_view code) const {
+  const std::shared_lock lock(mutex_);
+  const auto found = downloads_.find(HashOf(code));
+  if (found == downloads_.end() || found->second.expiry < SteadyNow())
+    return absl::NotFoundError("That link is too old. Download the file from its job's page.");
+  return std::pair(found->second.maker, found->second.address);
 }
 
 void HideSecrets(const Token& caller, v1::Job& job) {

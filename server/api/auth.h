@@ -48,10 +48,17 @@ class Tokens {
   absl::StatusOr<v1::Token> CheckForPage(std::string_view header, Right right,
                                          bool changes = false) const;
 
+  // A browser saves a large file only from a plain link. This code stands for the maker, for that
+  // one object, and soon lapses.
+  std::string MakeDownloadCode(const v1::Token& maker, const std::string& address);
+  // The maker and the address.
+  absl::StatusOr<std::pair<v1::Token, std::string>> CheckDownloadCode(std::string_view code) const;
+
  private:
   struct Pass {
     v1::Token maker;
     bool may_change = false;
+    std::string address = {};
     absl::Time expiry;
   };
   // By the hash of the secret.
@@ -64,6 +71,7 @@ class Tokens {
   std::map<std::string, v1::Token> by_hash_;
   Passes codes_;
   Passes sessions_;
+  Passes downloads_;
 };
 
 // Hides env's values and notify's addresses from all but the job's user and admins.

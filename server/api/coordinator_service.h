@@ -10,6 +10,9 @@
 
 namespace ballast {
 
+// ParseJob, for a request of any size.
+absl::StatusOr<v1::ParseJobResponse> ParseWithinLimit(const v1::ParseJobRequest& request);
+
 // The public API; coordinator.proto describes each call.
 class CoordinatorService final : public v1::Coordinator::Service {
  public:
@@ -22,29 +25,80 @@ class CoordinatorService final : public v1::Coordinator::Service {
     description_ = description;
   }
 
-  // ForkJob and LabelJob, for a caller who has the right to submit. The web page shares them.
-  absl::Status Fork(const v1::Token& caller, const v1::ForkJobRequest& request, v1::Job& job);
-  absl::Status Label(const v1::Token& caller, const v1::LabelJobRequest& request, v1::Job& job);
-
   using Context = grpc::ServerContext;
+  using Empty = google::protobuf::Empty;
+  template <typename Request, typename Response>
+  using Shared = absl::Status (CoordinatorService::*)(const v1::Token&, const Request&, Response&);
+
+  // The calls that the web page shares, for a caller who has the right to submit. They are in
+  // job_calls.cc, sweep_calls.cc and export_calls.cc.
+  absl::Status CreateJob(const v1::Token& caller, const v1::CreateJobRequest& request,
+                         v1::Job& response);
+  absl::Status ForkJob(const v1::Token& caller, const v1::ForkJobRequest& request,
+                       v1::Job& response);
+  absl::Status LabelJob(const v1::Token& caller, const v1::LabelJobRequest& request,
+                        v1::Job& response);
+  absl::Status PauseJob(const v1::Token& caller, const v1::PauseJobRequest& request,
+                        v1::Job& response);
+  absl::Status ResumeJob(const v1::Token& caller, const v1::ResumeJobRequest& request,
+                         v1::Job& response);
+  absl::Status CancelJob(const v1::Token& caller, const v1::CancelJobRequest& request,
+                         v1::Job& response);
+  absl::Status CreateSweep(const v1::Token& caller, const v1::CreateSweepRequest& request,
+                           v1::Sweep& response);
+  absl::Status CancelSweep(const v1::Token& caller, const v1::CancelSweepRequest& request,
+                           v1::Sweep& response);
+  absl::Status CreateExport(const v1::Token& caller, const v1::CreateExportRequest& request,
+                            v1::Export& response);
+  absl::Status DeleteExport(const v1::Token& caller, const v1::DeleteExportRequest& request,
+                            Empty& response);
+
+  grpc::Status CreateJob(Context* context, const v1::CreateJobRequest* request,
+                         v1::Job* response) override {
+    return Share(*context, &CoordinatorService::CreateJob, *request, *response);
+  }
+  grpc::Status ForkJob(Context* context, const v1::ForkJobRequest* request,
+                       v1::Job* response) override {
+    return Share(*context, &CoordinatorService::ForkJob, *request, *response);
+  }
+  grpc::Status LabelJob(Context* context, const v1::LabelJobRequest* request,
+                        v1::Job* response) override {
+    return Share(*context, &CoordinatorService::LabelJob, *request, *response);
+  }
+  grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
+                        v1::Job* response) override {
+    return Share(*context, &CoordinatorService::PauseJob, *request, *response);
+  }
+  grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
+                         v1::Job* response) override {
+    return Share(*context, &CoordinatorService::ResumeJob, *request, *response);
+  }
+  grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
+                         v1::Job* response) override {
+    return Share(*context, &CoordinatorService::CancelJob, *request, *response);
+  }
+  grpc::Status CreateSweep(Context* context, const v1::CreateSweepRequest* request,
+                           v1::Sweep* response) override {
+    return Share(*context, &CoordinatorService::CreateSweep, *request, *response);
+  }
+  grpc::Status CancelSweep(Context* context, const v1::CancelSweepRequest* request,
+                           v1::Sweep* response) override {
+    return Share(*context, &CoordinatorService::CancelSweep, *request, *response);
+  }
+  grpc::Status CreateExport(Context* context, const v1::CreateExportRequest* request,
+                            v1::Export* response) override {
+    return Share(*context, &CoordinatorService::CreateExport, *request, *response);
+  }
+  grpc::Status DeleteExport(Context* context, const v1::DeleteExportRequest* request,
+                            Empty* response) override {
+    return Share(*context, &CoordinatorService::DeleteExport, *request, *response);
+  }
 
   // job_calls.cc
-  grpc::Status CreateJob(Context* context, const v1::CreateJobRequest* request,
-                         v1::Job* response) override;
   grpc::Status ParseJob(Context* context, const v1::ParseJobRequest* request,
                         v1::ParseJobResponse* response) override;
-  grpc::Status ForkJob(Context* context, const v1::ForkJobRequest* request,
-                       v1::Job* response) override;
-  grpc::Status LabelJob(Context* context, const v1::LabelJobRequest* request,
-                        v1::Job* response) override;
-  grpc::Status PauseJob(Context* context, const v1::PauseJobRequest* request,
-                        v1::Job* response) override;
-  grpc::Status ResumeJob(Context* context, const v1::ResumeJobRequest* request,
-                         v1::Job* response) override;
-  grpc::Status CancelJob(Context* context, const v1::CancelJobRequest* request,
-                         v1::Job* response) override;
   grpc::Status DeleteJob(Context* context, const v1::DeleteJobRequest* request,
-                         google::protobuf::Empty* response) override;
+                         Empty* response) override;
 
   // reading_calls.cc
   grpc::Status GetJob(Context* context, const v1::GetJobRequest* request,
@@ -77,14 +131,14 @@ class CoordinatorService final : public v1::Coordinator::Service {
                         v1::GetUsageResponse* response) override;
 
   // sweep_calls.cc
-  grpc::Status CreateSweep(Context* context, const v1::CreateSweepRequest* request,
-                           v1::Sweep* response) override;
   grpc::Status GetSweep(Context* context, const v1::GetSweepRequest* request,
                         v1::Sweep* response) override;
   grpc::Status ListSweeps(Context* context, const v1::ListSweepsRequest* request,
                           v1::ListSweepsResponse* response) override;
-  grpc::Status CancelSweep(Context* context, const v1::CancelSweepRequest* request,
-                           v1::Sweep* response) override;
+
+  // export_calls.cc
+  grpc::Status ListExports(Context* context, const v1::ListExportsRequest* request,
+                           v1::ListExportsResponse* response) override;
 
   // admin_calls.cc
   grpc::Status DrainNode(Context* context, const v1::DrainNodeRequest* request,
@@ -92,7 +146,7 @@ class CoordinatorService final : public v1::Coordinator::Service {
   grpc::Status UndrainNode(Context* context, const v1::UndrainNodeRequest* request,
                            v1::Node* response) override;
   grpc::Status ForgetNode(Context* context, const v1::ForgetNodeRequest* request,
-                          google::protobuf::Empty* response) override;
+                          Empty* response) override;
   grpc::Status Backup(Context* context, const v1::BackupRequest* request,
                       grpc::ServerWriter<v1::BackupResponse>* stream) override;
   grpc::Status CreateToken(Context* context, const v1::CreateTokenRequest* request,
@@ -109,6 +163,12 @@ class CoordinatorService final : public v1::Coordinator::Service {
     const absl::StatusOr<v1::Token> caller =
         tokens_.Check(AuthorizationIn(context.client_metadata()), right);
     return ToGrpc(caller.ok() ? call(*caller) : caller.status());
+  }
+  template <typename Request, typename Response>
+  grpc::Status Share(const Context& context, Shared<Request, Response> call, const Request& request,
+                     Response& response) {
+    return Serve(context, Right::kSubmit,
+                 [&](const v1::Token& caller) { return (this->*call)(caller, request, response); });
   }
   // What the caller's token and the operator allow of a spec.
   absl::Status CheckAllowed(const v1::Token& caller, const v1::JobSpec& spec) const;

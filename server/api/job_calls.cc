@@ -9,13 +9,23 @@
 namespace ballast {
 namespace {
 
+// Of a fork or a resume.
+template <typename Request>
+absl::StatusOr<v1::JobSpec> SpecAfter(const Request& request, const v1::Job& job) {
+  v1::ParseJobRequest changes;
+  *changes.mutable_base() = request.has_spec() ? request.spec() : job.spec();
+  *changes.mutable_overrides() = request.overrides();
+  ASSIGN_OR_RETURN(const v1::ParseJobResponse parsed, ParseWithinLimit(changes));
+  return parsed.spec();
+}
+
+}  // namespace
+
 absl::StatusOr<v1::ParseJobResponse> ParseWithinLimit(const v1::ParseJobRequest& request) {
   if (request.ByteSizeLong() > 4 * kMaxSpecBytes)
     return Invalid("The spec is larger than the limit of ", FormatBytes(kMaxSpecBytes), ".");
   return ParseJob(request);
 }
-
-}  // namespace
 
 absl::Status CoordinatorService::CheckAllowed(const v1::Token& caller,
                                               const v1::JobSpec& spec) const {
@@ -55,31 +65,25 @@ absl::Status CoordinatorService::Change(const v1::Token& caller, const std::stri
   });
 }
 
-grpc::Status CoordinatorService::CreateJob(Context* context, const v1::CreateJobRequest* request,
-                                           v1::Job* response) {
-  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    core_.NoteClientCall();
-    RETURN_IF_ERROR(CheckAllowed(caller, request->spec()));
-    RETURN_IF_ERROR(CheckInputs(request->environment(), request->uploads()));
-    RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
-      ASSIGN_OR_RETURN(*response,
-                       cluster.Create(*request, caller, std::bind_front(NewId, "job"), now));
-      return absl::OkStatus();
-    }));
-    return Refer(response->id(), request->uploads());
-  });
+absl::Status CoordinatorService::CreateJob(const v1::Token& caller,
+                                           const v1::CreateJobRequest& request, v1::Job& response) {
+  core_.NoteClientCall();
+  RETURN_IF_ERROR(CheckAllowed(caller, request.spec()));
+  RETURN_IF_ERROR(CheckInputs(request.environment(), request.uploads()));
+  RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
+    ASSIGN_OR_RETURN(response, cluster.Create(request, caller, std::bind_front(NewId, "job"), now));
+    return absl::OkStatus();
+  }));
+  return Refer(response.id(), request.uploads());
 }
 
-absl::Status CoordinatorService::Fork(const v1::Token& caller, const v1::ForkJobRequest& request,
-                                      v1::Job& job) {
+absl::Status CoordinatorService::ForkJob(const v1::Token& caller, const v1::ForkJobRequest& request,
+                                         v1::Job& response) {
   ASSIGN_OR_RETURN(v1::JobRecord parent, ReadRecord(core_, request.id()));
   HideSecrets(caller, *parent.mutable_job());
-  v1::ParseJobRequest changes;
-  *changes.mutable_base() = request.has_spec() ? request.spec() : parent.job().spec();
-  *changes.mutable_overrides() = request.overrides();
-  ASSIGN_OR_RETURN(const v1::ParseJobResponse parsed, ParseWithinLimit(changes));
   v1::CreateJobRequest fork;
-  v1::JobSpec& spec = *fork.mutable_spec() = parsed.spec();
+  v1::JobSpec& spec = *fork.mutable_spec();
+  ASSIGN_OR_RETURN(spec, SpecAfter(request, parent.job()));
   // Another user's webhooks are not the caller's to use.
   google::protobuf::erase(*spec.mutable_notify(), std::string(kHidden));
   fork.set_request_id(request.request_id());
@@ -89,29 +93,17 @@ absl::Status CoordinatorService::Fork(const v1::Token& caller, const v1::ForkJob
   RETURN_IF_ERROR(CheckInputs(fork.environment(), fork.uploads()));
   const std::optional<int> step = request.has_step() ? std::optional(request.step()) : std::nullopt;
   RETURN_IF_ERROR(core_.Write([&](Cluster& cluster, absl::Time now) -> absl::Status {
-    ASSIGN_OR_RETURN(job, cluster.Fork(parent.job().id(), step, fork, caller,
-                                       std::bind_front(NewId, "job"), now));
+    ASSIGN_OR_RETURN(response, cluster.Fork(parent.job().id(), step, fork, caller,
+                                            std::bind_front(NewId, "job"), now));
     return absl::OkStatus();
   }));
-  return Refer(job.id(), fork.uploads());
+  return Refer(response.id(), fork.uploads());
 }
 
-grpc::Status CoordinatorService::ForkJob(Context* context, const v1::ForkJobRequest* request,
-                                         v1::Job* response) {
-  return Serve(*context, Right::kSubmit,
-               [&](const v1::Token& caller) { return Fork(caller, *request, *response); });
-}
-
-absl::Status CoordinatorService::Label(const v1::Token& caller, const v1::LabelJobRequest& request,
-                                       v1::Job& job) {
-  return Change(caller, request.id(), &job,
+absl::Status CoordinatorService::LabelJob(const v1::Token& caller,
+                                          const v1::LabelJobRequest& request, v1::Job& response) {
+  return Change(caller, request.id(), &response,
                 [&](JobEdit& edit) { return ballast::LabelJob(edit, request); });
-}
-
-grpc::Status CoordinatorService::LabelJob(Context* context, const v1::LabelJobRequest* request,
-                                          v1::Job* response) {
-  return Serve(*context, Right::kSubmit,
-               [&](const v1::Token& caller) { return Label(caller, *request, *response); });
 }
 
 grpc::Status CoordinatorService::ParseJob(Context* context, const v1::ParseJobRequest* request,
@@ -122,37 +114,36 @@ grpc::Status CoordinatorService::ParseJob(Context* context, const v1::ParseJobRe
   });
 }
 
-grpc::Status CoordinatorService::PauseJob(Context* context, const v1::PauseJobRequest* request,
-                                          v1::Job* response) {
-  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    return Change(caller, request->id(), response, ballast::PauseJob);
+absl::Status CoordinatorService::PauseJob(const v1::Token& caller,
+                                          const v1::PauseJobRequest& request, v1::Job& response) {
+  return Change(caller, request.id(), &response, ballast::PauseJob);
+}
+
+absl::Status CoordinatorService::ResumeJob(const v1::Token& caller,
+                                           const v1::ResumeJobRequest& request, v1::Job& response) {
+  ASSIGN_OR_RETURN(const v1::JobRecord before, ReadRecord(core_, request.id()));
+  const std::string& id = before.job().id();
+  RETURN_IF_ERROR(CheckOwner(caller, before.job()));
+  RETURN_IF_ERROR(CheckInputs(request.environment(), request.uploads()));
+  RETURN_IF_ERROR(Refer(id, request.uploads()));
+  if (IsStopped(before.job().state())) RETURN_IF_ERROR(core_.Write(core_.SearchFolder(id)));
+  v1::ResumeJobRequest whole = request;
+  for (const std::string& assignment : request.overrides())
+    whole.add_set_fields(absl::StripAsciiWhitespace(assignment.substr(0, assignment.find('='))));
+  if (!request.overrides().empty()) {
+    ASSIGN_OR_RETURN(*whole.mutable_spec(), SpecAfter(request, before.job()));
+  }
+  return Change(caller, id, &response, [&](JobEdit& edit) {
+    RETURN_IF_ERROR(CheckAllowed(caller, whole.has_spec() ? whole.spec() : edit.job.spec()));
+    RETURN_IF_ERROR(ballast::ResumeJob(edit, whole));
+    if (caller.user() == edit.job.user()) edit.record.set_max_slots(caller.max_slots());
+    return absl::OkStatus();
   });
 }
 
-grpc::Status CoordinatorService::ResumeJob(Context* context, const v1::ResumeJobRequest* request,
-                                           v1::Job* response) {
-  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    ASSIGN_OR_RETURN(const v1::JobRecord before, ReadRecord(core_, request->id()));
-    const std::string& id = before.job().id();
-    RETURN_IF_ERROR(CheckOwner(caller, before.job()));
-    RETURN_IF_ERROR(CheckInputs(request->environment(), request->uploads()));
-    RETURN_IF_ERROR(Refer(id, request->uploads()));
-    if (IsStopped(before.job().state())) RETURN_IF_ERROR(core_.Write(core_.SearchFolder(id)));
-    return Change(caller, id, response, [&](JobEdit& edit) {
-      RETURN_IF_ERROR(
-          CheckAllowed(caller, request->has_spec() ? request->spec() : edit.job.spec()));
-      RETURN_IF_ERROR(ballast::ResumeJob(edit, *request));
-      if (caller.user() == edit.job.user()) edit.record.set_max_slots(caller.max_slots());
-      return absl::OkStatus();
-    });
-  });
-}
-
-grpc::Status CoordinatorService::CancelJob(Context* context, const v1::CancelJobRequest* request,
-                                           v1::Job* response) {
-  return Serve(*context, Right::kSubmit, [&](const v1::Token& caller) -> absl::Status {
-    return Change(caller, request->id(), response, ballast::CancelJob);
-  });
+absl::Status CoordinatorService::CancelJob(const v1::Token& caller,
+                                           const v1::CancelJobRequest& request, v1::Job& response) {
+  return Change(caller, request.id(), &response, ballast::CancelJob);
 }
 
 // Rows first, then files, then the job itself: after a crash at any point it can be repeated.

@@ -64,6 +64,10 @@ absl::Status PageOfEvaluations(Core& core, const v1::ListRecordsRequest& request
 absl::Status ReadSweep(Core& core, const v1::GetSweepRequest& request, v1::Sweep& response);
 absl::Status PageOfSweeps(Core& core, const v1::ListSweepsRequest& request,
                           v1::ListSweepsResponse& response);
+absl::Status ReadExports(Core& core, const v1::ListExportsRequest& request,
+                         v1::ListExportsResponse& response);
+// For its job's owner or an admin.
+absl::StatusOr<v1::Export> ReadExport(Core& core, const v1::Token& caller, const std::string& id);
 absl::Status PageOfNodes(Core& core, const v1::ListNodesRequest& request,
                          v1::ListNodesResponse& response);
 // With `tail`, the offset is passed over for the log's last piece.

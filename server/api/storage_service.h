@@ -16,6 +16,11 @@ class StorageService final : public v1::Storage::Service {
   using Context = grpc::ServerContext;
   using Empty = google::protobuf::Empty;
 
+  // For the web page: the store that has `address`, if the caller may read that.
+  absl::StatusOr<ObjectStore*> StoreToRead(const v1::Token& caller, const std::string& address) {
+    return StoreFor(caller, address, Use::kRead);
+  }
+
   // object_calls.cc
   grpc::Status GetStorage(Context* context, const Empty* request,
                           v1::StorageInfo* response) override;
@@ -28,7 +33,8 @@ class StorageService final : public v1::Storage::Service {
   grpc::Status DeleteObject(Context* context, const v1::DeleteObjectRequest* request,
                             Empty* response) override;
 
-  // upload_calls.cc
+  // upload_calls.cc. The web page shares Probe.
+  absl::Status Probe(const v1::Inputs& request, v1::Inputs& response);
   grpc::Status ListInputs(Context* context, const v1::ListInputsRequest* request,
                           v1::Inputs* response) override;
   grpc::Status ProbeInputs(Context* context, const v1::Inputs* request,

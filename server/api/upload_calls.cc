@@ -50,36 +50,37 @@ grpc::Status StorageService::ListInputs(Context* context, const v1::ListInputsRe
   });
 }
 
+absl::Status StorageService::Probe(const v1::Inputs& request, v1::Inputs& response) {
+  const auto too_many = [](const v1::Input& each) { return each.stamps_size() > kMostStamps; };
+  if (request.ByteSizeLong() > kMaxProbeBytes || std::ranges::any_of(request.inputs(), too_many)) {
+    return Invalid("A probe may have 1 MiB, and ", kMostStamps, " stamps for each input.");
+  }
+  v1::Probe probe;
+  probe.set_id(RandomHex(8));
+  *probe.mutable_inputs() = request.inputs();
+  absl::Status status = core_.Write([&](Cluster& cluster, absl::Time /*now*/) {
+    cluster.BeginProbe(probe);
+    return absl::OkStatus();
+  });
+  const absl::Time deadline = SteadyNow() + kProbePatience;
+  for (bool answered = !status.ok(); !answered && SteadyNow() < deadline;) {
+    absl::SleepFor(absl::Milliseconds(2));
+    core_.Inspect([&](const Cluster& cluster) { answered = cluster.IsAnswered(probe.id()); });
+  }
+  std::optional<std::set<std::string>> unseen;
+  status.Update(core_.Write([&](Cluster& cluster, absl::Time /*now*/) {
+    unseen = cluster.EndProbe(probe.id());
+    return absl::OkStatus();
+  }));
+  for (const v1::Input& input : request.inputs()) {
+    if (unseen ? unseen->contains(input.path()) : !Sees(input)) *response.add_inputs() = input;
+  }
+  return status;
+}
+
 grpc::Status StorageService::ProbeInputs(Context* context, const v1::Inputs* request,
                                          v1::Inputs* response) {
-  return Serve(*context, [&](const v1::Token& /*caller*/) -> absl::Status {
-    const auto too_many = [](const v1::Input& each) { return each.stamps_size() > kMostStamps; };
-    if (request->ByteSizeLong() > kMaxProbeBytes ||
-        std::ranges::any_of(request->inputs(), too_many)) {
-      return Invalid("A probe may have 1 MiB, and ", kMostStamps, " stamps for each input.");
-    }
-    v1::Probe probe;
-    probe.set_id(RandomHex(8));
-    *probe.mutable_inputs() = request->inputs();
-    absl::Status status = core_.Write([&](Cluster& cluster, absl::Time /*now*/) {
-      cluster.BeginProbe(probe);
-      return absl::OkStatus();
-    });
-    const absl::Time deadline = SteadyNow() + kProbePatience;
-    for (bool answered = !status.ok(); !answered && SteadyNow() < deadline;) {
-      absl::SleepFor(absl::Milliseconds(2));
-      core_.Inspect([&](const Cluster& cluster) { answered = cluster.IsAnswered(probe.id()); });
-    }
-    std::optional<std::set<std::string>> unseen;
-    status.Update(core_.Write([&](Cluster& cluster, absl::Time /*now*/) {
-      unseen = cluster.EndProbe(probe.id());
-      return absl::OkStatus();
-    }));
-    for (const v1::Input& input : request->inputs()) {
-      if (unseen ? unseen->contains(input.path()) : !Sees(input)) *response->add_inputs() = input;
-    }
-    return status;
-  });
+  return Serve(*context, [&](const v1::Token& /*caller*/) { return Probe(*request, *response); });
 }
 
 grpc::Status StorageService::OpenUpload(Context* context, const v1::OpenUploadRequest* request,

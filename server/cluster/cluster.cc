@@ -31,10 +31,16 @@ void Cluster::Load(absl::Time now) {
   const std::vector<std::string> in_loans = store_.JobsInLoans();
   std::vector<v1::JobRecord> jobs = store_.RecentJobs(now - kLinger);
   std::vector<v1::NodeRecord> nodes = store_.ListNodes();
+  std::vector<v1::ExportRecord> exports = store_.AllExports();
   effects_ = {};
   wants_schedule_ = true;
   active_jobs_ = 0;
   effects_.untidy_jobs.insert(in_loans.begin(), in_loans.end());
+  exports_.clear();
+  for (v1::ExportRecord& record : exports) {
+    Tidy(record.summary().job_id());
+    if (!record.deleted()) exports_.push_back(std::move(record));
+  }
   sweeps_.clear();
   for (const v1::SweepRecord& record : sweeps) sweeps_[record.sweep().id()] = record;
   jobs_.clear();
@@ -180,6 +186,9 @@ absl::StatusOr<v1::Job> Cluster::Change(const std::string& id, absl::Time now,
   JobEdit edit = Open(record, now);
   RETURN_IF_ERROR(change(edit));
   edit.Save();
+  if (!record.closed_reason().empty()) {
+    for (const v1::ExportRecord& each : store_.ExportsOf(id)) DeleteExport(each.summary().id());
+  }
   wants_schedule_ = true;
   return record.job();
 }

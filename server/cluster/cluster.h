@@ -19,6 +19,9 @@ namespace ballast {
 // How long a stopped job stays in memory, and so in the metrics.
 inline constexpr absl::Duration kLinger = absl::Minutes(5);
 
+// How long an export is kept once it has ended.
+inline constexpr absl::Duration kExportExpiry = absl::Hours(24);
+
 struct ClusterOptions {
   Storage storage;
   // An agent that has been silent this long is lost, with all that it ran.
@@ -76,6 +79,14 @@ class Cluster {
       const v1::CreateSweepRequest& request, const v1::Token& owner,
       const std::function<std::string(std::string_view kind)>& new_id, absl::Time now);
   void CancelSweep(const std::string& id, absl::Time now);
+
+  // Exports (exports.cc).
+  absl::StatusOr<v1::Export> CreateExport(const std::string& job, const v1::ExportOptions& options,
+                                          const std::function<std::string()>& new_id,
+                                          absl::Time now);
+  // Its files go when the job is next tidied.
+  void DeleteExport(const std::string& id);
+  bool has_unended_exports() const;
 
   // Nodes (nodes.cc). Attach returns the new stream's session.
   absl::StatusOr<int64_t> Attach(const v1::Hello& hello, absl::Time now);
@@ -141,6 +152,13 @@ class Cluster {
   // Opens the job, edits it and saves it.
   void Edit(v1::JobRecord& record, absl::Time now, const std::function<void(JobEdit&)>& change);
 
+  // Gives those that wait to nodes, takes them from nodes that have gone, and expires the old.
+  void AdvanceExports(absl::Time now);
+  void PlaceExport(v1::ExportRecord& record);
+  void EndExport(const std::string& node, const v1::ExportResult& result, absl::Time now);
+  // Null if it makes none.
+  const v1::ExportTask* ExportOn(const std::string& node) const;
+
   void LoseTasksOf(const std::string& node, const std::string& detail, bool cut_off,
                    absl::Time now);
   // A closed stream is a death if the job's other nodes have lost touch with that one too.
@@ -172,6 +190,8 @@ class Cluster {
   std::map<std::string, v1::JobRecord> jobs_;
   // Those that have not ended.
   std::map<std::string, v1::SweepRecord> sweeps_;
+  // Oldest first, less those that are deleted.
+  std::vector<v1::ExportRecord> exports_;
   std::map<std::string, NodeState> nodes_;
   std::map<std::string, Probing> probes_;
   Effects effects_;

@@ -138,6 +138,7 @@ absl::Status Cluster::Receive(const std::string& node, int64_t session,
       wants_schedule_ = true;
     }
     if (report.has_probed()) TakeAnswer(node, report.probed());
+    if (report.has_exported()) EndExport(node, report.exported(), now);
     const auto job = jobs_.find(report.job_id());
     if (job == jobs_.end() || PartOn(job->second, node) == nullptr) continue;
     if (report.has_late()) Open(job->second, now).Note(v1::Event::WARNING, report.late());
@@ -289,6 +290,7 @@ v1::Orders Cluster::OrdersFor(const std::string& node) const {
   for (const auto& [id, probing] : probes_) {
     if (probing.awaited_nodes.contains(node)) *orders.add_probes() = probing.probe;
   }
+  if (const v1::ExportTask* task = ExportOn(node)) *orders.mutable_export_task() = *task;
   return orders;
 }
 

@@ -122,6 +122,7 @@ std::vector<Holder> Cluster::Holders(absl::Time now) const {
 void Cluster::Schedule(absl::Time now) {
   wants_schedule_ = false;
   AdvanceSweeps(now);
+  AdvanceExports(now);
   active_jobs_ = 0;
   std::vector<v1::JobRecord*> unprepared;
   std::vector<v1::JobRecord*> prepared;

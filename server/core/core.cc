@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/remote/s3_store.h"
 #include "common/rpc/rpc.h"
+#include "common/storage/folder_store.h"
 #include "common/storage/job_folder.h"
 #include "server/job/checkpoints.h"
 #include "server/job/reconcile.h"
@@ -191,7 +192,8 @@ void Core::KeepTime(absl::Time now) {
     swept_ = SteadyNow();
     sweeper_.Add({""});
   }
-  if (!std::ranges::all_of(cluster_.jobs(), [](const auto& entry) {
+  if (cluster_.has_unended_exports() ||
+      !std::ranges::all_of(cluster_.jobs(), [](const auto& entry) {
         return IsStopped(entry.second.job().state());
       })) {
     NoteClientCall();
@@ -320,13 +322,45 @@ absl::StatusOr<std::set<std::string>> Core::SettleLoans(const std::string& id) {
   return lent;
 }
 
+absl::StatusOr<std::set<std::string>> Core::SettleExports(const v1::Job& job) {
+  std::vector<v1::ExportRecord> exports;
+  RETURN_IF_ERROR(Read([&](Store& store) {
+    exports = store.ExportsOf(job.id());
+    return absl::OkStatus();
+  }));
+  // Jobs can make links in their folders.
+  FolderStore confined(job.folder());
+  ObjectStore& store = IsS3(job.folder()) ? StoreOf(job.folder()) : confined;
+  std::set<std::string> needed;
+  for (const v1::ExportRecord& record : exports) {
+    if (record.has_task()) needed.insert(record.checkpoint());
+    if (!record.deleted()) continue;
+    const std::string& id = record.summary().id();
+    if (const absl::Status gone = store.Delete(ExportFolder(job.folder(), id)); !gone.ok()) {
+      Log("Cannot delete ", id, ": ", gone.message());
+      continue;
+    }
+    Post(
+        [id](Cluster& cluster, absl::Time /*now*/) {
+          cluster.store().DeleteExport(id);
+          return absl::OkStatus();
+        },
+        {});
+  }
+  return needed;
+}
+
 void Core::CleanUp(const std::string& id) {
-  // First: a loan is made before its checkpoint is discarded, so this view's are all seen below.
+  // First: a loan or an export is made before its checkpoint is discarded, so this view's are all
+  // seen below.
   std::optional<JobView> view = View(id);
   const absl::StatusOr<std::set<std::string>> lent = SettleLoans(id);
   if (!lent.ok()) Log("Cannot clean up after ", id, ": ", lent.status().message());
   if (!view || !lent.ok()) return;
-  for (const std::string& path : *lent)
+  absl::StatusOr<std::set<std::string>> needed = SettleExports(view->record.job());
+  if (!needed.ok()) return;
+  needed->insert(lent->begin(), lent->end());
+  for (const std::string& path : *needed)
     google::protobuf::erase(*view->record.mutable_discarded(), path);
   std::vector<std::string> gone = CleanUpCheckpoints(view->record, view->checkpoints);
   if (gone.empty()) return;

@@ -86,6 +86,8 @@ class Core {
   // Ends the job's loan if it has its own files, or deletes its folder if that was put off.
   // Returns the checkpoints that it has lent.
   absl::StatusOr<std::set<std::string>> SettleLoans(const std::string& id);
+  // Removes the job's exports that are deleted. Returns the checkpoints that others still need.
+  absl::StatusOr<std::set<std::string>> SettleExports(const v1::Job& job);
   void Sweep();
 
   File lock_;

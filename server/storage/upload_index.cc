@@ -87,6 +87,17 @@ void UploadIndex::NoteStored(const std::string& hash) {
   if (const auto chunk = chunks_.find(hash); chunk != chunks_.end()) chunk->second.stored = true;
 }
 
+absl::Status UploadIndex::PutChunk(std::string_view data) {
+  const std::string hash = Sha256Of(data);
+  if (!Expects(hash, std::ssize(data))) {
+    return absl::FailedPreconditionError(
+        "No upload that is open has this chunk. A file has changed, or the server has restarted.");
+  }
+  RETURN_IF_ERROR(store_.Write(ChunkFolder(storage_) / hash, data));
+  NoteStored(hash);
+  return absl::OkStatus();
+}
+
 absl::Status UploadIndex::CheckWhole(const Uploads& uploads) {
   for (const v1::Upload& upload : uploads) {
     const std::string_view path = upload.path();

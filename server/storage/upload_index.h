@@ -30,6 +30,8 @@ class UploadIndex {
   // Whether Open has asked for such a chunk.
   bool Expects(const std::string& hash, int64_t bytes);
   void NoteStored(const std::string& hash);
+  // Stores a chunk that is whole in memory. FAILED_PRECONDITION unless it is expected.
+  absl::Status PutChunk(std::string_view data);
 
   // FAILED_PRECONDITION unless all their chunks are stored.
   absl::Status CheckWhole(const Uploads& uploads);

@@ -197,6 +197,14 @@ CREATE TABLE sweeps (
   record BLOB NOT NULL  -- SweepRecord
 ) STRICT;
 
+CREATE TABLE exports (
+  sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+  id TEXT NOT NULL UNIQUE,
+  job_id TEXT NOT NULL,
+  record BLOB NOT NULL  -- ExportRecord
+) STRICT;
+CREATE INDEX exports_by_job ON exports (job_id);
+
 -- How far each tracker has a job's steps, and whether more may be owed.
 CREATE TABLE trackers (
   job_id TEXT NOT NULL,

@@ -103,7 +103,7 @@ void Store::DeleteJob(const std::string& id) {
         .exec();
   }
   for (const char* table : {"attempts", "steps", "step_summaries", "events", "checkpoints",
-                            "evaluations", "settings", "trackers"}) {
+                            "evaluations", "settings", "trackers", "exports"}) {
     Query(absl::StrCat("DELETE FROM ", table, " WHERE job_id = ?"), id).exec();
   }
   Query("DELETE FROM jobs WHERE id = ?", id).exec();

@@ -151,6 +151,13 @@ class Store {
   std::vector<std::pair<int64_t, v1::SweepRecord>> ListSweeps(int64_t before, int limit);
   std::vector<v1::SweepRecord> UnendedSweeps();
 
+  // Exports (exports.cc), with those that are marked as deleted. Lists are oldest first.
+  void PutExport(const v1::ExportRecord& record);
+  void DeleteExport(const std::string& id);
+  std::optional<v1::ExportRecord> FindExport(const std::string& id);
+  std::vector<v1::ExportRecord> ExportsOf(const std::string& job_id);
+  std::vector<v1::ExportRecord> AllExports();
+
   // What is owed to trackers and webhooks (outbox.cc).
   void SetTrackerDue(const std::string& job_id, const std::string& tracker, bool due);
   void AdvanceTracker(const TrackerCursor& cursor);

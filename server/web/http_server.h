@@ -4,8 +4,8 @@
 #include <string>
 #include <thread>
 
-#include "server/api/coordinator_service.h"
 #include "server/api/transport.h"
+#include "server/web/services.h"
 
 namespace httplib {
 class Server;
@@ -16,7 +16,7 @@ namespace ballast {
 // Serves /healthz, /metrics and the web page until it is destroyed.
 class HttpServer {
  public:
-  HttpServer(Core& core, Tokens& tokens, CoordinatorService& coordinator);
+  explicit HttpServer(const Services& services);
   ~HttpServer();
 
   // Port 0 picks a free one. Returns the port.
@@ -25,9 +25,7 @@ class HttpServer {
  private:
   void AddRoutes(bool on_loopback);
 
-  Core& core_;
-  Tokens& tokens_;
-  CoordinatorService& coordinator_;
+  Services services_;
   std::unique_ptr<httplib::Server> server_;
   std::thread thread_;
 };

@@ -132,6 +132,7 @@ absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path, const Query&
   with_job.erase("job_id");
   with_job.emplace("job_id", parts[1]);
   if (what == "evaluations") return Page(core, with_job, PageOfEvaluations);
+  if (what == "exports") return Page(core, with_job, ReadExports);
   if (what == "rows") return Page(core, with_job, PageOfRows);
   if (what == "checkpoints") {
     if (!with_job.contains("page_size")) with_job.emplace("page_size", absl::StrCat(kMaxPageSize));
@@ -150,25 +151,6 @@ absl::StatusOr<Answer> AnswerApi(Core& core, std::string_view path, const Query&
     return absl::OkStatus();
   }));
   return answer;
-}
-
-absl::StatusOr<Answer> AnswerChange(CoordinatorService& coordinator, const v1::Token& caller,
-                                    std::string_view path, std::string_view body) {
-  v1::Job job;
-  if (path == "fork") {
-    v1::ForkJobRequest request;
-    RETURN_IF_ERROR(FromJson(body, request));
-    // A link is worth less than a token, and an environment could make the fork run any code.
-    request.clear_environment();
-    RETURN_IF_ERROR(coordinator.Fork(caller, request, job));
-  } else if (path == "label") {
-    v1::LabelJobRequest request;
-    RETURN_IF_ERROR(FromJson(body, request));
-    RETURN_IF_ERROR(coordinator.Label(caller, request, job));
-  } else {
-    return absl::NotFoundError("There is no such page.");
-  }
-  return Answer{.body = ToJson(Shown(std::move(job)))};
 }
 
 }  // namespace ballast

@@ -23,6 +23,19 @@ class JobFile : public testing::Test {
   Scratch scratch_;
 };
 
+TEST_F(JobFile, AFolderBesideTheFileWinsOverAHubNameInEveryTrial) {
+  for (const char* folder : {"org/name", "mine"})
+    std::filesystem::create_directories(scratch_ / folder);
+  const Path file = scratch_.Write(
+      "job.yaml", absl::StrCat(kBase, "sweep: {grid: {data.tokenizer: [mine, theirs]}}"));
+  const v1::CreateSweepRequest sweep = LoadSweepFile(file, {}).value();
+  ASSERT_EQ(sweep.trials_size(), 2);
+  for (const auto& trial : sweep.trials())
+    EXPECT_EQ(trial.spec().model().path(), scratch_ / "org/name");
+  EXPECT_EQ(sweep.trials(0).spec().data().tokenizer(), scratch_ / "mine");
+  EXPECT_EQ(sweep.trials(1).spec().data().tokenizer(), "theirs");
+}
+
 TEST_F(JobFile, EverySpellingOfANumberIsTheSameNumber) {
   for (const char* rate : {"2e-5", "2.0e-5", "2E-05", "0.00002", ".00002", "'2e-5'", "+2e-5"}) {
     EXPECT_EQ(LoadWith(absl::StrCat("optimizer: {learning_rate: ", rate, "}"))

@@ -36,7 +36,7 @@ class Browser:
             self.process = subprocess.Popen(
                 [*redirect, CHROMIUM, *FLAGS, f"--user-data-dir={folder / 'profile'}"],
                 # The environment's libraries and fonts are not the ones it was built for.
-                env={"PATH": os.defpath, "HOME": str(folder)},
+                env={"PATH": os.defpath, "HOME": str(folder), "LANG": "C.UTF-8"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -78,8 +78,9 @@ class Tab:
         self.target = browser.call("Target.createTarget", url="about:blank")["targetId"]
         attached = browser.call("Target.attachToTarget", targetId=self.target, flatten=True)
         self.session = attached["sessionId"]
-        for domain in ("Runtime", "Log", "Network"):
-            self.call(f"{domain}.enable")
+        self.call("Runtime.enable")
+        self.call("Log.enable")
+        self.call("Network.enable", maxPostDataSize=1024)  # Or uploads would come back in events.
         self.resize(1280, 900)
 
     def close(self):
@@ -150,6 +151,28 @@ class Tab:
     def type(self, selector, text):
         self.click(selector)
         self.call("Input.insertText", text=text)
+
+    def select(self, selector, value):
+        change = 'node.dispatchEvent(new Event("change"))'
+        chosen = self.each(selector, f"(node.value = {json.dumps(value)}, {change}, node.value)")
+        assert chosen == [value]
+
+    def choose_files(self, selector, *paths):
+        self.wait_for(selector)
+        found = self.call(
+            "Runtime.evaluate", expression=f"document.querySelector({json.dumps(selector)})"
+        )
+        files = list(map(str, paths))
+        self.call("DOM.setFileInputFiles", objectId=found["result"]["objectId"], files=files)
+        until(lambda: self.each(selector, "node.files.length") != [0], "the files to be listed")
+
+    def download(self, selector, folder):
+        """Clicks, and returns the file that the browser saves in that new folder."""
+        self.browser.call("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(folder))
+        name = self.wait_for(selector)
+        self.click(selector)
+        until((folder / name).exists, f"the download of {name}")
+        return folder / name
 
     def events(self, method):
         self.evaluate("0")  # Its answer comes after all earlier events.

@@ -10,6 +10,7 @@ from bench import _machines
 from bench._site import Site
 from tests.e2e import reference
 from tests.e2e.apart import Laptop
+from tests.e2e.browser import CHROMIUM, Browser, Tab
 from tests.e2e.commands import Scripts
 from tests.e2e.service import CRAMPED_BYTES, ROOT, Ballast, merged, until
 from tests.e2e.team import Team
@@ -129,6 +130,22 @@ def faults(alone):
     folder.mkdir()
     alone.env |= {"FAULTS": str(folder), "LD_PRELOAD": str(ROOT / "build/cpu/lib/libfaults.so")}
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    if not CHROMIUM:
+        pytest.skip("needs Chromium: apt-get install chromium")
+    chromium = Browser(tmp_path_factory.mktemp("chromium"))
+    yield chromium
+    chromium.close()
+
+
+@pytest.fixture
+def tab(browser):
+    opened = Tab(browser)
+    yield opened
+    opened.close()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from tests.e2e import extras, reference
+from tests.e2e.exports import Exports
 from tests.e2e.test_published import SMOL
 
 pytestmark = extras.needed
@@ -40,14 +41,28 @@ def job(ballast, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize(("flags", "types"), [((), ["F32"]), (("--dtype=q8_0",), ["F32", "Q8_0"])])
-def test_llama_cpp_takes_the_template_and_stops_at_the_end_of_the_turn(job, flags, types):
-    file = job.export("--format=gguf", *flags) / "model.gguf"
+def made_here(job):
+    folder = job.export("--format=gguf")
+    return folder / "model.gguf", folder / "README.md"
+
+
+def made_on_a_node(job):
+    exports = Exports(job)
+    made = exports.wait(exports.create(format="gguf", dtype="q8_0"))
+    return exports.fetch(made), exports.fetch(made, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "types"), [(made_here, ["F32"]), (made_on_a_node, ["F32", "Q8_0"])]
+)
+def test_llama_cpp_takes_the_template_and_stops_at_the_end_of_the_turn(job, make, types):
+    file, card = make(job)
+    assert (file.suffix, card.suffix) == (".gguf", ".md")
     found = extras.evaluate(READ, file)
     assert found["types"] == types
     assert found["tokenizer.chat_template"] == TEMPLATE
     assert [found[f"tokenizer.ggml.{kind}_token_id"] for kind in ("eos", "eot")] == [0, 2]
-    assert "library_name: gguf" in file.with_name("README.md").read_text()
+    assert "library_name: gguf" in card.read_text()
     assert extras.reply_in(extras.chat(file, "hello")).strip() == "good day"
 
 
@@ -58,3 +73,7 @@ def test_a_model_that_llama_cpp_cannot_hold_leaves_nothing_behind(
     refusal = ballast("export", job.id, tmp_path / "out/model.gguf", "--format=gguf", status=2)
     assert "has no tokenizer files" in refusal.stderr
     assert list(tmp_path.glob("out/*")) == []
+    exports = Exports(job)
+    failed = exports.wait(exports.create(format="gguf"), "FAILED")
+    assert "has no tokenizer files" in failed["stateReason"]
+    assert failed["files"] == []

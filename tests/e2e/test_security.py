@@ -30,10 +30,11 @@ READS = {
     "ListEvaluations",
     "GetSweep",
     "ListSweeps",
+    "ListExports",
     "CreateSignInCode",
 }
 CHANGES = {"CreateJob", "ParseJob", "PauseJob", "ResumeJob", "CancelJob", "DeleteJob"}
-CHANGES |= {"ForkJob", "LabelJob", "CreateSweep", "CancelSweep"}
+CHANGES |= {"ForkJob", "LabelJob", "CreateSweep", "CancelSweep", "CreateExport", "DeleteExport"}
 ALLOWED = {"reader": READS, "submitter": READS | CHANGES | {"ListRows"}, "agent": {"Attach"}}
 
 

@@ -1,7 +1,6 @@
 """Submitting from a laptop whose files no node sees, and taking the results back."""
 
 import contextlib
-import filecmp
 import itertools
 import json
 import os
@@ -17,6 +16,7 @@ import pytest
 from bench._machines import CREDENTIALS, HUB, HUB_ADDRESS, plain_environment
 from tests.e2e import reference
 from tests.e2e.apart import assert_same_run
+from tests.e2e.exports import Exports, assert_same_folders
 from tests.e2e.service import ROOT, Job, merged, until
 
 SUBMIT = "import ballast, sys; print(ballast.Client().submit(sys.argv[1]).id)"
@@ -55,14 +55,6 @@ def trees_of(job):
     return job.ballast.site.stored(f"references/{job.id}")
 
 
-def assert_same_folders(ours, theirs):
-    names = sorted(path.name for path in theirs.iterdir())
-    assert sorted(path.name for path in ours.iterdir()) == names
-    # A model card tells of its own job.
-    names.remove("README.md")
-    assert filecmp.cmpfiles(ours, theirs, names, shallow=False)[0] == names
-
-
 @pytest.mark.parametrize("in_bucket", [False, True], ids=["server", "bucket"])
 def test_a_lora_job_goes_from_the_laptop_and_back_as_it_would_on_one_machine(
     apart, in_bucket, ballast, llama
@@ -92,6 +84,8 @@ def test_a_lora_job_goes_from_the_laptop_and_back_as_it_would_on_one_machine(
     shutil.move(model, laptop.folder / "moved")
     assert_same_folders(job.export("--merge"), expected)
     assert not list(laptop.folder.glob("*.download-*"))
+    exports = Exports(job)
+    assert_same_folders(exports.unpack(exports.wait(exports.create(merge=True))), expected)
 
     # From the storage, and from a copy on the laptop. Neither uploads the model again.
     longer = merged(spec, {"model": {"path": laptop.folder / "moved"}, "training": {"steps": 5}})

@@ -5,28 +5,21 @@ import re
 
 import pytest
 
-from tests.e2e.browser import CHROMIUM, Browser, Tab
+from tests.e2e.browser import Tab
+from tests.e2e.page import (
+    HOSTILE,
+    assert_clean,
+    export_on_page,
+    open_form,
+    origin,
+    retype,
+    token,
+    visit,
+)
 from tests.e2e.service import Job, merged, until
 from tests.e2e.test_logged import logging
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium: apt-get install chromium")
-
-HOSTILE = "<img src=x onerror=alert(1)></title><script>alert(2)</script>&amp;"
 STEPS = 30
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    chromium = Browser(tmp_path_factory.mktemp("chromium"))
-    yield chromium
-    chromium.close()
-
-
-@pytest.fixture
-def tab(browser):
-    opened = Tab(browser)
-    yield opened
-    opened.close()
 
 
 @pytest.fixture(scope="module")
@@ -43,29 +36,6 @@ def restarted(ballast, moving_spec):
     attempt.freeze_when(lambda saves: saves.get(8))
     attempt.kill(1)
     return job.wait()
-
-
-def origin(service):
-    return f"http://{service.endpoint()['http']}/"
-
-
-def token(service):
-    return (service.home / "token").read_text().strip()
-
-
-def visit(tab, service, place):
-    tab.open(origin(service))
-    tab.wait_for("h1", "Sign in")
-    tab.type("input", token(service))
-    tab.click("button.primary")
-    tab.wait_for("h1", "Jobs")
-    tab.open(f"{origin(service)}#/{place}")
-
-
-def assert_clean(tab, service):
-    assert tab.errors() == []
-    allowed = (origin(service), "data:")  # Chromium's own date picker has an inline icon.
-    assert [url for url in tab.requests() if not url.startswith(allowed)] == []
 
 
 def marks(tab, plot, kind):
@@ -178,6 +148,7 @@ def test_narrow_window_does_not_scroll_sideways(tab, ballast, restarted):
     tab.resize(360, 740)
     visit(tab, ballast, "jobs")
     places = {"jobs": ".jobs td", "nodes": ".nodes td", f"jobs/{restarted.id}": "figure"}
+    places["submit"] = "form.submit"
     for place, content in places.items():
         tab.open(f"{origin(ballast)}#/{place}")
         tab.wait_for(content)
@@ -378,18 +349,6 @@ def test_a_sweep_leads_to_its_best_job_with_its_samples_and_rows(tab, ballast, s
     assert_clean(tab, ballast)
 
 
-def retype(tab, selector, text):
-    tab.click(selector)
-    tab.each(selector, "node.select()")
-    tab.call("Input.insertText", text=text)
-
-
-def open_form(tab, name):
-    # The plots move it as they appear.
-    tab.wait_for("figure.tokens_per_second .traceline")
-    tab.click(f"button[name={name}]")
-
-
 def fork_on_page(tab, step, changes):
     open_form(tab, "Fork")
     retype(tab, ".fork input", str(step))
@@ -466,4 +425,10 @@ def test_the_page_changes_only_what_its_token_or_link_may(browser, ballast, swep
             tab.wait_for("form.labels .refusal", refusal)
             fork_on_page(tab, 1, "priority=5")
             tab.wait_for(".fork .refusal", "the token allows at most 0" if may_fork else refusal)
+            export_on_page(tab)
+            tab.wait_for(".export .refusal", refusal)
+            tab.open(f"{origin(ballast)}#/submit")
+            tab.type("[name=text]", "{command: [hostname], workdir: /, priority: 5}")
+            tab.click(".submit button")
+            tab.wait_for(".submit .refusal", "the token allows at most 0" if may_fork else refusal)
     assert ballast.records("jobs") == before

@@ -341,5 +341,56 @@ TEST_F(ClusterTest, AnAgentOfTheReleaseBeforeKeepsItsTaskAndGetsNoOther) {
   EXPECT_EQ(cluster_->OrdersFor("n").tasks_size(), 1);
 }
 
+class ExportTest : public ClusterTest {
+ protected:
+  absl::StatusOr<v1::Export> Export(int step) {
+    FinishStep(step);
+    Save(step);
+    absl::StatusOr<v1::Export> made =
+        cluster_->CreateExport(kId, {}, [&] { return absl::StrCat("export-", step); }, now_);
+    Settle();
+    return made;
+  }
+  void Answer(int number) {
+    Tell(absl::StrCat("exported { id: 'export-1' number: ", number, " files { path: 'm.zip' } }"));
+  }
+  v1::ExportRecord first() { return store_->FindExport("export-1").value_or(v1::ExportRecord()); }
+};
+
+TEST_F(ExportTest, ASilentNodesIsMadeAgainAndItsLateAnswerIsPassedOver) {
+  EXPECT_EQ(ErrorOf(Export(1)), "");
+  RestartServer();
+  Pass(absl::Seconds(30));
+  EXPECT_EQ(cluster_->OrdersFor("n").export_task().number(), 1);
+  Pass(absl::Seconds(30), /*heartbeats=*/false);
+  EXPECT_EQ(first().summary().state_reason(), "Waiting for a node.");
+  session_ = Attach("first").value();
+  EXPECT_EQ(cluster_->OrdersFor("n").export_task().number(), 2);
+  Answer(1);
+  EXPECT_EQ(first().summary().state(), v1::Export::RUNNING);
+  Answer(2);
+  EXPECT_EQ(first().summary().state(), v1::Export::SUCCEEDED);
+  EXPECT_FALSE(cluster_->OrdersFor("n").has_export_task());
+}
+
+TEST_F(ExportTest, ItExpiresADayAfterItsEnd) {
+  EXPECT_EQ(ErrorOf(Export(1)), "");
+  now_ += 2 * kExportExpiry;
+  Answer(1);
+  cluster_->Schedule(now_ + kExportExpiry - absl::Seconds(1));
+  EXPECT_FALSE(first().deleted());
+  cluster_->Schedule(now_ + kExportExpiry);
+  EXPECT_TRUE(first().deleted());
+  EXPECT_TRUE(cluster_->TakeEffects().untidy_jobs.contains(kId));
+}
+
+TEST_F(ExportTest, AJobHasAtMostTen) {
+  for (int step = 1; step <= 10; ++step) EXPECT_EQ(ErrorOf(Export(step)), "");
+  EXPECT_THAT(ErrorOf(Export(11)), HasSubstr("has 10 exports"));
+  cluster_->DeleteExport("export-1");
+  EXPECT_EQ(ErrorOf(Export(12)), "");
+  EXPECT_EQ(cluster_->OrdersFor("n").export_task().id(), "export-2");
+}
+
 }  // namespace
 }  // namespace ballast

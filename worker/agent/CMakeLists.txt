@@ -12,6 +12,7 @@ target_precompile_headers(ballast_agent_logic REUSE_FROM ballast_rpc)
 add_executable(ballast-agent
   agent.cc main.cc
   command/command_group.cc
+  export/exporter.cc
   keeper/keeper.cc keeper/log_pump.cc keeper/python_hook.cc keeper/script_process.cc
   keeper/script_saver.cc keeper/script_socket.cc
   link/server_link.cc

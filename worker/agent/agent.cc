@@ -52,13 +52,15 @@ absl::Status Agent::Run(const Signals& signals) {
     RETURN_IF_ERROR(node_.link.refusal());
     const absl::Time now = SteadyNow();
     for (auto& [key, group] : groups_) group->Service(now);
+    exporter_.Follow(orders_.has_export_task() && !leaving_ ? &orders_.export_task() : nullptr);
     node_.launcher.ReapOthers();
     Reconcile(orders.has_value());
     LookForStorage(now);
     WarnIfLate(now);
 
-    const bool idle =
-        std::ranges::all_of(groups_, [](auto& entry) { return entry.second->ended(); });
+    const bool idle = !exporter_.scratch_name() && std::ranges::all_of(groups_, [](auto& entry) {
+      return entry.second->ended();
+    });
     if (!leaving_ || !idle) {
       give_up = absl::InfiniteFuture();
       continue;
@@ -97,7 +99,9 @@ void Agent::Reconcile(bool has_new_orders) {
     with_snapshots.insert(key.first);
     strays = true;
   }
-  if (ScratchSpace& scratch = node_.storage.scratch(); scratch.KeepOnly(with_snapshots)) {
+  std::set<std::string> folders = std::move(with_snapshots);
+  if (const std::optional<std::string> name = exporter_.scratch_name()) folders.insert(*name);
+  if (ScratchSpace& scratch = node_.storage.scratch(); scratch.KeepOnly(folders)) {
     node_.background.Run([&scratch] { scratch.EmptyTrash(); });
   }
 

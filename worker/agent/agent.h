@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/ipc/process.h"
+#include "worker/agent/export/exporter.h"
 #include "worker/agent/link/server_link.h"
 #include "worker/agent/task/group.h"
 
@@ -15,7 +16,9 @@ namespace ballast {
 // children die with the thread that started them.
 class Agent {
  public:
-  Agent(std::string name, NodeResources node) : name_(std::move(name)), node_(std::move(node)) {}
+  // `access` is as for Exporter.
+  Agent(std::string name, NodeResources node, v1::ExportCommand access)
+      : name_(std::move(name)), node_(std::move(node)), exporter_(node_, std::move(access)) {}
 
   // Until SIGTERM or SIGINT: then jobs save and stop. A second signal kills them.
   // `signals` must include SIGCHLD.
@@ -34,6 +37,7 @@ class Agent {
 
   std::string name_;
   NodeResources node_;
+  Exporter exporter_;
   v1::Orders orders_;
   // Ended ones stay while the orders name them, so that none runs twice.
   std::map<Key, std::unique_ptr<Group>> groups_;

@@ -183,23 +183,30 @@ absl::Status Serve(const Flags& flags, const Signals& signals) {
                      return ServePeer(peer, request, snapshots, storage, meter);
                    });
   const int shares = std::max(1, node.gpus_size());
+  v1::ExportCommand access;
+  access.set_server(flags.server);
+  access.set_token(token);
+  access.set_ca_file(flags.trust.ca_file);
+  access.set_insecure(flags.trust.insecure);
   absl::Status status =
-      Agent(flags.name, {.link = link,
-                         .launcher = launcher,
-                         .snapshots = snapshots,
-                         .storage = storage,
-                         .peers = peers,
-                         .background = background,
-                         .address = node.address(),
-                         .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
-                         .gpu_host_memory_bytes = OffloadBytes(node.memory_bytes()) / shares,
-                         .gpu_host_cores = DefaultCpuSlots() / shares,
-                         .cores = std::min(UsableCores(), flags.cpu_slots),
-                         .oom_kill_counter = OomKillCounter(),
-                         .allows_commands = flags.allow_commands,
-                         .stop_grace = *stop_grace,
-                         .notice = *notice,
-                         .copy_bytes_per_second = copy_bytes})
+      Agent(flags.name,
+            {.link = link,
+             .launcher = launcher,
+             .snapshots = snapshots,
+             .storage = storage,
+             .peers = peers,
+             .background = background,
+             .address = node.address(),
+             .slot_memory_bytes = node.memory_bytes() / std::max(1, flags.cpu_slots),
+             .gpu_host_memory_bytes = OffloadBytes(node.memory_bytes()) / shares,
+             .gpu_host_cores = DefaultCpuSlots() / shares,
+             .cores = std::min(UsableCores(), flags.cpu_slots),
+             .oom_kill_counter = OomKillCounter(),
+             .allows_commands = flags.allow_commands,
+             .stop_grace = *stop_grace,
+             .notice = *notice,
+             .copy_bytes_per_second = copy_bytes},
+            std::move(access))
           .Run(signals);
   background.Stop(status.ok() ? 0 : 1);
   return status;

@@ -1,7 +1,9 @@
 // The token, and requests made with it.
 
 const TOKEN_KEY = "ballast-token";
-const TIMEOUT_MS = 10_000;
+const READ_TIMEOUT_MS = 10_000;
+// A change may wait for the storage, or carry a part of an upload.
+const CHANGE_TIMEOUT_MS = 600_000;
 
 // The server's refusal or, with status 0, its silence.
 export class ApiError extends Error {
@@ -26,13 +28,14 @@ export function queryString(parameters) {
 }
 
 async function request(path, options, signals) {
+  const timeout = options.method === "POST" ? CHANGE_TIMEOUT_MS : READ_TIMEOUT_MS;
   let response, text;
   try {
     // Relative, so that the page works under a proxy's prefix.
     response = await fetch(`api/${path}`, {
       ...options,
       cache: "no-store",
-      signal: AbortSignal.any([...signals, AbortSignal.timeout(TIMEOUT_MS)]),
+      signal: AbortSignal.any([...signals, AbortSignal.timeout(timeout)]),
     });
     text = await response.text();
   } catch {
@@ -61,7 +64,10 @@ export async function getJson(path, parameters, signal) {
   return JSON.parse(await getText(path, parameters, signal));
 }
 
+export async function post(path, body) {
+  return JSON.parse(await request(path, { method: "POST", headers: authorization(), body }, []));
+}
+
 export async function postJson(path, message) {
-  const options = { method: "POST", headers: authorization(), body: JSON.stringify(message) };
-  return JSON.parse(await request(path, options, []));
+  return post(path, JSON.stringify(message));
 }

@@ -1,65 +1,39 @@
-// The forms that fork a job and label it.
+// The forms that fork a job, resume it and label it.
 
 import { ApiError, postJson } from "./api.js";
-import { html, patch } from "./dom.js";
-
-function linesOf(area) {
-  return area.value
-    .split("\n")
-    .map((line) => line.trim())
-    .filter(Boolean);
-}
-
-// A refusal is shown beside the button, and what was typed stays.
-function form(name, action, submit, ...fields) {
-  const button = html("button", { class: "primary" }, action);
-  const refusal = html("p", { class: "refusal", role: "alert" });
-  async function onsubmit(event) {
-    event.preventDefault();
-    button.disabled = true;
-    patch(refusal);
-    try {
-      await submit();
-    } catch (error) {
-      if (!(error instanceof ApiError)) throw error;
-      patch(refusal, error.message);
-    } finally {
-      button.disabled = false;
-    }
-  }
-  return html("form", { class: `pane controls change ${name}`, onsubmit }, fields, button, refusal);
-}
+import { html } from "./dom.js";
+import { form, linesOf, overridesField } from "./forms.js";
 
 export function forkPanel() {
   const step = html("input", { type: "number", name: "step", min: 0, placeholder: "newest" });
-  const changes = html("textarea", {
-    rows: 6,
-    spellcheck: "false",
-    placeholder: "name=cooler\noptimizer.learning_rate=1e-4",
-  });
+  const changes = overridesField("Changes after it", "name=cooler\noptimizer.learning_rate=1e-4");
   let id;
-  // The same until the form changes, so that a second try after a lost answer makes no second job.
-  let requestId;
 
-  async function submit() {
-    requestId ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+  async function submit(requestId) {
     const fork = await postJson("fork", {
       id,
       step: step.value === "" ? null : step.valueAsNumber,
-      overrides: linesOf(changes),
+      overrides: changes.lines(),
       request_id: requestId,
     });
     location.hash = `#/jobs/${fork.id}`;
   }
 
-  const element = form(
-    "fork",
-    "Fork",
-    submit,
-    html("label", {}, "The last step to share", step),
-    html("label", {}, "Changes after it, one to a line, as for --set", changes),
-  );
-  element.oninput = () => (requestId = null);
+  const fields = [html("label", {}, "The last step to share", step), changes.element];
+  return { element: form("pane fork", "Fork", submit, fields), load: (job) => (id = job.id) };
+}
+
+export function resumePanel(refresh) {
+  const changes = overridesField("Changes", "training.steps=2000");
+  let id;
+
+  async function submit() {
+    await postJson("resume", { id, overrides: changes.lines() });
+    scrollTo(0, 0);
+    refresh();
+  }
+
+  const element = form("pane resume", "Resume", submit, changes.element);
   return { element, load: (job) => (id = job.id) };
 }
 
@@ -100,5 +74,5 @@ export function labelsPanel(refresh) {
   }
 
   const field = html("label", {}, "NAME=VALUE, one to a line", area);
-  return { element: form("labels", "Save", submit, field), load };
+  return { element: form("pane labels", "Save", submit, field), load };
 }

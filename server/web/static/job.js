@@ -1,9 +1,11 @@
 // One job's page: lays out its parts and feeds them.
 
-import { getJson } from "./api.js";
+import { getJson, postJson } from "./api.js";
 import { attemptsPanel } from "./attempts.js";
-import { forkPanel, labelsPanel } from "./changes.js";
+import { forkPanel, labelsPanel, resumePanel } from "./changes.js";
 import { html, patch } from "./dom.js";
+import { exportsPanel } from "./exports.js";
+import { actionBar } from "./forms.js";
 import { logPanel } from "./log.js";
 import { setTitle } from "./parts.js";
 import { plotsPanel } from "./plots.js";
@@ -51,7 +53,10 @@ export function jobView(id, refresh) {
   const head = html("div", { class: "stack summary" });
   const plots = plotsPanel(refresh);
   const log = logPanel(refresh);
-  const forms = { Labels: labelsPanel(refresh), Fork: forkPanel() };
+  const forms = { Labels: labelsPanel(refresh), Fork: forkPanel(), Resume: resumePanel(refresh) };
+  // Either can be undone by a resume.
+  const stop = (path) => () => postJson(path, { id });
+  const actions = actionBar({ Pause: stop("pause"), Cancel: stop("cancel") }, refresh);
   const details = tabs(
     {
       Events: eventsPanel(),
@@ -61,6 +66,7 @@ export function jobView(id, refresh) {
       Checkpoints: checkpointsPanel(),
       Spec: specPanel(),
       ...forms,
+      Export: exportsPanel(refresh),
     },
     refresh,
   );
@@ -72,7 +78,7 @@ export function jobView(id, refresh) {
   const element = html(
     "div",
     { class: "stack", hidden: true },
-    head,
+    html("div", { class: "beside" }, head, actions.element),
     html("div", { class: "job-columns" }, plots.element, attempts.element),
     details.element,
   );
@@ -84,6 +90,7 @@ export function jobView(id, refresh) {
     id = job.id;
     setTitle(job.name);
     patch(head, summary(job, settings));
+    actions.show(!job.end_time && job.state !== "PAUSED");
     element.hidden = false;
     // The forms ask the server nothing, and must know the job by the time that they are opened.
     const panels = [attempts, plots, details, ...Object.values(forms)];

@@ -12,6 +12,7 @@ import { nodesView } from "./nodes.js";
 import { patch } from "./dom.js";
 import { Poller } from "./poller.js";
 import { signInView } from "./sign_in.js";
+import { submitView } from "./submit.js";
 import { sweepListView, sweepView } from "./sweeps.js";
 
 const menu = document.getElementById("menu");
@@ -71,7 +72,7 @@ async function route() {
     );
   }
   const [, section = "jobs", written, search] =
-    location.hash.match(/^#\/(jobs|compare|sweeps|nodes)(?:\/([^?]+))?(\?.*)?$/) ?? [];
+    location.hash.match(/^#\/(jobs|compare|sweeps|nodes|submit)(?:\/([^?]+))?(\?.*)?$/) ?? [];
   const query = new URLSearchParams(search);
   if (query.has("code")) {
     const code = query.get("code");
@@ -93,8 +94,9 @@ async function route() {
     written && new URLSearchParams(`=${written.replace(/[+&]/g, encodeURIComponent)}`).get("");
   const refresh = () => poller.now();
   if (section === "nodes") show(nodesView(refresh));
+  else if (section === "submit") show(submitView());
   else if (section === "compare") show(compareView(query.getAll("ids")));
-  else if (section === "sweeps") show(id ? sweepView(id) : sweepListView());
+  else if (section === "sweeps") show(id ? sweepView(id, refresh) : sweepListView());
   else show(id ? jobView(id, refresh) : jobListView(query, refresh));
 }
 

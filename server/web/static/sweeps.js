@@ -1,14 +1,16 @@
 // The sweeps, and one sweep's trials.
 
-import { getJson, queryString } from "./api.js";
+import { getJson, postJson, queryString } from "./api.js";
 import { html, patch } from "./dom.js";
 import { count, dateTime, integer, real } from "./format.js";
+import { actionBar } from "./forms.js";
 import { overlayPanel } from "./overlay.js";
 import { badge, card, empty, facts, jobLink, setTitle, table } from "./parts.js";
 
 const SWEEPS_SHOWN = 200;
 // As many as can be compared.
 const CURVES_SHOWN = 16;
+const CANCEL_QUESTION = "End this sweep? Its trials can be resumed only one by one.";
 
 const isKept = (trial) => trial.state !== "STATE_UNSPECIFIED";
 
@@ -42,7 +44,7 @@ export function sweepListView() {
       list,
       page.sweeps.length > 0
         ? table(SWEEP_COLUMNS, page.sweeps, (sweep) => sweep.id)
-        : empty(["No sweep yet. ", html("code", {}, "ballast sweep FILE"), " starts one."]),
+        : empty(["No sweep yet. ", html("a", { href: "#/submit" }, "Submit one"), "."]),
       page.next_page_token &&
         empty(["For the older ones, run ", html("code", {}, "ballast sweeps"), "."]),
     );
@@ -72,15 +74,17 @@ function trialColumns(sweep, fields) {
 }
 
 // `id` may be a name.
-export function sweepView(id) {
+export function sweepView(id, refresh) {
   setTitle(id);
   const head = html("header");
   const trials = html("div", { class: "trials" });
   const curves = overlayPanel();
+  const cancel = () => confirm(CANCEL_QUESTION) && postJson("cancel-sweep", { id });
+  const actions = actionBar({ Cancel: cancel }, refresh);
   const element = html(
     "div",
     { class: "stack", hidden: true },
-    head,
+    html("div", { class: "beside" }, head, actions.element),
     card("Trials, best first", trials),
     curves.element,
   );
@@ -112,6 +116,7 @@ export function sweepView(id) {
       trials,
       table(trialColumns(sweep, fields), sweep.trials, (trial) => trial.job_id),
     );
+    actions.show(!sweep.end_time);
     element.hidden = false;
     // In an order that stays, so that a trial keeps its colour as it rises and falls.
     const { jobs } = await getJson("jobs", { sweep: id, page_size: sweep.trials.length }, signal);

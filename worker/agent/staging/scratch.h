@@ -1,6 +1,7 @@
 // The node's own disk:
 //
-//   jobs/JOB/     a job's folder as its processes see it here, while the node has a part in it
+//   jobs/JOB/     a job's folder as its processes see it here, while the node has a part in it;
+//                 or an export's, while that is made
 //   trees/HASH/   uploads, of which the least recently used give way
 //   cache/        prepared data
 #pragma once

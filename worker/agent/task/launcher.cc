@@ -72,14 +72,15 @@ bool Launcher::IsWarmParent(pid_t pid) const {
 
 absl::StatusOr<pid_t> Launcher::Run(const Path& program, const Path& log,
                                     const std::vector<int>& descriptors,
-                                    const Environment& environment) {
+                                    const Environment& environment, const char* name) {
   ASSIGN_OR_RETURN(const File output, OpenLog(log));
   ASSIGN_OR_RETURN(const File nothing, File::Open("/dev/null", O_RDONLY));
-  return Start({.arguments = {program},
+  return Start({.arguments = {name == nullptr ? program.c_str() : name},
                 .descriptors = {{STDIN_FILENO, nothing.fd()},
                                 {STDOUT_FILENO, output.fd()},
                                 {STDERR_FILENO, output.fd()}},
                 .own_session = true,
+                .program = program,
                 .environment = EntriesOf(environment)},
                descriptors);
 }

@@ -16,6 +16,14 @@ namespace ballast {
 // The agent's environment, as far as a job's processes may have it.
 inline Environment JobEnvironment() { return WithoutBucketSecrets(OwnEnvironment()); }
 
+// Likewise, with the submitter's settings for the hub before ours. They could send our token
+// elsewhere, so they apply only where a command could read it anyway.
+inline Environment HubEnvironment(const v1::Environment& submitters, bool allows_commands) {
+  Environment environment = allows_commands ? FromProto(submitters) : Environment();
+  environment.merge(JobEnvironment());
+  return environment;
+}
+
 // Starts the agent's processes. Ranks are forked from a warm parent that has LibTorch
 // loaded already. Each process is the agent's own child, leads a process group, and
 // dies with the main thread, on which this must be used.
@@ -26,9 +34,11 @@ class Launcher {
   Launcher();
   ~Launcher();
 
-  // Their output goes to `log`, and `descriptors` become theirs from 3 on.
+  // Their output goes to `log`, and `descriptors` become theirs from 3 on. `name` is the
+  // program's path unless it is given.
   absl::StatusOr<pid_t> Run(const Path& program, const Path& log,
-                            const std::vector<int>& descriptors, const Environment& environment);
+                            const std::vector<int>& descriptors, const Environment& environment,
+                            const char* name = nullptr);
   absl::StatusOr<pid_t> ForkRank(const Path& program, const Path& log,
                                  const std::vector<int>& descriptors);
 

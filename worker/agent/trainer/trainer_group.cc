@@ -94,10 +94,7 @@ absl::Status TrainerGroup::StartProgram(const char* name, const Path& log,
                                         std::vector<int> descriptors) {
   ASSIGN_OR_RETURN(auto ends, LineChannel::Pair());
   descriptors.insert(descriptors.begin(), ends.second.get());
-  // The submitter's settings for the hub go before ours. They could send our token elsewhere, so
-  // they apply only where a command could read it anyway.
-  Environment environment = node_.allows_commands ? FromProto(task_.environment()) : Environment();
-  environment.merge(JobEnvironment());
+  const Environment environment = HubEnvironment(task_.environment(), node_.allows_commands);
   ASSIGN_OR_RETURN(const pid_t pid,
                    node_.launcher.Run(SiblingProgram(name), log, descriptors, environment));
   ends.second = Fd();

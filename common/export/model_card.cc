@@ -1,4 +1,4 @@
-#include "client/cli/model_card.h"
+#include "common/export/model_card.h"
 
 #include <nlohmann/json.hpp>
 #include <set>
@@ -6,8 +6,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "client/cli/output.h"
 #include "common/job/description.h"
+#include "common/job/results.h"
 #include "common/job/spec_fields.h"
 #include "common/job_file/job_file.h"
 #include "common/remote/inputs.h"
