@@ -330,13 +330,13 @@ absl::StatusOr<std::set<std::string>> Core::SettleExports(const v1::Job& job) {
   }));
   // Jobs can make links in their folders.
   FolderStore confined(job.folder());
-  ObjectStore& store = IsS3(job.folder()) ? StoreOf(job.folder()) : confined;
+  ObjectStore* store = IsS3(job.folder()) ? &StoreOf(job.folder()) : &confined;
   std::set<std::string> needed;
   for (const v1::ExportRecord& record : exports) {
     if (record.has_task()) needed.insert(record.checkpoint());
     if (!record.deleted()) continue;
     const std::string& id = record.summary().id();
-    if (const absl::Status gone = store.Delete(ExportFolder(job.folder(), id)); !gone.ok()) {
+    if (const absl::Status gone = store->Delete(ExportFolder(job.folder(), id)); !gone.ok()) {
       Log("Cannot delete ", id, ": ", gone.message());
       continue;
     }
