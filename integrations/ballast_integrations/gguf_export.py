@@ -48,8 +48,8 @@ def _run(*words: object) -> None:
         [sys.executable, "-P", *map(str, words)], capture_output=True, text=True, errors="replace"
     )
     if result.returncode != 0:
-        ending = "\n".join(result.stderr.strip().splitlines()[-5:])
-        raise RefusalError(f"llama.cpp's tools cannot convert this model. They say:\n{ending}")
+        last = result.stderr.strip().rpartition("\n")[2]
+        raise RefusalError(f"llama.cpp's tools cannot convert this model. They say:\n{last}")
 
 
 def _add_stop_tokens(model: Path, file: Path) -> None:
