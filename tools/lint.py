@@ -44,8 +44,9 @@ class Tidy:
         build, entries = self.entries[source]
         # A command names its environments' folders, whose names stand for their headers and tools.
         commands = "\n".join(entry["command"] for entry in entries)
-        for place in (ROOT, Path(sys.prefix).parent):
-            commands = commands.replace(str(place), "")
+        # The longer first, since one may begin with the other.
+        for place in sorted((str(ROOT), str(Path(sys.prefix).parent)), key=len, reverse=True):
+            commands = commands.replace(place, "")
         digest = hashlib.sha256(commands.encode())
         outputs = [os.path.relpath(entry["output"], build) for entry in entries]
         listed = output_of("ninja", "-C", build, "-t", "deps", *outputs).splitlines()
