@@ -128,7 +128,7 @@ class Machines:
         self.set_bucket_fault("")
         weed = [
             *(
-                "weed",
+                "/proc/self/fd/0",
                 "server",
                 "-ip=127.0.0.1",
                 f"-dir={data}",
@@ -149,8 +149,10 @@ class Machines:
             HUB_ADDRESS,
             str(self.folder / "fault"),
         ]
-        with (self.folder / "seaweed.log").open("a") as log:
-            # SeaweedFS has sockets in /tmp, by which two of them would find each other.
+        program = Path(shutil.which("weed") or "weed")
+        with (self.folder / "seaweed.log").open("a") as log, program.open("rb") as opened:
+            # SeaweedFS has sockets in /tmp, by which two of them would find each other. It is run
+            # by descriptor, since it may be installed there too.
             for command in (
                 ["unshare", "--mount", "sh", "-c", _HIDE, "/tmp", str(data), *weed],
                 proxy,
@@ -158,7 +160,12 @@ class Machines:
                 words = [*self.prefix(HUB), *command]
                 self._processes.append(
                     subprocess.Popen(
-                        words, cwd=data, env=plain_environment(), stdout=log, stderr=log
+                        words,
+                        cwd=data,
+                        env=plain_environment(),
+                        stdin=opened,
+                        stdout=log,
+                        stderr=log,
                     )
                 )
 
