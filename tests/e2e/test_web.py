@@ -188,7 +188,10 @@ def test_signing_in_leaves_no_token_in_the_history_and_a_link_cannot_do_it(tab, 
     visit(tab, ballast, "nodes")
     visited = [entry["url"] for entry in tab.call("Page.getNavigationHistory")["entries"]]
     assert not any(token(ballast) in url for url in [*visited, *tab.requests()])
-    tab.open(f"{origin(ballast)}#token={token(ballast)}")
+    # The second comes before the page has heard of the first.
+    tab.evaluate(f"location.hash = '#/sweeps'; location.hash = '#token={token(ballast)}'")
+    tab.evaluate("addEventListener('message', () => (window.heard = true)); postMessage('')")
+    until(lambda: tab.evaluate("window.heard"), "the page's events")
     tab.wait_for(".refusal", "stays in the browser's history")
     assert tab.evaluate("sessionStorage.length") == 0
 

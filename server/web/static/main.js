@@ -101,5 +101,6 @@ async function route() {
 }
 
 document.getElementById("sign-out").onclick = () => signOut("");
-addEventListener("hashchange", route);
+// One that a later change has overtaken would route that twice.
+addEventListener("hashchange", (event) => event.newURL === location.href && route());
 route();
