@@ -266,6 +266,27 @@ class Job:
 
         return until(running, f"attempt {number} to reach step {step}")
 
+    def pause_after(self, step, number=1):
+        """The ranks stand still during each command, or a short job could end before its pause."""
+        attempt = self.attempt(number)
+        attempt.freeze()
+
+        def advanced():
+            attempt.thaw()
+            time.sleep(0.05)
+            attempt.freeze()
+            return self.show()["step"] >= step
+
+        until(advanced, f"step {step}", 0)
+        command = [*self.ballast.prefix, "ballast", "pause", self.id]
+        with subprocess.Popen(command, env=self.ballast.env, stdout=subprocess.DEVNULL) as pause:
+            try:
+                until(lambda: ", to pause." in self.show()["state_reason"], "the order to pause")
+            finally:
+                attempt.thaw()
+        assert pause.returncode == 0
+        return attempt
+
 
 class Attempt:
     def __init__(self, job, record):

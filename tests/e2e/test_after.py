@@ -17,8 +17,7 @@ def test_a_job_waits_for_another_and_starts_from_its_model(ballast, rows_spec, l
             spec, {"model": {"path": None, "lora": None, "job": first.id}, "training": {"steps": 2}}
         )
     )
-    first.attempt(1, step=5)
-    ballast("pause", first.id)
+    first.pause_after(5)
     assert (second.show()["state"], second.show()["state_reason"]) == (
         "QUEUED",
         f"Waiting for {first.id} to succeed.",

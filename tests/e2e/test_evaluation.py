@@ -79,8 +79,7 @@ def test_a_job_cut_short_at_its_checkpoint_is_still_evaluated(ballast, rows_spec
     job = ballast.submit(
         rows_spec(llama, TRAIN, data={"validation": validation}, training={"steps": 1_000_000})
     )
-    job.attempt(1, step=1)
-    ballast("pause", job.id)
+    job.pause_after(1)
     last = job.rows()[-1]
     job.resume(f"training.steps={last['step']}")
     expected = reference.batch_loss(reference.load_model(job.wait().export("--best")), VALIDATION)

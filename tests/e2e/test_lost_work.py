@@ -30,8 +30,7 @@ def away(folder):
 
 def paused(service, spec):
     job = service.submit(spec)
-    job.attempt(1, step=5)
-    service("pause", job.id)
+    job.pause_after(5)
     return job
 
 
@@ -101,8 +100,7 @@ def test_an_older_copy_of_the_database_adopts_what_was_done_since(
         attempt.thaw()
     else:
         team.join("n", 2)
-    job.attempt(1, step=30)
-    team("pause", job.id)
+    job.pause_after(30)
     job.resume()
     kept = [checkpoint["path"] for checkpoint in job.wait().checkpoints()]
     unknown = team.train(merged(moving_spec, {"training": {"steps": 2}})).checkpoints()[-1]

@@ -55,8 +55,7 @@ def test_three_kills_one_during_a_save_end_bit_identical(ballast, moving_spec, c
 
 def test_pause_saves_the_last_step_and_frees_the_slots(ballast, moving_spec, calm_run):
     job = ballast.submit(merged(moving_spec, {"checkpoint": {"every_steps": None}}))
-    attempt = job.attempt(1, step=1)
-    ballast("pause", job.id)
+    attempt = job.pause_after(1)
     paused = job.wait("PAUSED").show()
     assert [c["step"] for c in job.checkpoints()] == [paused["step"]]
     assert all(map(is_dead, attempt.pids))
