@@ -6,7 +6,6 @@
 #include <mutex>
 #include <thread>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "client/cli/commands.h"
 #include "client/cli/logs.h"
@@ -238,7 +237,7 @@ absl::Status ResumeJob(Client& client, const Arguments& arguments) {
   v1::ResumeJobRequest request;
   RETURN_IF_ERROR(DescribeChanges(client, arguments, request));
   for (const std::string& assignment : arguments.overrides) {
-    request.add_set_fields(absl::StripAsciiWhitespace(assignment.substr(0, assignment.find('='))));
+    request.add_set_fields(FieldOf(assignment));
   }
   const absl::Time asked = absl::Now();
   ASSIGN_OR_RETURN(const Job job, client.Call(&Stub::ResumeJob, request));

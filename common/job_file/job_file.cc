@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/base/proto_json.h"
@@ -247,6 +248,10 @@ absl::StatusOr<v1::JobSpec> ChangeSpec(v1::JobSpec spec,
   *request.mutable_base() = std::move(spec);
   ASSIGN_OR_RETURN(v1::ParseJobResponse parsed, ParseHere(std::move(request), overrides));
   return CompleteJob(std::move(parsed), "", Exists);
+}
+
+std::string_view FieldOf(std::string_view assignment) {
+  return absl::StripAsciiWhitespace(assignment.substr(0, assignment.find('=')));
 }
 
 std::string SpecAsYaml(const v1::JobSpec& spec) {

@@ -33,6 +33,9 @@ absl::StatusOr<v1::CreateSweepRequest> LoadSweepFile(const Path& file,
 // As LoadJobFile, starting from the spec of an existing job.
 absl::StatusOr<v1::JobSpec> ChangeSpec(v1::JobSpec spec, const std::vector<std::string>& overrides);
 
+// Of "path.to.field=VALUE".
+std::string_view FieldOf(std::string_view assignment);
+
 // A job file that reads back as `spec`.
 std::string SpecAsYaml(const v1::JobSpec& spec);
 

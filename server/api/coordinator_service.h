@@ -10,7 +10,7 @@
 
 namespace ballast {
 
-// ParseJob, for a request of any size.
+// ParseJob, which first refuses a request that is too large.
 absl::StatusOr<v1::ParseJobResponse> ParseWithinLimit(const v1::ParseJobRequest& request);
 
 // The public API; coordinator.proto describes each call.

@@ -129,7 +129,7 @@ absl::Status CoordinatorService::ResumeJob(const v1::Token& caller,
   if (IsStopped(before.job().state())) RETURN_IF_ERROR(core_.Write(core_.SearchFolder(id)));
   v1::ResumeJobRequest whole = request;
   for (const std::string& assignment : request.overrides())
-    whole.add_set_fields(absl::StripAsciiWhitespace(assignment.substr(0, assignment.find('='))));
+    whole.add_set_fields(FieldOf(assignment));
   if (!request.overrides().empty()) {
     ASSIGN_OR_RETURN(*whole.mutable_spec(), SpecAfter(request, before.job()));
   }

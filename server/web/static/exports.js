@@ -4,13 +4,12 @@ import { getJson, postJson } from "./api.js";
 import { html, patch } from "./dom.js";
 import { bytes, dateTime, integer } from "./format.js";
 import { form, refusals } from "./forms.js";
-import { badge, table } from "./parts.js";
+import { badge, isCommand, table } from "./parts.js";
 
 // Each choice is its value and its text.
 const choices = (list) => list.map(([value, text = value]) => html("option", { value }, text));
 
 const hasAdapter = ({ spec }) => Boolean(spec.model?.lora || spec.model?.adapter);
-const isCommand = ({ spec }) => spec.command?.length > 0;
 
 function kindsOf(job) {
   if (isCommand(job)) return [["plain", "The command's files"]];

@@ -69,9 +69,13 @@ export function shareTile(label, part, whole, toneName) {
   );
 }
 
+export function isCommand({ spec }) {
+  return spec.command?.length > 0;
+}
+
 // A command that has reported no steps, so that its step of 0 means nothing.
 export function isSilentCommand(job) {
-  return job.spec.command?.length > 0 && job.step === 0 && job.total_steps === 0;
+  return isCommand(job) && job.step === 0 && job.total_steps === 0;
 }
 
 export function jobLink(id, text = id) {

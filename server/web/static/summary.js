@@ -5,6 +5,7 @@ import { bytes, count, dateTime, duration, elapsed, integer, percent, real } fro
 import {
   badge,
   facts,
+  isCommand,
   isSilentCommand,
   jobLink,
   labelsOf,
@@ -16,9 +17,9 @@ import {
 // The spec has all of it.
 const LONGEST_COMMAND = 160;
 
-function commandOf({ spec }) {
-  if (!spec.command?.length) return {};
-  const words = spec.command.map((word) => (/^\S+$/.test(word) ? word : JSON.stringify(word)));
+function commandOf(job) {
+  if (!isCommand(job)) return {};
+  const words = job.spec.command.map((word) => (/^\S+$/.test(word) ? word : JSON.stringify(word)));
   const line = words.join(" ");
   const shown = line.length > LONGEST_COMMAND ? `${line.slice(0, LONGEST_COMMAND)}…` : line;
   return { Command: html("code", {}, shown) };
@@ -112,7 +113,7 @@ function tiles(job, precision) {
 
 // A script's traceback can fill a screen, and its attempt shows it.
 function reason(job) {
-  if (!job.spec.command?.length) return job.activity || job.state_reason;
+  if (!isCommand(job)) return job.activity || job.state_reason;
   return job.state_reason.replace(/( Its log ends:)?\n.*/s, "");
 }
 
